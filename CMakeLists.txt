@@ -1,0 +1,70 @@
+cmake_minimum_required(VERSION 3.25)
+project(blocksieve VERSION 0.1.0 LANGUAGES CXX)
+
+option(BLOCKSIEVE_CUDA "Build the GPU kernels if there is a CUDA compiler" ON)
+option(BLOCKSIEVE_STRICT "Treat warnings as errors" OFF)
+
+if(NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
+set(CMAKE_COMPILE_WARNING_AS_ERROR ${BLOCKSIEVE_STRICT})
+
+set(with_cuda OFF)
+if(BLOCKSIEVE_CUDA)
+  include(CheckLanguage)
+  check_language(CUDA)
+  if(CMAKE_CUDA_COMPILER)
+    set(with_cuda ON)
+  else()
+    message(WARNING "No working CUDA compiler (nvcc) was found: building a CPU-only library.")
+  endif()
+endif()
+if(with_cuda)
+  set(CMAKE_CUDA_ARCHITECTURES 90a)
+  set(CMAKE_CUDA_STANDARD 20)
+  set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
+  set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
+  enable_language(CUDA)
+endif()
+
+add_library(blocksieve SHARED
+  src/core/mask.cpp
+  src/core/problem.cpp
+  src/core/tensor.cpp
+  src/select/selection.cpp
+  src/api/attention.cpp
+  src/api/boundary.cpp
+  src/api/devices.cpp
+  src/api/machine.cpp
+  src/api/masks.cpp)
+target_include_directories(blocksieve
+  PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:include>
+  PRIVATE src)
+target_compile_definitions(blocksieve PRIVATE
+  BLOCKSIEVE_BUILDING BLOCKSIEVE_VERSION="${PROJECT_VERSION}" BLOCKSIEVE_WITH_CUDA=$<BOOL:${with_cuda}>)
+target_compile_options(blocksieve PRIVATE "$<$<COMPILE_LANG_AND_ID:CXX,GNU,Clang,AppleClang>:-Wall;-Wextra;-Wshadow>")
+if(LINUX)
+  # The process may hold another CUDA runtime, torch's for one: only the C ABI is exported.
+  target_link_options(blocksieve PRIVATE
+    LINKER:--version-script=${PROJECT_SOURCE_DIR}/cmake/exports.map LINKER:--no-undefined)
+endif()
+
+add_subdirectory(src/cpu)
+if(with_cuda)
+  add_subdirectory(src/cuda)
+else()
+  target_sources(blocksieve PRIVATE src/api/without_cuda.cpp)
+endif()
+
+install(TARGETS blocksieve EXPORT blocksieve LIBRARY DESTINATION lib RUNTIME DESTINATION lib ARCHIVE DESTINATION lib)
+install(FILES include/blocksieve.h DESTINATION include)
+install(EXPORT blocksieve NAMESPACE blocksieve:: FILE blocksieve-config.cmake DESTINATION lib/cmake/blocksieve)
+include(CMakePackageConfigHelpers)
+write_basic_package_version_file(blocksieve-config-version.cmake COMPATIBILITY AnyNewerVersion)
+install(FILES ${PROJECT_BINARY_DIR}/blocksieve-config-version.cmake DESTINATION lib/cmake/blocksieve)

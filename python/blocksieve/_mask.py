@@ -1,0 +1,100 @@
+"""BlockMask: which blocks of the attention matrix are computed."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from blocksieve import _arguments, _native
+from blocksieve.arrays import Array, describe, kind_of
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+_ROW_AXES = ("batch or 1", "heads or 1", "q_blocks")
+_BLOCK_AXES = (*_ROW_AXES, "kv_blocks")
+
+
+class BlockMask:
+    """One bit per block, on the device of the array that it was made from. Immutable.
+
+    Make one with `from_dense`, `from_indices` or `blocksieve.select`; none of them waits for the GPU.
+    """
+
+    __slots__ = ("_bits", "_block", "_shape")
+
+    def __init__(self, bits: Array, kv_blocks: int, block: tuple[int, int]) -> None:
+        """Private: `bits` is contiguous int32 [batch or 1, heads or 1, q_blocks, ceil(kv_blocks / 32)]."""
+        self._bits = bits
+        self._shape = (bits.shape[0], bits.shape[1], bits.shape[2], kv_blocks)
+        self._block = block
+
+    @classmethod
+    def from_dense(cls, blocks: Array, block: Sequence[int] = (128, 128)) -> BlockMask:
+        """From bool [batch or 1, heads or 1, q_blocks, kv_blocks]. `block` is (queries, keys), multiples of 64."""
+        tensor = describe(blocks, "blocks", _BLOCK_AXES)
+        mask = cls._empty(blocks, blocks.shape, _arguments.block_size(block))
+        context, _ = kind_of(blocks, "blocks").context(blocks)
+        _native.check(_native.library.blocksieve_mask_from_dense(tensor, mask._describe(), context))
+        return mask
+
+    @classmethod
+    def from_indices(cls, indices: Array, counts: Array, kv_blocks: int, block: Sequence[int] = (128, 128)) -> BlockMask:
+        """From integer lists: row (b, h, i) keeps the key blocks `indices[b, h, i, :counts[b, h, i]]`.
+
+        They may come in any order and may repeat. What follows them in a list is not read.
+        """
+        lists = describe(indices, "indices", (*_ROW_AXES, "entries")), describe(counts, "counts", _ROW_AXES)
+        kv_blocks = _arguments.integer(kv_blocks, "kv_blocks", 0, _native.MAX_TOKENS // _native.BLOCK_UNIT)
+        mask = cls._empty(indices, (*indices.shape[:3], kv_blocks), _arguments.block_size(block))
+        context, _ = kind_of(indices, "indices").context(indices)
+        _native.check(_native.library.blocksieve_mask_from_indices(*lists, mask._describe(), context))
+        return mask
+
+    @property
+    def shape(self) -> tuple[int, int, int, int]:
+        """(batch or 1, heads or 1, q_blocks, kv_blocks)"""
+        return self._shape
+
+    @property
+    def block(self) -> tuple[int, int]:
+        """(queries, keys) in a block."""
+        return self._block
+
+    def to_dense(self) -> Array:
+        """A bool array of `shape`, of the kind and on the device that the mask was made from."""
+        kind = kind_of(self._bits, "mask")
+        blocks = kind.empty(self._bits, self._shape, "bool")
+        tensor, (context, _) = kind.describe(blocks, "blocks"), kind.context(blocks)
+        _native.check(_native.library.blocksieve_mask_to_dense(self._describe(), tensor, context))
+        return blocks
+
+    def density(self) -> float:
+        """The share of blocks that are on. Waits for the GPU."""
+        words = kind_of(self._bits, "mask").to_numpy(self._bits)
+        planes = (words[at].view(np.uint8) for at in np.ndindex(*self._shape[:2]))
+        return sum(int(np.count_nonzero(np.unpackbits(plane))) for plane in planes) / max(math.prod(self._shape), 1)
+
+    def plot(self, batch: int = 0, head: int = 0, ax: Axes | None = None) -> Axes:
+        """Draws one head's blocks, on a new figure unless `ax` is given. Needs the extra `blocksieve[plot]`."""
+        from blocksieve._plot import draw_blocks
+
+        batch = _arguments.integer(batch, "batch", 0, self._shape[0] - 1)
+        head = _arguments.integer(head, "head", 0, self._shape[1] - 1)
+        words = kind_of(self._bits, "mask").to_numpy(self._bits)[batch : batch + 1, head : head + 1]
+        return draw_blocks(BlockMask(words, self._shape[3], self._block).to_dense()[0, 0], self._block, ax)
+
+    def __repr__(self) -> str:
+        return f"BlockMask(shape={self._shape}, block={self._block})"
+
+    @classmethod
+    def _empty(cls, like: Array, shape: Sequence[int], block: tuple[int, int]) -> BlockMask:
+        words = -(-shape[3] // _native.WORD_BITS)
+        return cls(kind_of(like, "mask").empty(like, (*shape[:3], words), "int32"), shape[3], block)
+
+    def _describe(self) -> bytes:
+        address, device = kind_of(self._bits, "mask").locate(self._bits)
+        return _native.MASK.pack(address, device, 0, *self._shape, *self._block)

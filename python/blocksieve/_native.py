@@ -1,0 +1,111 @@
+"""The binding of include/blocksieve.h.
+
+Argument structs are packed with `struct`, which costs a tenth of filling a ctypes.Structure field by field.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import struct
+import sys
+from ctypes import POINTER, c_char_p, c_double, c_int32, c_size_t, c_void_p
+from pathlib import Path
+from typing import Any
+
+CPU = 0  # GPU number i is device i + 1
+DTYPES = {"float32": 1, "float16": 2, "bfloat16": 3, "int32": 4, "int64": 5, "bool": 6}
+MAX_TOKENS = 1 << 24
+BLOCK_UNIT = 64
+WORD_BITS = 32
+
+TENSOR = struct.Struct("Pii4q4q")
+MASK = struct.Struct("Pii4q2q")
+CONTEXT = struct.Struct("NPPNq")
+ATTENTION_ARGS = struct.Struct("N" + f"{TENSOR.size}s" * 6 + f"{MASK.size}s" + "diiP")
+SELECT_ARGS = struct.Struct("N" + f"{TENSOR.size}s" * 3 + f"{MASK.size}s" + "diidq")
+ABSENT = b""  # packs as zeros
+
+WORK = ctypes.CFUNCTYPE(None, c_void_p)
+
+
+class DeviceInfo(ctypes.Structure):
+    _fields_ = (
+        ("size", c_size_t),
+        ("name", ctypes.c_char * 256),
+        ("capability", c_int32),
+        ("multiprocessors", c_int32),
+        ("runtime_version", c_int32),
+        ("driver_version", c_int32),
+    )
+
+
+class UnsupportedError(ValueError):
+    """The arguments are valid, but this build cannot run them on their device."""
+
+
+_ERRORS: dict[int, type[Exception]] = {1: ValueError, 2: TypeError, 3: UnsupportedError, 4: MemoryError}
+
+_TEXT_FUNCTIONS: dict[str, tuple[Any, ...]] = {"version": (), "last_error": (), "backend_name": (c_int32,)}
+_STATUS_FUNCTIONS: dict[str, tuple[Any, ...]] = {
+    "attention_query": (c_char_p, POINTER(c_char_p), POINTER(c_size_t)),
+    "attention": (c_char_p, c_char_p),
+    "select_query": (c_char_p, POINTER(c_size_t)),
+    "select": (c_char_p, c_char_p),
+    "mask_from_dense": (c_char_p, c_char_p, c_char_p),
+    "mask_to_dense": (c_char_p, c_char_p, c_char_p),
+    "mask_from_indices": (c_char_p, c_char_p, c_char_p, c_char_p),
+    "cpu_isa": (POINTER(c_char_p),),
+    "cuda_device_count": (POINTER(c_int32),),
+    "cuda_describe": (c_int32, POINTER(DeviceInfo)),
+    "cuda_allocate": (c_int32, c_size_t, POINTER(c_void_p)),
+    "cuda_free": (c_int32, c_void_p),
+    "cuda_copy": (c_int32, c_void_p, c_void_p, c_size_t),
+    "cuda_time": (c_int32, WORK, c_void_p, POINTER(c_double)),
+}
+
+
+def library_path() -> Path:
+    """The native library: the package's own, unless BLOCKSIEVE_LIBRARY names another build."""
+    if override := os.environ.get("BLOCKSIEVE_LIBRARY"):
+        return Path(override)
+    name = {"win32": "blocksieve.dll", "darwin": "libblocksieve.dylib"}.get(sys.platform, "libblocksieve.so")
+    # An editable install spreads the package over two folders.
+    for folder in sys.modules["blocksieve"].__path__:
+        if (path := Path(folder, "lib", name)).exists():
+            return path
+    raise ImportError(f"{name} is missing from the blocksieve package; install the package with pip")
+
+
+def load(path: Path) -> ctypes.CDLL:
+    loaded = ctypes.CDLL(str(path))
+    for result, functions in (c_char_p, _TEXT_FUNCTIONS), (ctypes.c_int, _STATUS_FUNCTIONS):
+        for name, arguments in functions.items():
+            function = getattr(loaded, f"blocksieve_{name}")
+            function.restype, function.argtypes = result, arguments
+    return loaded
+
+
+library = load(library_path())
+
+
+def check(status: int) -> None:
+    if status:
+        raise _ERRORS.get(status, RuntimeError)(library.blocksieve_last_error().decode(errors="replace"))
+
+
+def version() -> str:
+    return str(library.blocksieve_version().decode())
+
+
+def backend_names() -> list[str]:
+    names: list[str] = []
+    while name := library.blocksieve_backend_name(len(names)):
+        names.append(name.decode())
+    return names
+
+
+def cpu_isa() -> str:
+    name = c_char_p()
+    check(library.blocksieve_cpu_isa(name))
+    return (name.value or b"").decode()

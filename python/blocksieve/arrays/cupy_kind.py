@@ -1,0 +1,36 @@
+"""CuPy arrays."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import cupy
+import numpy as np
+from numpy.typing import NDArray
+
+from blocksieve.arrays.kind import Array
+from blocksieve.arrays.numpy_kind import ByteStridedKind
+
+
+class CupyKind(ByteStridedKind):
+    def locate(self, array: Array) -> tuple[int, int]:
+        return array.data.ptr, array.device.id + 1
+
+    def empty(self, like: Array, shape: Sequence[int], dtype: str) -> Array:
+        with like.device:
+            return cupy.empty(shape, dtype)
+
+    def empty_like(self, like: Array) -> Array:
+        with like.device:
+            return cupy.empty_like(like)
+
+    def from_numpy(self, like: Array, values: NDArray[Any]) -> Array:
+        with like.device:
+            return cupy.asarray(values)
+
+    def to_numpy(self, array: Array) -> NDArray[Any]:
+        return np.asarray(array.get())
+
+    def queue(self, like: Array) -> tuple[int, int]:
+        return cupy.cuda.get_current_stream(like.device.id).ptr, 0

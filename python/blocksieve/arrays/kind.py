@@ -1,0 +1,62 @@
+"""What the API needs from an array library."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+from numpy.typing import NDArray
+
+from blocksieve import _native
+
+Array = Any  # a torch tensor, a NumPy array or a CuPy array; naming them would import them
+
+
+class Kind(ABC):
+    """New arrays are made on the device of `like`. A dtype is named as NumPy names it."""
+
+    @abstractmethod
+    def describe(self, array: Array, name: str) -> bytes:
+        """The array, of at most four axes, as a blocksieve_tensor."""
+
+    @abstractmethod
+    def locate(self, array: Array) -> tuple[int, int]:
+        """The address of the array's first element, and its device."""
+
+    @abstractmethod
+    def empty(self, like: Array, shape: Sequence[int], dtype: str) -> Array: ...
+
+    @abstractmethod
+    def empty_like(self, like: Array) -> Array:
+        """An array of the same shape, dtype and order of axes in memory."""
+
+    @abstractmethod
+    def from_numpy(self, like: Array, values: NDArray[Any]) -> Array: ...
+
+    @abstractmethod
+    def to_numpy(self, array: Array) -> NDArray[Any]: ...
+
+    def queue(self, like: Array) -> tuple[int, int]:
+        """The stream and the number of threads that work on this array should use; 0 for the default of each."""
+        return 0, 0
+
+    def needs_gradient(self, *arrays: Array) -> bool:
+        return False
+
+    def context(self, like: Array, workspace_bytes: int = 0) -> tuple[bytes, Array]:
+        """A blocksieve_context, and its workspace, which the caller holds until the call has been queued."""
+        stream, threads = self.queue(like)
+        workspace = self.empty(like, (workspace_bytes,), "uint8") if workspace_bytes else None
+        address = self.locate(workspace)[0] if workspace_bytes else 0
+        return _native.CONTEXT.pack(_native.CONTEXT.size, stream, address, workspace_bytes, threads), workspace
+
+
+def pack_tensor(address: int, dtype: int, device: int, shape: Sequence[int], strides: Sequence[int]) -> bytes:
+    unused = (0,) * (4 - len(shape))
+    return _native.TENSOR.pack(address, dtype, device, *shape, *unused, *strides, *unused)
+
+
+def unknown_dtype(name: str, dtype: object) -> TypeError:
+    wanted = {"blocks": "bool", **dict.fromkeys(("key_lengths", "indices", "counts"), "int32 or int64")}
+    return TypeError(f"{name} is {dtype}, expected {wanted.get(name, 'bfloat16 or float16 or float32')}")

@@ -1,0 +1,74 @@
+#include "api/devices.hpp"
+
+#include <array>
+#include <cstdlib>
+#include <string_view>
+
+#include "core/error.hpp"
+#include "cpu/cpu.hpp"
+#include "cuda/common/device.hpp"
+#include "cuda/select/mask_operations.hpp"
+#include "cuda/sm90/backend.hpp"
+
+namespace blocksieve::api {
+namespace {
+
+constexpr std::array kBackends{
+#if BLOCKSIEVE_WITH_CUDA
+    &sm90::kBackend,
+#endif
+    &cpu::kBackend};
+
+}  // namespace
+
+std::span<const Backend* const> backends() { return kBackends; }
+
+const Backend& choose_backend(const Problem& problem, const char* name) {
+  if (problem.q.device != BLOCKSIEVE_CPU) gpu::device_count();
+  std::string objections;
+  for (const Backend* backend : kBackends) {
+    if (name != nullptr && std::string_view(name) != backend->name) continue;
+    const std::string objection = backend->objection(problem);
+    if (objection.empty()) return *backend;
+    objections += text(objections.empty() ? "" : "; ", backend->name, ": ", objection);
+  }
+  if (!objections.empty()) throw Error(BLOCKSIEVE_UNSUPPORTED, text("no back end can run this (", objections, ")"));
+  std::string names;
+  for (const Backend* backend : kBackends) names += text(names.empty() ? "" : ", ", backend->name);
+  bad_value("backend is '", name, "', expected one of this build's: ", names);
+}
+
+const MaskOperations& mask_operations(int32_t device) {
+  return device == BLOCKSIEVE_CPU ? cpu::kMaskOperations : gpu::mask_operations();
+}
+
+bool checks_values(int32_t device) {
+  if (device == BLOCKSIEVE_CPU) return true;
+  const char* setting = std::getenv("BLOCKSIEVE_CHECK");
+  return setting != nullptr && std::string_view(setting) == "1";
+}
+
+HostTensor::HostTensor(const Tensor& tensor, int rank, const Context& context) : tensor_(tensor) {
+  if (tensor.device == BLOCKSIEVE_CPU) return;
+  const int64_t bytes = element_bytes(tensor.dtype);
+  int64_t before = 0;
+  int64_t after = bytes;
+  for (int axis = 0; axis < rank; ++axis) {
+    if (tensor.shape[axis] == 0) return;
+    const int64_t reach = (tensor.shape[axis] - 1) * tensor.strides[axis] * bytes;
+    (reach < 0 ? before : after) += std::abs(reach);
+  }
+  copy_.resize(before + after);
+  gpu::copy(tensor.device, copy_.data(), static_cast<std::byte*>(tensor.data) - before, copy_.size(), context.stream);
+  tensor_.data = copy_.data() + before;
+  tensor_.device = BLOCKSIEVE_CPU;
+}
+
+void check_key_lengths(const Pairs& pairs, const Context& context) {
+  const Tensor& lengths = pairs.visibility.key_lengths;
+  if (is_given(lengths) && checks_values(lengths.device)) {
+    check_length_values(HostTensor(lengths, 1, context).get(), pairs);
+  }
+}
+
+}  // namespace blocksieve::api

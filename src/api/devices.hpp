@@ -1,0 +1,37 @@
+// What this build can do on which device.
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "core/backend.hpp"
+#include "select/selection.hpp"
+
+namespace blocksieve::api {
+
+// Best first.
+std::span<const Backend* const> backends();
+
+// The first back end with no objection, or the one named. Throws with the objections if there is none.
+const Backend& choose_backend(const Problem& problem, const char* name);
+
+const MaskOperations& mask_operations(int32_t device);
+
+// Lengths and indices are checked where that is free, on the CPU, and on a GPU under BLOCKSIEVE_CHECK=1.
+bool checks_values(int32_t device);
+
+// A tensor of `rank` axes, readable on the host. For a GPU's tensor this waits for the stream and copies.
+class HostTensor {
+ public:
+  HostTensor(const Tensor& tensor, int rank, const Context& context);
+  [[nodiscard]] const Tensor& get() const { return tensor_; }
+
+ private:
+  Tensor tensor_;
+  std::vector<std::byte> copy_;
+};
+
+void check_key_lengths(const Pairs& pairs, const Context& context);
+
+}  // namespace blocksieve::api

@@ -1,0 +1,60 @@
+// The C ABI: making and reading masks.
+#include "api/boundary.hpp"
+#include "api/devices.hpp"
+
+using namespace blocksieve;
+
+namespace {
+
+bool has_blocks(const Mask& mask) { return mask_rows(mask) > 0 && mask.shape[3] > 0; }
+
+size_t select_workspace_bytes(const Selection& selection) {
+  return has_blocks(selection.result) ? api::mask_operations(selection.q.device).select_workspace_bytes(selection) : 0;
+}
+
+}  // namespace
+
+blocksieve_status blocksieve_select_query(const blocksieve_select_args* args, size_t* workspace_bytes) {
+  return api::guarded([&] {
+    const size_t bytes = select_workspace_bytes(make_selection(api::read_versioned("args", args)));
+    if (workspace_bytes != nullptr) *workspace_bytes = bytes;
+  });
+}
+
+blocksieve_status blocksieve_select(const blocksieve_select_args* args, const blocksieve_context* context) {
+  return api::guarded([&] {
+    const Selection selection = make_selection(api::read_versioned("args", args));
+    const Context where = api::read_context(context, select_workspace_bytes(selection));
+    api::check_key_lengths(selection, where);
+    if (has_blocks(selection.result)) api::mask_operations(selection.q.device).select(selection, where);
+  });
+}
+
+blocksieve_status blocksieve_mask_from_dense(const blocksieve_tensor* blocks, const blocksieve_mask* mask,
+                                             const blocksieve_context* context) {
+  return api::guarded([&] {
+    check_dense_blocks(api::required("blocks", blocks), api::required("mask", mask));
+    if (has_blocks(*mask)) api::mask_operations(mask->device).from_dense(*blocks, *mask, api::read_context(context));
+  });
+}
+
+blocksieve_status blocksieve_mask_to_dense(const blocksieve_mask* mask, const blocksieve_tensor* blocks,
+                                           const blocksieve_context* context) {
+  return api::guarded([&] {
+    check_dense_blocks(api::required("blocks", blocks), api::required("mask", mask));
+    check_writable("blocks", *blocks, 4);
+    if (has_blocks(*mask)) api::mask_operations(mask->device).to_dense(*mask, *blocks, api::read_context(context));
+  });
+}
+
+blocksieve_status blocksieve_mask_from_indices(const blocksieve_tensor* indices, const blocksieve_tensor* counts,
+                                               const blocksieve_mask* mask, const blocksieve_context* context) {
+  return api::guarded([&] {
+    check_index_lists(api::required("indices", indices), api::required("counts", counts), api::required("mask", mask));
+    const Context where = api::read_context(context);
+    if (api::checks_values(mask->device)) {
+      check_index_values(api::HostTensor(*indices, 4, where).get(), api::HostTensor(*counts, 3, where).get(), *mask);
+    }
+    if (has_blocks(*mask)) api::mask_operations(mask->device).from_indices(*indices, *counts, *mask, where);
+  });
+}

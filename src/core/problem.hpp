@@ -1,0 +1,41 @@
+// A problem whose arguments have been checked. Back ends trust it.
+#pragma once
+
+#include <cstdint>
+
+#include "core/walk.hpp"
+
+namespace blocksieve {
+
+inline constexpr int kMaxDim = 256;
+
+// What attention and selection share: queries, keys, and which of their pairs count.
+struct Pairs {
+  Tensor q{};
+  Tensor k{};
+  int64_t batch = 0;
+  int64_t heads = 0;
+  int64_t kv_heads = 0;
+  int dim = 0;
+  float scale = 0;  // finite, of either sign, or zero
+  Visibility visibility;
+
+  [[nodiscard]] BLOCKSIEVE_HOST_DEVICE int64_t kv_head(int64_t head) const { return head / (heads / kv_heads); }
+  [[nodiscard]] bool has_queries() const { return batch > 0 && heads > 0 && visibility.q_tokens > 0; }
+};
+
+struct Problem : Pairs {
+  Tensor v{};
+  Tensor out{};
+  Tensor lse{};
+};
+
+// `scale` is null for the default. The result has no mask.
+Pairs make_pairs(const Tensor& q, const Tensor& k, const Tensor& key_lengths, const double* scale, bool causal);
+Problem make_problem(const blocksieve_attention_args& args);
+
+void check_mask_fits(const Mask& mask, const Pairs& pairs);
+// Reads `key_lengths`, which must be on the host.
+void check_length_values(const Tensor& key_lengths, const Pairs& pairs);
+
+}  // namespace blocksieve

@@ -1,0 +1,66 @@
+// The rules by which a row of a mask is chosen, the same on every device.
+//
+// A block's score estimates the logarithm of the attention that its keys get from its queries: the scaled product of
+// their means, plus ln(keys). A row takes its pinned blocks, then others by falling score, the lower index first among
+// equals, until their weights add up to the target.
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+#include <cstdint>
+
+#include "select/selection.hpp"
+
+namespace blocksieve {
+
+class RowRule {
+ public:
+  BLOCKSIEVE_HOST_DEVICE RowRule(const Selection& selection, int64_t batch, int q_block)
+      : range_(selection.visibility, batch),
+        block_keys_(static_cast<int>(selection.result.block[1])),
+        scale_(selection.scale),
+        budget_(selection.budget),
+        by_top_p_(selection.by_top_p) {
+    const int block_queries = static_cast<int>(selection.result.block[0]);
+    const int first_query = q_block * block_queries;
+    const int last_query = std::min(first_query + block_queries, selection.visibility.q_tokens) - 1;
+    candidates_ = ceil_div(range_.end(last_query), block_keys_);
+    first_pinned_ = selection.visibility.causal ? std::max(range_.end(first_query) - 1, 0) / block_keys_ : candidates_;
+  }
+
+  // Blocks from this one on hold no key that the row's queries see, and stay off.
+  [[nodiscard]] BLOCKSIEVE_HOST_DEVICE int candidates() const { return candidates_; }
+
+  // Candidates from this one on are always kept: the causal diagonal, without which a query could see nothing.
+  [[nodiscard]] BLOCKSIEVE_HOST_DEVICE int first_pinned() const { return first_pinned_; }
+
+  // Always finite, so that scores have an order whatever the input holds.
+  [[nodiscard]] BLOCKSIEVE_HOST_DEVICE float score(int kv_block, float product_of_means) const {
+    constexpr float kLimit = 1e38F;
+    const int keys = range_.readable(kv_block * block_keys_, block_keys_);
+    const float short_block = keys == block_keys_ ? 0 : logf(static_cast<float>(keys) / static_cast<float>(block_keys_));
+    return fminf(fmaxf(scale_ * product_of_means + short_block, -kLimit), kLimit);
+  }
+
+  // Integers, so that a sum does not depend on its order; at least 1, so that a budget of 1 keeps every block.
+  [[nodiscard]] BLOCKSIEVE_HOST_DEVICE uint64_t weight(float score, float best_score) const {
+    return by_top_p_ ? 1 + static_cast<uint32_t>(expf(score - best_score) * 0x1p31F) : 1;
+  }
+
+  // `total` is the weight of all candidates.
+  [[nodiscard]] BLOCKSIEVE_HOST_DEVICE uint64_t target(uint64_t total) const {
+    const double share = budget_ * static_cast<double>(total);
+    return std::max<uint64_t>(static_cast<uint64_t>(by_top_p_ ? ceil(share) : round(share)), 1);
+  }
+
+ private:
+  KeyRange range_;
+  int block_keys_;
+  float scale_;
+  double budget_;
+  bool by_top_p_;
+  int candidates_;
+  int first_pinned_;
+};
+
+}  // namespace blocksieve
