@@ -1,0 +1,53 @@
+// The routines that are compiled once for each instruction set, and the choice among them.
+#pragma once
+
+#include <cstdint>
+
+#include "core/problem.hpp"
+
+#if defined(__x86_64__) || (defined(_M_X64) && !defined(_M_ARM64EC))
+#define BLOCKSIEVE_X86_64
+#endif
+
+namespace blocksieve::cpu {
+
+// The most queries that share one float copy of a chunk's keys and values.
+inline constexpr int kTileQueries = 128;
+// A multiple of every vector's lanes. Means are padded to it with zeros.
+inline constexpr int kMeanPadding = 16;
+
+// Consecutive tokens of one head.
+struct Tokens {
+  int64_t batch;
+  int64_t head;
+  int first;
+  int count;
+};
+
+struct Kernels {
+  // A tile may be cut at multiples of this without changing a bit of the result.
+  int panel_queries;
+  // Writes out and lse for at most kTileQueries queries of one block of the mask.
+  void (*attend)(const Problem&, const Tokens& queries);
+  // The padded mean of at least one token.
+  void (*mean)(const Tensor&, const Tokens&, float* result);
+  // The product of one mean with each of `count` others.
+  void (*products)(const float* mean, const float* others, int count, int padded_dim, float* results);
+};
+
+namespace portable {
+extern const Kernels kKernels;
+}
+#ifdef BLOCKSIEVE_X86_64
+namespace avx2 {
+extern const Kernels kKernels;
+}
+namespace avx512 {
+extern const Kernels kKernels;
+}
+#endif
+
+// The best that the processor has and BLOCKSIEVE_CPU_ISA allows. Throws if that names no instruction set.
+const Kernels& chosen_kernels();
+
+}  // namespace blocksieve::cpu

@@ -1,0 +1,14 @@
+// The kernels, written once over a vector type. prelude.hpp says how they are compiled.
+
+// Each part uses those above it.
+// clang-format off
+#include "cpu/kernel/rows.hpp"
+#include "cpu/kernel/means.hpp"
+#include "cpu/kernel/exp2.hpp"
+#include "cpu/kernel/lookahead.hpp"
+#include "cpu/kernel/product.hpp"
+#include "cpu/kernel/panel.hpp"
+#include "cpu/kernel/attend.hpp"
+// clang-format on
+
+constexpr Kernels kEntryPoints{.panel_queries = kPanel, .attend = attend, .mean = mean, .products = products};

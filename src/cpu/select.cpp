@@ -1,0 +1,139 @@
+#include "cpu/select.hpp"
+
+#include <algorithm>
+#include <array>
+#include <span>
+#include <vector>
+
+#include "core/workspace.hpp"
+#include "cpu/isa.hpp"
+#include "cpu/mask_row.hpp"
+#include "cpu/thread_pool.hpp"
+#include "select/rules.hpp"
+
+namespace blocksieve::cpu {
+namespace {
+
+// What reading an element from memory, and ranking a block, cost in multiply-adds.
+constexpr double kReadCost = 8;
+constexpr double kRankCost = 512;
+
+// [batch, kv_heads, kv_blocks, padded_dim]
+struct KeyMeans {
+  int padded_dim;
+  int64_t count;
+  float* data;
+
+  KeyMeans(const Selection& selection, Workspace& workspace)
+      : padded_dim(ceil_div(selection.dim, kMeanPadding) * kMeanPadding),
+        count(selection.batch * selection.kv_heads * selection.result.shape[3]),
+        data(workspace.take<float>(count * padded_dim)) {}
+
+  [[nodiscard]] float* at(int64_t flat) const { return data + flat * padded_dim; }
+};
+
+struct Candidate {
+  float score;
+  int block;
+  uint64_t weight;
+};
+
+uint64_t total_weight(std::span<const Candidate> candidates) {
+  uint64_t total = 0;
+  for (const Candidate& candidate : candidates) total += candidate.weight;
+  return total;
+}
+
+// Moves to the front the fewest best candidates that weigh `target` or more, and returns them. Halving the undecided
+// part takes linear time, which a sort would not.
+std::span<Candidate> best_candidates(std::span<Candidate> candidates, uint64_t target) {
+  const auto is_better = [](const Candidate& a, const Candidate& b) {
+    return a.score != b.score ? a.score > b.score : a.block < b.block;
+  };
+  size_t taken = 0;
+  std::span<Candidate> undecided = candidates;
+  while (undecided.size() > 1) {
+    const size_t half = undecided.size() / 2;
+    std::ranges::nth_element(undecided, undecided.begin() + std::ssize(undecided) / 2, is_better);
+    const uint64_t weight = total_weight(undecided.first(half));
+    if (weight >= target) {
+      undecided = undecided.first(half);
+    } else {
+      target -= weight;
+      taken += half;
+      undecided = undecided.subspan(half);
+    }
+  }
+  return candidates.first(taken + undecided.size());
+}
+
+void pool_key_block(const Selection& selection, const Kernels& kernels, const KeyMeans& means, int64_t flat) {
+  const auto [batch, head, block] = RowIndex::of(flat, selection.kv_heads, selection.result.shape[3]);
+  const auto block_keys = static_cast<int>(selection.result.block[1]);
+  const int keys = KeyRange(selection.visibility, batch).readable(block * block_keys, block_keys);
+  // A block with no readable key is no row's candidate.
+  if (keys > 0) kernels.mean(selection.k, {batch, head, block * block_keys, keys}, means.at(flat));
+}
+
+std::vector<Candidate> score_candidates(const Selection& selection, const Kernels& kernels, const KeyMeans& means,
+                                        const RowIndex& at, const RowRule& rule) {
+  const auto block_queries = static_cast<int>(selection.result.block[0]);
+  const int first_query = at.row * block_queries;
+  const int queries = std::min(block_queries, selection.visibility.q_tokens - first_query);
+  std::array<float, kMaxDim> query_mean{};
+  kernels.mean(selection.q, {at.batch, at.head, first_query, queries}, query_mean.data());
+
+  const int64_t first_mean = (at.batch * selection.kv_heads + selection.kv_head(at.head)) * selection.result.shape[3];
+  std::vector<float> scores(rule.candidates());
+  kernels.products(query_mean.data(), means.at(first_mean), rule.candidates(), means.padded_dim, scores.data());
+  for (int block = 0; block < rule.candidates(); ++block) scores[block] = rule.score(block, scores[block]);
+
+  const float best_score = std::ranges::max(scores);
+  std::vector<Candidate> candidates(scores.size());
+  for (int block = 0; block < rule.candidates(); ++block) {
+    candidates[block] = {scores[block], block, rule.weight(scores[block], best_score)};
+  }
+  return candidates;
+}
+
+void select_row(const Selection& selection, const Kernels& kernels, const KeyMeans& means, int64_t flat) {
+  MaskRow row(selection.result, flat);
+  const RowIndex at = RowIndex::of(flat, selection.result);
+  const RowRule rule(selection, at.batch, at.row);
+  if (rule.candidates() == 0) return;
+
+  std::vector<Candidate> candidates = score_candidates(selection, kernels, means, at, rule);
+  const auto unpinned = std::span(candidates).first(rule.first_pinned());
+  const auto pinned = std::span(candidates).subspan(rule.first_pinned());
+  const uint64_t target = rule.target(total_weight(candidates));
+  const uint64_t pinned_weight = total_weight(pinned);
+  for (const Candidate& candidate : pinned) row.keep(candidate.block);
+  if (pinned_weight >= target) return;
+  for (const Candidate& candidate : best_candidates(unpinned, target - pinned_weight)) row.keep(candidate.block);
+}
+
+}  // namespace
+
+size_t select_workspace_bytes(const Selection& selection) {
+  Workspace workspace;
+  [[maybe_unused]] const KeyMeans means(selection, workspace);
+  return workspace.bytes();
+}
+
+void select(const Selection& selection, const Context& context) {
+  const Kernels& kernels = chosen_kernels();
+  const Mask& mask = selection.result;
+  Workspace workspace(context.workspace);
+  const KeyMeans means(selection, workspace);
+
+  const double block_cost = kReadCost * static_cast<double>(mask.block[1] * selection.dim);
+  parallel_for(means.count, threads_for(context, block_cost * static_cast<double>(means.count)),
+               [&](int64_t flat) { pool_key_block(selection, kernels, means, flat); });
+
+  const double row_cost =
+      kReadCost * static_cast<double>(mask.block[0] * selection.dim) + kRankCost * static_cast<double>(mask.shape[3]);
+  parallel_for(mask_rows(mask), threads_for(context, row_cost * static_cast<double>(mask_rows(mask))),
+               [&](int64_t flat) { select_row(selection, kernels, means, flat); });
+}
+
+}  // namespace blocksieve::cpu
