@@ -1,0 +1,80 @@
+"""Runs a test once for each back end or device, and decides what becomes of GPU tests where there is no GPU.
+
+A test that takes `backend` runs on every back end, and one that also takes `dtype` in each dtype of that back end.
+A test that takes `device` runs on "cpu" and "cuda".
+"""
+
+from __future__ import annotations
+
+import functools
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+import blocksieve as bs
+from backend_table import BACKENDS
+from blocksieve import _gpu, _native
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, max_examples=40, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--require-gpu", action="store_true", help="fail the GPU tests, not skip them, with no GPU")
+
+
+def pytest_generate_tests(metafunc):
+    def case(device, *values, name):
+        return pytest.param(*values, id=name, marks=[] if device == "cpu" else [pytest.mark.gpu])
+
+    given = {
+        name.strip()
+        for mark in metafunc.definition.iter_markers("parametrize")
+        for name in (mark.args[0].split(",") if isinstance(mark.args[0], str) else mark.args[0])
+    }
+    wanted = set(metafunc.fixturenames) - given
+    if {"backend", "dtype"} <= wanted:
+        cases = [
+            case(backend.device, backend, dtype, name=f"{backend.name}-{str(dtype).removeprefix('torch.')}")
+            for backend in BACKENDS
+            for dtype in backend.dtypes
+        ]
+        metafunc.parametrize(("backend", "dtype"), cases)
+    elif "backend" in wanted:
+        metafunc.parametrize("backend", [case(backend.device, backend, name=backend.name) for backend in BACKENDS])
+    elif "device" in wanted:
+        metafunc.parametrize("device", [case(device, device, name=device) for device in ("cpu", "cuda")])
+
+
+@functools.cache
+def why_no_gpu(backend_name: str | None) -> str | None:
+    try:
+        name = _gpu.describe().name.decode()
+    except _native.UnsupportedError as error:
+        return str(error)
+    if not torch.cuda.is_available():
+        return f"torch {torch.__version__} cannot use the {name}"
+    probe = torch.empty(1, 1, 1, 64, dtype=torch.float16, device="cuda")
+    if backend_name is not None and backend_name not in bs.backends(probe):
+        return f"{backend_name} does not run on the {name}"
+    return None
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") is None:
+        return
+    backend = item.callspec.params.get("backend") if hasattr(item, "callspec") else None
+    if reason := why_no_gpu(getattr(backend, "name", backend)):
+        if item.config.getoption("--require-gpu"):
+            pytest.fail(f"needs a GPU: {reason}", pytrace=False)
+        pytest.skip(f"needs a GPU: {reason}")
+
+
+@pytest.fixture(autouse=True)
+def _same_start(monkeypatch):
+    """No test depends on which ran before it, or on the caller's BLOCKSIEVE_CHECK."""
+    torch.manual_seed(0)
+    monkeypatch.delenv("BLOCKSIEVE_CHECK", raising=False)
