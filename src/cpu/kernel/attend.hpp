@@ -1,4 +1,5 @@
 // Attention for one tile: each chunk of its walk is copied to floats once, and serves all the tile's panels.
+#pragma once
 
 static_assert(kTileQueries % kPanel == 0);
 

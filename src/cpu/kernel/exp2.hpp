@@ -1,3 +1,6 @@
+// The exponential function, on vectors.
+#pragma once
+
 // unit * 2^x for x <= 0, to about one unit in the last place. Exact at 0, zero from -127 down, and NaN for NaN.
 // `unit` is a power of two.
 inline Vec scaled_exp2(Vec x, Vec unit) {

@@ -1,4 +1,5 @@
 // The kernels, written once over a vector type. prelude.hpp says how they are compiled.
+#pragma once
 
 // Each part uses those above it.
 // clang-format off

@@ -1,3 +1,6 @@
+// Prefetching along a walk.
+#pragma once
+
 // Fetches the next chunk's keys and values into the cache, a token at a time, while this chunk is multiplied. The
 // hardware cannot foresee where a mask jumps to, and a burst of prefetches would stall just as the loads do.
 class Lookahead {

@@ -1,4 +1,5 @@
 // The arithmetic of selection: means of tokens, and their products.
+#pragma once
 
 static_assert(kMeanPadding % kLanes == 0 && kMaxDim % kMeanPadding == 0);
 

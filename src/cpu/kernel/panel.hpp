@@ -1,4 +1,5 @@
 // The online softmax of one panel of queries. Its result depends on no other panel, so neither on the schedule.
+#pragma once
 
 constexpr float kHiddenScore = -std::numeric_limits<float>::infinity();
 
@@ -7,10 +8,14 @@ constexpr float kHiddenScore = -std::numeric_limits<float>::infinity();
 constexpr float kUsualUnit = 0x1p40F;
 constexpr float kSafeUnit = 0.5F / kMaxTokens;
 
-// Rounding errors grow with the length of a sum. So a score is summed in runs of this many terms; and a result within
-// a chunk, then over this many chunks, and then with compensation.
-constexpr int kScoreTerms = 64;
+// Rounding errors grow with the length of a sum. So products are summed in runs of this many terms; and a result then
+// over this many chunks, and then with compensation.
+constexpr int kTerms = 64;
 constexpr int kRecentChunks = 16;
+// On a short row the unfused formula's sums are as short as ours, and by chance it could be twice as exact in float32.
+// So there a row's first chunks are summed in shorter runs.
+constexpr int kCarefulChunks = 2;
+constexpr int kCarefulTerms = 16;
 
 // scale = query_factor * gain. The first is zero or a signed power of two up to 1, so q takes it without rounding or
 // overflow. The second is at least 1, and applies only after the largest score is subtracted.
@@ -35,7 +40,13 @@ struct alignas(kCacheLine) Stage {
 };
 static_assert(kPanel <= kChunk);
 
-std::array<float, kPanel> lanes_of(const Line& line) {
+inline Line same_in_all_lanes(float value) {
+  Line line;
+  for (Vec& vector : line) vector = broadcast(value);
+  return line;
+}
+
+inline std::array<float, kPanel> lanes_of(const Line& line) {
   std::array<float, kPanel> lanes{};
   std::memcpy(lanes.data(), &line, sizeof(line));
   return lanes;
@@ -49,9 +60,10 @@ class alignas(kCacheLine) Panel {
     gain_ = scale.gain_in_base_two;
     unit_ = unit;
     chunks_ = 0;
+    careful_chunks_ = problem.q.dtype == BLOCKSIEVE_FLOAT32 ? kCarefulChunks : 0;
     has_settled_ = false;
     // Finite, so that a hidden key's score of -inf is always infinitely far below it.
-    best_.fill(broadcast(std::numeric_limits<float>::lowest()));
+    best_ = same_in_all_lanes(std::numeric_limits<float>::lowest());
     std::fill_n(recent_.data(), sum_lines(), Line{});
 
     read_rows(problem.q, queries, stage.keys.data(), kPanel);
@@ -76,8 +88,7 @@ class alignas(kCacheLine) Panel {
     score(stage.keys.data(), scores, lookahead);
     if (walk.is_edge(chunk)) hide_unseen(walk.range(), first_key, scores);
     const Line fade = weigh(scores);
-    multiply(Factors<1, kRowStride>{stage.values.data()}, dim_, scores.data(), keys, &recent_[kFirstNumerator],
-             FadeAndAdd{fade}, lookahead);
+    add_values(stage.values.data(), scores, fade, lookahead);
     if (++chunks_ % kRecentChunks == 0) settle();
   }
 
@@ -116,6 +127,8 @@ class alignas(kCacheLine) Panel {
 
   [[nodiscard]] int sum_lines() const { return kFirstNumerator + round_up(dim_, kLanes); }
 
+  [[nodiscard]] int terms_in_run() const { return chunks_ < careful_chunks_ ? kCarefulTerms : kTerms; }
+
   // unit * e^(scale * (score - best))
   [[nodiscard]] static Vec weight(Vec score, Vec best, float gain, float unit) {
     return scaled_exp2((score - best) * broadcast(gain), broadcast(unit));
@@ -124,9 +137,10 @@ class alignas(kCacheLine) Panel {
   void score(const float* keys, std::span<Line> scores, Lookahead& lookahead) const {
     const auto rows = static_cast<int>(scores.size());
     using Keys = Factors<kRowStride, 1>;
-    multiply(Keys{keys}, rows, queries_.data(), std::min(kScoreTerms, dim_), scores.data(), Replace{}, lookahead);
-    for (int column = kScoreTerms; column < dim_; column += kScoreTerms) {
-      multiply(Keys{keys + column}, rows, &queries_[column], std::min(kScoreTerms, dim_ - column), scores.data(), Add{},
+    const int run = terms_in_run();
+    multiply(Keys{keys}, rows, queries_.data(), std::min(run, dim_), scores.data(), Replace{}, lookahead);
+    for (int column = run; column < dim_; column += run) {
+      multiply(Keys{keys + column}, rows, &queries_[column], std::min(run, dim_ - column), scores.data(), Add{},
                lookahead);
     }
   }
@@ -170,6 +184,15 @@ class alignas(kCacheLine) Panel {
     return fade;
   }
 
+  void add_values(const float* values, std::span<const Line> weights, const Line& fade, Lookahead& lookahead) {
+    const auto keys = static_cast<int>(weights.size());
+    const int run = terms_in_run();
+    for (int key = 0; key < keys; key += run) {
+      multiply(Factors<1, kRowStride>{values + key * kRowStride}, dim_, &weights[key], std::min(run, keys - key),
+               &recent_[kFirstNumerator], FadeAndAdd{key == 0 ? fade : same_in_all_lanes(1)}, lookahead);
+    }
+  }
+
   // Adds the recent sums to the settled ones. What that rounds away stays recent.
   void settle() {
     if (!has_settled_) {
@@ -211,5 +234,6 @@ class alignas(kCacheLine) Panel {
   float gain_;
   float unit_;
   int chunks_;
+  int careful_chunks_;
   bool has_settled_;
 };

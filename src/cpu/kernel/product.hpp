@@ -2,6 +2,7 @@
 //
 // Queries lie along the lanes. So keys and values are only ever broadcast, and need no transposing; and the softmax
 // never adds or compares across lanes.
+#pragma once
 
 constexpr int kPanel = kPanelVectors * kLanes;
 // One value for each query of a panel.

@@ -1,4 +1,5 @@
 // Moves tokens between a caller's tensor, of any dtype and strides, and rows of floats.
+#pragma once
 
 // A constant, so that a product reaches all its rows from one pointer; and an odd number of cache lines, so that a
 // column spreads over all sets of the cache.
