@@ -1,0 +1,216 @@
+"""What only the CPU back end has: instruction sets and a pool of threads."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+import blocksieve as bs
+from backend_table import BACKENDS
+from blocksieve import _native
+from problems import check_attention, hide_past, random_blocks, random_qkv
+
+CPU = next(backend for backend in BACKENDS if backend.name == "cpu")
+ISAS = ("portable", "avx2", "avx512")
+ISA_VARIABLE = "BLOCKSIEVE_CPU_ISA"
+
+each_dtype = pytest.mark.parametrize("dtype", CPU.dtypes, ids=lambda dtype: str(dtype).removeprefix("torch."))
+each_isa = pytest.mark.parametrize("isa", ISAS, indirect=True)
+
+
+@pytest.fixture
+def isa(request, monkeypatch):
+    monkeypatch.setenv(ISA_VARIABLE, request.param)
+    if _native.cpu_isa() != request.param:
+        pytest.skip(f"needs a processor with {request.param}")
+    return request.param
+
+
+@contextlib.contextmanager
+def threads(count):
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+def run_alone(program):
+    """Runs in a fresh process, whose pool has not started, and gives the words that it printed."""
+    setup = """
+import os, signal, threading
+import numpy as np
+import blocksieve as bs
+
+q = np.random.default_rng(0).standard_normal((1, 4, 512, 64), np.float32)
+"""
+    result = subprocess.run([sys.executable, "-c", setup + program], capture_output=True, text=True, check=False)
+    assert result.returncode == 0, result.stderr
+    return result.stdout.split()
+
+
+def test_the_variable_caps_the_instruction_set(monkeypatch):
+    monkeypatch.delenv(ISA_VARIABLE, raising=False)
+    best = _native.cpu_isa()
+    for cap in ISAS:
+        monkeypatch.setenv(ISA_VARIABLE, cap)
+        assert _native.cpu_isa() == min(cap, best, key=ISAS.index)
+
+
+def test_an_unknown_instruction_set_is_refused(monkeypatch):
+    q, k, v = random_qkv("cpu")
+    monkeypatch.setenv(ISA_VARIABLE, "sse9")
+    message = f"{ISA_VARIABLE} is 'sse9', expected portable, avx2 or avx512"
+    with pytest.raises(ValueError, match=message):
+        bs.attention(q, k, v)
+    with pytest.raises(ValueError, match=message):
+        bs.select(q, k)
+
+
+@each_isa
+@each_dtype
+@pytest.mark.parametrize("dim", [1, 3, 8, 13, 16, 37, 64, 65, 128, 255, 256])
+def test_head_sizes_around_whole_vectors(isa, dtype, dim):
+    q, k, v = random_qkv("cpu", dtype, batch=2, heads=4, kv_heads=2, queries=201, keys=333, dim=dim)
+    lengths = hide_past([333, 150], k, v)
+    check_attention(CPU, q, k, v, random_blocks(q, k, (64, 64), 0.7), (64, 64), causal=True, key_lengths=lengths)
+
+
+@each_isa
+@each_dtype
+def test_strided_columns_give_the_same_bits(isa, dtype):
+    """Contiguous columns are converted a vector at a time, and others one by one."""
+    inputs = random_qkv("cpu", dtype, queries=150, dim=40)
+    strided = [tensor.mT.contiguous().mT for tensor in inputs]
+    assert torch.equal(bs.attention(*strided), bs.attention(*inputs))
+
+
+@each_isa
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=["bfloat16", "float16"])
+def test_every_16_bit_value_is_read_and_rounded_as_torch_does(isa, dtype):
+    """Two keys of equal score give the mean of their values: each value itself, and the tie with its neighbour."""
+    values = torch.arange(-(2**15), 2**15).to(torch.int16).view(dtype).nan_to_num(0, 0, 0)
+    for partners in values, values.roll(1):
+        v = torch.stack([values.view(1, -1, 256), partners.view(1, -1, 256)], 2)
+        zeros = torch.zeros_like(v)
+        # A row with a value near the largest is scaled down against overflow, at the cost of bfloat16's subnormals.
+        torch.testing.assert_close(
+            bs.attention(zeros[:, :, :1], zeros, v), v.double().mean(2, keepdim=True).to(dtype), rtol=0, atol=1e-37
+        )
+
+
+@each_isa
+@pytest.mark.parametrize("climb", [-300, 0, 300])
+def test_long_rows(isa, climb):
+    q, k, v = random_qkv("cpu", torch.float32, heads=1, queries=40, keys=9000, dim=32)
+    q[..., 0] = 1
+    k[..., 0] = torch.linspace(0, climb * math.sqrt(32), 9000)
+    check_attention(CPU, q, k, v + 3)
+
+
+@each_isa
+@pytest.mark.parametrize("magnitude", [1e-30, 1e25, 5e37])
+def test_values_at_the_ends_of_the_range(isa, magnitude):
+    q, k, v = random_qkv("cpu", torch.float32)
+    check_attention(CPU, q, k, v * magnitude)
+
+
+@each_isa
+@each_dtype
+@pytest.mark.parametrize("dim", [5, 72])
+def test_select_keeps_the_blocks_of_the_best_means(isa, dtype, dim):
+    q, k, _ = random_qkv("cpu", dtype, queries=3 * 64, keys=40 * 64, dim=dim)
+    q_means, k_means = (tensor.double().unflatten(2, (-1, 64)).mean(3) for tensor in (q, k))
+    scores = q_means @ k_means.mT
+    wanted = scores >= scores.topk(10).values[..., -1:]
+    assert torch.equal(bs.select(q, k, density=0.25, block=(64, 64)).to_dense(), wanted)
+
+
+@each_isa
+@pytest.mark.parametrize("causal", [False, True])
+def test_the_number_of_threads_changes_no_bit(isa, causal):
+    q, k, v = random_qkv("cpu", torch.float32, heads=3, queries=700, keys=2500, dim=72)
+    v[0, 1, 5] = 1e37  # The queries that see it are computed again, at a smaller scale.
+
+    def results(count):
+        with threads(count):
+            mask = bs.select(q, k, top_p=0.6, block=(192, 64), causal=causal)
+            return mask.to_dense(), *bs.attention(q, k, v, mask, causal=causal, return_lse=True)
+
+    alone = results(1)
+    for count in 2, 3, 16:
+        torch.testing.assert_close(results(count), alone, rtol=0, atol=0)
+
+
+def test_helpers_flush_denormals_as_the_caller_does():
+    q, k, v = random_qkv("cpu", torch.float32, heads=8, queries=512)
+    v = v.abs() * 1e-40
+    with threads(4):
+        assert bs.attention(q, k, v).all()
+        if not torch.set_flush_denormal(True):
+            pytest.skip("needs a processor that can flush denormals")
+        try:
+            flushed = bs.attention(q, k, v)
+        finally:
+            torch.set_flush_denormal(False)
+        assert not flushed.any()
+        assert bs.attention(q, k, v).all()
+
+
+def test_calls_from_several_threads_equal_calls_made_alone():
+    problems = [random_qkv("cpu", torch.float32, queries=200 + 50 * index, dim=24 + 8 * index) for index in range(6)]
+
+    def attend(problem):
+        q, k, v = problem
+        return bs.attention(q, k, v, bs.select(q, k, density=0.6))
+
+    with threads(4), ThreadPoolExecutor(len(problems)) as callers:
+        alone = [attend(problem) for problem in problems]
+        together = list(callers.map(attend, problems * 10))
+    torch.testing.assert_close(together, alone * 10, rtol=0, atol=0)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
+def test_threads_start_only_for_work_that_needs_them():
+    program = """
+before = len(os.listdir("/proc/self/task"))
+for tensor in q[:, :1, :8], q, q:
+    bs.attention(tensor, tensor, tensor)
+    print(len(os.listdir("/proc/self/task")) - before)
+"""
+    after_small, after_large, after_repeat = map(int, run_alone(program))
+    cores = len(os.sched_getaffinity(0))
+    assert after_small == 0
+    assert min(cores - 1, 1) <= after_large <= cores - 1
+    assert after_repeat == after_large
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs fork and /proc")
+def test_a_child_forked_during_a_call_starts_a_pool_of_its_own():
+    program = """
+wanted = bs.attention(q, q, q)
+
+def keep_the_pool_busy():
+    while not finished.is_set():
+        bs.attention(q, q, q)
+
+finished = threading.Event()
+threading.Thread(target=keep_the_pool_busy).start()
+for _ in range(10):
+    if os.fork() == 0:
+        signal.alarm(120)  # A child that hangs must not outlive the test.
+        is_right = np.array_equal(bs.attention(q, q, q), wanted)
+        has_pool = len(os.listdir("/proc/self/task")) >= min(len(os.sched_getaffinity(0)), 2)
+        os._exit(0 if is_right and has_pool else 1)
+    print(os.wait()[1])
+finished.set()
+"""
+    assert run_alone(program) == ["0"] * 10
