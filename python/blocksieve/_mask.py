@@ -42,7 +42,9 @@ class BlockMask:
         return mask
 
     @classmethod
-    def from_indices(cls, indices: Array, counts: Array, kv_blocks: int, block: Sequence[int] = (128, 128)) -> BlockMask:
+    def from_indices(
+        cls, indices: Array, counts: Array, kv_blocks: int, block: Sequence[int] = (128, 128)
+    ) -> BlockMask:
         """From integer lists: row (b, h, i) keeps the key blocks `indices[b, h, i, :counts[b, h, i]]`.
 
         They may come in any order and may repeat. What follows them in a list is not read.

@@ -38,5 +38,6 @@ blocksieve_status blocksieve_cuda_copy(int32_t device, void* to, const void* fro
 }
 
 blocksieve_status blocksieve_cuda_time(int32_t device, void (*work)(void*), void* argument, double* seconds) {
-  return api::guarded([&] { api::required("seconds", seconds) = gpu::time(device, api::required("work", work), argument); });
+  return api::guarded(
+      [&] { api::required("seconds", seconds) = gpu::time(device, api::required("work", work), argument); });
 }

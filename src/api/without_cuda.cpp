@@ -7,7 +7,8 @@ namespace blocksieve::gpu {
 namespace {
 
 [[noreturn]] void refuse() {
-  throw Error(BLOCKSIEVE_UNSUPPORTED, "this build of Blocksieve is CPU-only; build it with nvcc on the PATH to use a GPU");
+  throw Error(BLOCKSIEVE_UNSUPPORTED,
+              "this build of Blocksieve is CPU-only; build it with nvcc on the PATH to use a GPU");
 }
 
 }  // namespace

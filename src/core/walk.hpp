@@ -28,7 +28,9 @@ class KeyRange {
   // Keys from here on may hold anything, NaN included, and must not be read.
   [[nodiscard]] BLOCKSIEVE_HOST_DEVICE int length() const { return length_; }
   // A query sees the keys before this one.
-  [[nodiscard]] BLOCKSIEVE_HOST_DEVICE int end(int query) const { return std::min(std::max(query + lead_, 0), length_); }
+  [[nodiscard]] BLOCKSIEVE_HOST_DEVICE int end(int query) const {
+    return std::min(std::max(query + lead_, 0), length_);
+  }
   // How many of the `keys` from `first_key` on may be read.
   [[nodiscard]] BLOCKSIEVE_HOST_DEVICE int readable(int first_key, int keys) const {
     return std::max(std::min(keys, length_ - first_key), 0);

@@ -38,7 +38,8 @@ class RowRule {
   [[nodiscard]] BLOCKSIEVE_HOST_DEVICE float score(int kv_block, float product_of_means) const {
     constexpr float kLimit = 1e38F;
     const int keys = range_.readable(kv_block * block_keys_, block_keys_);
-    const float short_block = keys == block_keys_ ? 0 : logf(static_cast<float>(keys) / static_cast<float>(block_keys_));
+    const float short_block =
+        keys == block_keys_ ? 0 : logf(static_cast<float>(keys) / static_cast<float>(block_keys_));
     return fminf(fmaxf(scale_ * product_of_means + short_block, -kLimit), kLimit);
   }
 
