@@ -1,0 +1,73 @@
+// A warp's 16 rows of a matrix, spread over its registers as the tensor cores want them.
+//
+// Four neighbouring lanes, a quad, share two rows that lie 8 apart. Of every 8 columns each lane holds two neighbours.
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
+#include <cstdint>
+#include <type_traits>
+
+#include "cuda/common/warp.cuh"
+
+namespace blocksieve::gpu {
+
+inline constexpr int kWarpRows = 16;
+inline constexpr int kQuad = 4;
+
+// The result of a product.
+template <int kColumns>
+struct Sums {
+  static constexpr int kSize = kColumns / 2;
+  float at[kSize];
+
+  // Which of the lane's two rows holds element `i`.
+  static BLOCKSIEVE_DEVICE constexpr int side(int i) { return i / 2 % 2; }
+  static BLOCKSIEVE_DEVICE int column(int i) { return i / 4 * 8 + i % 2 + lane_index() % kQuad * 2; }
+
+  BLOCKSIEVE_DEVICE void scale_rows(const float (&factor)[2]) {
+#pragma unroll
+    for (int i = 0; i < kSize; ++i) at[i] *= factor[side(i)];
+  }
+};
+
+BLOCKSIEVE_DEVICE int row_in_warp(int side) { return lane_index() / kQuad + side * 8; }
+
+template <typename Element>
+inline constexpr bool kIsHalf = std::is_same_v<Element, __half>;
+
+// The left operand of a product: the same layout, with two 16-bit elements to a word.
+template <typename Element, int kColumns>
+struct Operand {
+  using Pair = std::conditional_t<kIsHalf<Element>, __half2, __nv_bfloat162>;
+  static constexpr int kSize = kColumns / 4;
+  uint32_t at[kSize];
+
+  BLOCKSIEVE_DEVICE void round_from(const Sums<kColumns>& sums) {
+#pragma unroll
+    for (int i = 0; i < kSize; ++i) {
+      Pair pair;
+      if constexpr (kIsHalf<Element>) {
+        pair = __floats2half2_rn(sums.at[2 * i], sums.at[2 * i + 1]);
+      } else {
+        pair = __floats2bfloat162_rn(sums.at[2 * i], sums.at[2 * i + 1]);
+      }
+      at[i] = reinterpret_cast<const uint32_t&>(pair);
+    }
+  }
+
+  // Of this lane's elements.
+  [[nodiscard]] BLOCKSIEVE_DEVICE bool is_finite() const {
+    const uint32_t zero_bits = 0;
+    const Pair zero = reinterpret_cast<const Pair&>(zero_bits);
+    Pair zero_or_nan[2] = {zero, zero};
+#pragma unroll
+    for (int i = 0; i < kSize; ++i) {
+      zero_or_nan[i % 2] = __hfma2(reinterpret_cast<const Pair&>(at[i]), zero, zero_or_nan[i % 2]);
+    }
+    return __hbeq2(zero_or_nan[0], zero_or_nan[1]);
+  }
+};
+
+}  // namespace blocksieve::gpu

@@ -1,0 +1,96 @@
+#include "cuda/common/runtime.hpp"
+
+#include <vector>
+
+#include "core/error.hpp"
+#include "core/tensor.hpp"
+#include "cuda/common/device.hpp"
+
+namespace blocksieve::gpu {
+namespace {
+
+constexpr int kDriverInterface = 12000;
+
+int attribute(cudaDeviceAttr which, int index) {
+  int value = 0;
+  check(cudaDeviceGetAttribute(&value, which, index), "reading the GPU's properties");
+  return value;
+}
+
+std::vector<DeviceFacts> find_devices() {
+  int driver_version = 0;
+  check(cudaDriverGetVersion(&driver_version), "reading the driver's version");
+  if (driver_version == 0) throw Error(BLOCKSIEVE_UNSUPPORTED, "no usable GPU: no NVIDIA driver is installed");
+  int count = 0;
+  if (const cudaError_t status = cudaGetDeviceCount(&count); status != cudaSuccess) {
+    throw Error(BLOCKSIEVE_UNSUPPORTED, text("no usable GPU: ", cudaGetErrorString(status)));
+  }
+  std::vector<DeviceFacts> found(count);
+  for (int index = 0; index < count; ++index) {
+    found[index] = {.capability = 10 * attribute(cudaDevAttrComputeCapabilityMajor, index) +
+                                  attribute(cudaDevAttrComputeCapabilityMinor, index),
+                    .multiprocessors = attribute(cudaDevAttrMultiProcessorCount, index),
+                    .l2_bytes = attribute(cudaDevAttrL2CacheSize, index),
+                    .driver_version = driver_version};
+  }
+  return found;
+}
+
+const std::vector<DeviceFacts>& devices() {
+  static const std::vector<DeviceFacts> found = find_devices();
+  return found;
+}
+
+// cudaSetDevice cannot serve to go back: on a thread that had no context it would make one on device 0.
+struct ContextFunctions {
+  decltype(&cuCtxGetCurrent) get = reinterpret_cast<decltype(get)>(driver_function("cuCtxGetCurrent"));
+  decltype(&cuCtxSetCurrent) set = reinterpret_cast<decltype(set)>(driver_function("cuCtxSetCurrent"));
+};
+
+const ContextFunctions& context_functions() {
+  static const ContextFunctions functions;
+  return functions;
+}
+
+}  // namespace
+
+void check(cudaError_t status, const char* doing) {
+  if (status == cudaSuccess) return;
+  if (status == cudaErrorNoKernelImageForDevice) {
+    throw Error(BLOCKSIEVE_UNSUPPORTED, "this build has no kernels for this GPU, only for compute capability 9.0");
+  }
+  throw Error(status == cudaErrorMemoryAllocation ? BLOCKSIEVE_OUT_OF_MEMORY : BLOCKSIEVE_CUDA_ERROR,
+              text("CUDA failed while ", doing, ": ", cudaGetErrorString(status)));
+}
+
+void* driver_function(const char* name) {
+  void* function = nullptr;
+  // Drivers before 12.5 lack the call by version, and toolkits from 13 on lack the other.
+#if CUDART_VERSION >= 13000
+  check(cudaGetDriverEntryPointByVersion(name, &function, kDriverInterface, cudaEnableDefault), "loading the driver");
+#else
+  static_assert(CUDART_VERSION >= kDriverInterface);
+  check(cudaGetDriverEntryPoint(name, &function, cudaEnableDefault), "loading the driver");
+#endif
+  if (function == nullptr) throw Error(BLOCKSIEVE_UNSUPPORTED, text("the NVIDIA driver is too old: it lacks ", name));
+  return function;
+}
+
+int device_count() { return static_cast<int>(devices().size()); }
+
+const DeviceFacts& facts(int32_t device) {
+  if (device < BLOCKSIEVE_CUDA(0) || device >= BLOCKSIEVE_CUDA(device_count())) {
+    bad_value("device is ", device_name(device), ", expected one of this machine's ", device_count(), " GPUs");
+  }
+  return devices()[device - BLOCKSIEVE_CUDA(0)];
+}
+
+DeviceScope::DeviceScope(int32_t device) {
+  facts(device);
+  context_functions().get(&outer_);
+  check(cudaSetDevice(device - BLOCKSIEVE_CUDA(0)), "choosing the GPU");
+}
+
+DeviceScope::~DeviceScope() { context_functions().set(outer_); }
+
+}  // namespace blocksieve::gpu

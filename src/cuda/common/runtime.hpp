@@ -1,0 +1,39 @@
+// The CUDA runtime, as host code uses it. A `device` is BLOCKSIEVE_CUDA(index).
+#pragma once
+
+#include <cuda.h>
+#include <cuda_runtime.h>
+
+#include <cstdint>
+
+namespace blocksieve::gpu {
+
+// Throws an Error that says what was being done.
+void check(cudaError_t status, const char* doing);
+
+// The library does not link the driver, so that it loads where there is none. Gives the function as of CUDA 12.0.
+void* driver_function(const char* name);
+
+struct DeviceFacts {
+  int capability;  // 10 * major + minor
+  int multiprocessors;
+  int l2_bytes;
+  int driver_version;
+};
+
+// Throws if there is no such device. Makes no context on it.
+const DeviceFacts& facts(int32_t device);
+
+// Makes a device current, and afterwards gives the thread back the context that it had.
+class DeviceScope {
+ public:
+  explicit DeviceScope(int32_t device);
+  ~DeviceScope();
+  DeviceScope(const DeviceScope&) = delete;
+  DeviceScope& operator=(const DeviceScope&) = delete;
+
+ private:
+  CUcontext outer_ = nullptr;
+};
+
+}  // namespace blocksieve::gpu

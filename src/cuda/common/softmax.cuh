@@ -1,0 +1,173 @@
+// Two ways to take a softmax over keys that come a stage at a time, with one interface:
+//
+//   start(scores) on the first stage and update(scores) on the others turn scores into weights, in place;
+//   settle(scores, weights, out) rounds them for the next product, and rescales `out` if the reference has moved;
+//   finish() gives each row's result.
+//
+// `scale` is positive, and includes log2(e). A hidden key has the score -inf.
+#pragma once
+
+#include <cfloat>
+#include <cmath>
+#include <numbers>
+
+#include "cuda/common/fragment.cuh"
+
+namespace blocksieve::gpu {
+
+BLOCKSIEVE_DEVICE float fast_exp2(float x) {
+  float result;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
+  return result;
+}
+
+template <int kKeys>
+BLOCKSIEVE_DEVICE void raise_to_row_maxima(float (&top)[2], const Sums<kKeys>& scores) {
+#pragma unroll
+  for (int i = 0; i < scores.kSize; ++i) top[scores.side(i)] = fmaxf(top[scores.side(i)], scores.at[i]);
+#pragma unroll
+  for (float& value : top) value = max_over(kQuad, value);
+}
+
+struct RowTotals {
+  float sum[2];     // of the weights; 0 if the row saw no key
+  float offset[2];  // a weight is exp2(scale * score - offset)
+  bool sound;       // false: the rows must be done again with RunningMaximum
+
+  [[nodiscard]] BLOCKSIEVE_DEVICE float inverse(int side) const { return sum[side] == 0 ? 0 : __fdividef(1, sum[side]); }
+  [[nodiscard]] BLOCKSIEVE_DEVICE float lse(int side) const {
+    return sum[side] == 0 ? -INFINITY : (offset[side] + log2f(sum[side])) * std::numbers::ln2_v<float>;
+  }
+};
+
+// The first stage's maximum serves the whole row, which saves a tenth of the time on an H100.
+//
+// The reference is one of the row's own scores, so the sum is at least 1 and nothing that matters underflows. Only
+// overflow can go wrong, and it shows at the end: in the sum, or in an output that is not finite.
+template <typename Element>
+class FixedReference {
+ public:
+  static constexpr bool kCanFail = true;
+
+  BLOCKSIEVE_DEVICE explicit FixedReference(float scale) : scale_(scale) {}
+
+  template <int kKeys>
+  BLOCKSIEVE_DEVICE void start(Sums<kKeys>& scores) {
+    float top[2] = {-INFINITY, -INFINITY};
+    raise_to_row_maxima(top, scores);
+#pragma unroll
+    for (int side = 0; side < 2; ++side) {
+      offset_[side] = top[side] == -INFINITY ? kNoKey : top[side] * scale_;
+      sum_[side] = 0;
+    }
+    update(scores);
+  }
+
+  template <int kKeys>
+  BLOCKSIEVE_DEVICE void update(Sums<kKeys>& scores) {
+#pragma unroll
+    for (int i = 0; i < scores.kSize; ++i) {
+      scores.at[i] = fast_exp2(fmaf(scores.at[i], scale_, -offset_[scores.side(i)]));
+      sum_[scores.side(i)] += scores.at[i];
+    }
+  }
+
+  template <int kKeys, int kDim>
+  BLOCKSIEVE_DEVICE void settle(Sums<kKeys>& scores, Operand<Element, kKeys>& weights, Sums<kDim>& out) {
+    weights.round_from(scores);
+    if constexpr (kIsHalf<Element>) {
+      // No weight is larger than its lane's sum, so the sum tells for free when fp16's range is about to end.
+      if (any_lane(fmaxf(sum_[0], sum_[1]) > kLargestHalfSum)) [[unlikely]] {
+        const float factor[2] = {raise_offset(0), raise_offset(1)};
+        scores.scale_rows(factor);
+        out.scale_rows(factor);
+        weights.round_from(scores);
+      }
+    }
+  }
+
+  [[nodiscard]] BLOCKSIEVE_DEVICE RowTotals finish() const {
+    RowTotals totals{.sum = {}, .offset = {offset_[0], offset_[1]}, .sound = true};
+#pragma unroll
+    for (int side = 0; side < 2; ++side) {
+      const float sum = totals.sum[side] = sum_over(kQuad, sum_[side]);
+      // A small sum means scores so large that rounding the offset moved it far from the reference.
+      totals.sound &= (sum >= 0.25F && sum < 0x1p120F) || (sum == 0 && offset_[side] == kNoKey);
+    }
+    return totals;
+  }
+
+ private:
+  // For a row that sees no key in the first stage. If it sees one later, that overflows and is noticed.
+  static constexpr float kNoKey = -FLT_MAX;
+  static constexpr float kLargestHalfSum = 0x1p15F;
+
+  // Brings a row's sum down to 2^8, and gives the factor. Weights too small for fp16 are then under 2^-33 of the sum.
+  BLOCKSIEVE_DEVICE float raise_offset(int side) {
+    const float raised = offset_[side] + fmaxf(__log2f(sum_over(kQuad, sum_[side])) - 8, 0);
+    const float factor = fast_exp2(offset_[side] - raised);
+    offset_[side] = raised;
+    sum_[side] *= factor;
+    return factor;
+  }
+
+  float scale_;
+  float offset_[2];
+  float sum_[2];
+};
+
+// The textbook method, which is right for any finite scores.
+template <typename Element>
+class RunningMaximum {
+ public:
+  static constexpr bool kCanFail = false;
+
+  BLOCKSIEVE_DEVICE explicit RunningMaximum(float scale) : scale_(scale) {}
+
+  template <int kKeys>
+  BLOCKSIEVE_DEVICE void start(Sums<kKeys>& scores) {
+    top_[0] = top_[1] = -FLT_MAX;
+    sum_[0] = sum_[1] = 0;
+    update(scores);
+  }
+
+  template <int kKeys>
+  BLOCKSIEVE_DEVICE void update(Sums<kKeys>& scores) {
+    const float old_top[2] = {top_[0], top_[1]};
+    raise_to_row_maxima(top_, scores);
+#pragma unroll
+    for (int side = 0; side < 2; ++side) {
+      factor_[side] = fast_exp2((old_top[side] - top_[side]) * scale_);
+      sum_[side] *= factor_[side];
+    }
+#pragma unroll
+    for (int i = 0; i < scores.kSize; ++i) {
+      // Subtracting before scaling is exact for the scores that matter, however large they are.
+      scores.at[i] = fast_exp2(fmaf(scores.at[i] - top_[scores.side(i)], scale_, -kHeadroom));
+      sum_[scores.side(i)] += scores.at[i];
+    }
+  }
+
+  template <int kKeys, int kDim>
+  BLOCKSIEVE_DEVICE void settle(const Sums<kKeys>& scores, Operand<Element, kKeys>& weights, Sums<kDim>& out) const {
+    weights.round_from(scores);
+    out.scale_rows(factor_);
+  }
+
+  [[nodiscard]] BLOCKSIEVE_DEVICE RowTotals finish() const {
+    return {.sum = {sum_over(kQuad, sum_[0]), sum_over(kQuad, sum_[1])},
+            .offset = {fmaf(top_[0], scale_, kHeadroom), fmaf(top_[1], scale_, kHeadroom)},
+            .sound = true};
+  }
+
+ private:
+  // In bits: lets 2^24 values at the top of bf16's range add up within float.
+  static constexpr float kHeadroom = kIsHalf<Element> ? 0 : 25;
+
+  float scale_;
+  float top_[2];
+  float sum_[2];
+  float factor_[2];
+};
+
+}  // namespace blocksieve::gpu
