@@ -45,11 +45,14 @@ def scale_fields(scale: float | None) -> tuple[float, bool]:
     return (0.0, False) if scale is None else (real(scale, "scale"), True)
 
 
+def length_list(key_lengths: Sequence[int], k: Array) -> list[int]:
+    return [integer(length, f"key_lengths[{i}]", 0, k.shape[2]) for i, length in enumerate(key_lengths)]
+
+
 def key_lengths_field(key_lengths: Array | Sequence[int] | None, kind: Kind, k: Array) -> tuple[bytes, Array]:
     """The lengths as a blocksieve_tensor, and the array that the caller holds until the call has been queued."""
     if key_lengths is None:
         return _native.ABSENT, None
     if isinstance(key_lengths, (list, tuple)):
-        values = [integer(length, f"key_lengths[{i}]", 0, k.shape[2]) for i, length in enumerate(key_lengths)]
-        key_lengths = kind.from_numpy(k, np.array(values, np.int64))
+        key_lengths = kind.from_numpy(k, np.array(length_list(key_lengths, k), np.int64))
     return describe(key_lengths, "key_lengths", ("batch",)), key_lengths

@@ -9,7 +9,9 @@ from typing import Any
 from blocksieve import _arguments, _native
 from blocksieve._arguments import KV_AXES, Q_AXES
 from blocksieve._mask import BlockMask
-from blocksieve.arrays import Array, describe, kind_of
+from blocksieve.arrays import Array, describe, is_compiling, kind_of
+
+NO_BACKWARD = "attention has no backward pass: call it under torch.no_grad(), or detach q, k and v"
 
 
 def attention(
@@ -46,10 +48,14 @@ def attention(
         raise TypeError(f"mask is a {type(mask).__name__}, expected a BlockMask (see BlockMask.from_dense) or None")
     if backend is not None and not isinstance(backend, str):
         raise TypeError(f"backend is {backend!r}, expected a name or None")
+    if is_compiling():
+        from blocksieve import _torch_ops
+
+        return _torch_ops.attention(q, k, v, mask, causal, scale, key_lengths, return_lse, backend)
     inputs = describe(q, "q", Q_AXES), describe(k, "k", KV_AXES), describe(v, "v", KV_AXES)
     kind = kind_of(q, "q")
     if kind.needs_gradient(q, k, v):
-        raise NotImplementedError("attention has no backward pass: call it under torch.no_grad(), or detach q, k and v")
+        raise NotImplementedError(NO_BACKWARD)
     lengths, _held_lengths = _arguments.key_lengths_field(key_lengths, kind, k)
     out = kind.empty_like(q)
     lse = kind.empty(q, q.shape[:3], "float32") if return_lse else None

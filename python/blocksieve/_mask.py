@@ -9,13 +9,18 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from blocksieve import _arguments, _native
-from blocksieve.arrays import Array, describe, kind_of
+from blocksieve.arrays import Array, describe, is_compiling, kind_of
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-_ROW_AXES = ("batch or 1", "heads or 1", "q_blocks")
-_BLOCK_AXES = (*_ROW_AXES, "kv_blocks")
+ROW_AXES = ("batch or 1", "heads or 1", "q_blocks")
+BLOCK_AXES = (*ROW_AXES, "kv_blocks")
+LIST_AXES = (*ROW_AXES, "entries")
+
+
+def bits_shape(mask_shape: Sequence[int]) -> tuple[int, ...]:
+    return (*mask_shape[:3], (mask_shape[3] + _native.WORD_BITS - 1) // _native.WORD_BITS)
 
 
 class BlockMask:
@@ -35,8 +40,13 @@ class BlockMask:
     @classmethod
     def from_dense(cls, blocks: Array, block: Sequence[int] = (128, 128)) -> BlockMask:
         """From bool [batch or 1, heads or 1, q_blocks, kv_blocks]. `block` is (queries, keys), multiples of 64."""
-        tensor = describe(blocks, "blocks", _BLOCK_AXES)
-        mask = cls._empty(blocks, blocks.shape, _arguments.block_size(block))
+        block = _arguments.block_size(block)
+        if is_compiling():
+            from blocksieve import _torch_ops
+
+            return _torch_ops.mask_from_dense(blocks, block)
+        tensor = describe(blocks, "blocks", BLOCK_AXES)
+        mask = cls._empty(blocks, blocks.shape, block)
         context, _ = kind_of(blocks, "blocks").context(blocks)
         _native.check(_native.library.blocksieve_mask_from_dense(tensor, mask._describe(), context))
         return mask
@@ -49,9 +59,14 @@ class BlockMask:
 
         They may come in any order and may repeat. What follows them in a list is not read.
         """
-        lists = describe(indices, "indices", (*_ROW_AXES, "entries")), describe(counts, "counts", _ROW_AXES)
         kv_blocks = _arguments.integer(kv_blocks, "kv_blocks", 0, _native.MAX_TOKENS // _native.BLOCK_UNIT)
-        mask = cls._empty(indices, (*indices.shape[:3], kv_blocks), _arguments.block_size(block))
+        block = _arguments.block_size(block)
+        if is_compiling():
+            from blocksieve import _torch_ops
+
+            return _torch_ops.mask_from_indices(indices, counts, kv_blocks, block)
+        lists = describe(indices, "indices", LIST_AXES), describe(counts, "counts", ROW_AXES)
+        mask = cls._empty(indices, (*indices.shape[:3], kv_blocks), block)
         context, _ = kind_of(indices, "indices").context(indices)
         _native.check(_native.library.blocksieve_mask_from_indices(*lists, mask._describe(), context))
         return mask
@@ -68,6 +83,10 @@ class BlockMask:
 
     def to_dense(self) -> Array:
         """A bool array of `shape`, of the kind and on the device that the mask was made from."""
+        if is_compiling():
+            from blocksieve import _torch_ops
+
+            return _torch_ops.mask_to_dense(self)
         kind = kind_of(self._bits, "mask")
         blocks = kind.empty(self._bits, self._shape, "bool")
         tensor, (context, _) = kind.describe(blocks, "blocks"), kind.context(blocks)
@@ -94,8 +113,7 @@ class BlockMask:
 
     @classmethod
     def _empty(cls, like: Array, shape: Sequence[int], block: tuple[int, int]) -> BlockMask:
-        words = -(-shape[3] // _native.WORD_BITS)
-        return cls(kind_of(like, "mask").empty(like, (*shape[:3], words), "int32"), shape[3], block)
+        return cls(kind_of(like, "mask").empty(like, bits_shape(shape), "int32"), shape[3], block)
 
     def _describe(self) -> bytes:
         address, device = kind_of(self._bits, "mask").locate(self._bits)

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from blocksieve import _arguments, _native
 from blocksieve._arguments import KV_AXES, Q_AXES
 from blocksieve._mask import BlockMask
-from blocksieve.arrays import Array, describe, kind_of
+from blocksieve.arrays import Array, describe, is_compiling, kind_of
 
 DEFAULT_DENSITY = 0.15
 
@@ -40,11 +40,15 @@ def select(
         budget = DEFAULT_DENSITY if density is None else _arguments.real(density, "density")
     else:
         budget = _arguments.real(top_p, "top_p")
+    block = _arguments.block_size(block)
+    if is_compiling():
+        from blocksieve import _torch_ops
+
+        return _torch_ops.select(q, k, budget, top_p is not None, block, causal, scale, key_lengths)
     inputs = describe(q, "q", Q_AXES), describe(k, "k", KV_AXES)
     kind = kind_of(q, "q")
-    block = _arguments.block_size(block)
     lengths, _held_lengths = _arguments.key_lengths_field(key_lengths, kind, k)
-    mask = BlockMask._empty(q, (*q.shape[:2], -(-q.shape[2] // block[0]), -(-k.shape[2] // block[1])), block)
+    mask = BlockMask._empty(q, mask_shape(q, k, block), block)
     args = _native.SELECT_ARGS.pack(
         _native.SELECT_ARGS.size,
         *inputs,
@@ -60,3 +64,7 @@ def select(
     context, _held_workspace = kind.context(q, workspace_bytes.value)
     _native.check(_native.library.blocksieve_select(args, context))
     return mask
+
+
+def mask_shape(q: Array, k: Array, block: Sequence[int]) -> tuple[int, int, int, int]:
+    return q.shape[0], q.shape[1], (q.shape[2] + block[0] - 1) // block[0], (k.shape[2] + block[1] - 1) // block[1]

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import sys
 from typing import Any
 
 from blocksieve.arrays.kind import Array, Kind
 
-__all__ = ["Array", "Kind", "describe", "kind_of"]
+__all__ = ["Array", "Kind", "check_axes", "describe", "is_compiling", "kind_of"]
 
 _kinds: dict[type, Kind] = {}
 
@@ -22,9 +23,22 @@ def kind_of(array: Array, name: str) -> Kind:
 def describe(array: Array, name: str, axes: tuple[str, ...]) -> bytes:
     """The argument called `name` as a blocksieve_tensor, once it is known to have these axes."""
     kind = kind_of(array, name)
+    check_axes(array, name, axes)
+    return kind.describe(array, name)
+
+
+def check_axes(array: Array, name: str, axes: tuple[str, ...]) -> None:
     if array.ndim != len(axes):
         raise ValueError(f"{name} has shape {list(array.shape)}, expected [{', '.join(axes)}]")
-    return kind.describe(array, name)
+
+
+def is_compiling() -> bool:
+    """Whether torch.compile is tracing the caller, so that tensors have no data."""
+    torch = sys.modules.get("torch")
+    try:
+        return torch is not None and torch.compiler.is_dynamo_compiling()
+    except AttributeError:  # torch before 2.3
+        return False
 
 
 def _find_kind(array_type: type[Any], name: str) -> Kind:

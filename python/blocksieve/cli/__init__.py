@@ -1,0 +1,20 @@
+"""The `blocksieve` command. Each command's module has `add_arguments(parser)` and `execute(options)`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from blocksieve import __version__
+from blocksieve.cli import bench, terminal
+
+_COMMANDS = {"bench": bench}
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Returns the exit status."""
+    parser = terminal.Parser(prog="blocksieve", description="Block-sparse attention whose skipped blocks are free.")
+    parser.add_argument("--version", action="version", version=f"blocksieve {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True)
+    for name, module in _COMMANDS.items():
+        module.add_arguments(commands.add_parser(name, help=module.__doc__, description=module.__doc__))
+    return terminal.execute(parser, lambda options: _COMMANDS[options.command].execute(options), arguments)

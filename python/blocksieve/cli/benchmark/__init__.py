@@ -1,0 +1,1 @@
+"""The pieces of `blocksieve bench`, each usable alone in a tuning script."""

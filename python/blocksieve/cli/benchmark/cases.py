@@ -1,0 +1,95 @@
+"""What is measured, and the targets. Those for a GPU are set for an H100."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from enum import Enum
+
+from blocksieve.cli.benchmark.masks import Pattern
+from blocksieve.cli.benchmark.workloads import (
+    CPU,
+    FLASHVSR,
+    HUNYUAN_720P,
+    LLM_PREFILL,
+    SMALL,
+    WAN_480P,
+    WAN_720P,
+    Workload,
+)
+
+MIB = 1 << 20
+
+
+class Kernel(Enum):
+    OURS = "blocksieve"
+    SELECT = "select"
+    CUDNN = "cuDNN"
+    FLASH2 = "FlashAttention-2"
+    FLEX = "FlexAttention"
+    TORCH = "torch"
+
+
+class Measure(Enum):
+    """The dense kernel is cuDNN's on a GPU and torch's on the CPU; without torch it is our own."""
+
+    EFFICIENCY = "efficiency"  # FLOP/s on the kept pairs, over the dense kernel's
+    AGAINST_UNIFORM = "rate / uniform"  # FLOP/s, over ours on a uniform mask of equal density
+    SPEEDUP = "speed-up"  # over the dense kernel, with launches queued
+    SPEEDUP_WITH_SELECT = "speed-up, selecting"  # of select and attention together
+    WALL_SPEEDUP = "speed-up, wall clock"  # with from_dense, and a wait after each call
+    HOST_MICROSECONDS = "host time, us"
+    EXTRA_MIB = "extra memory, MiB"  # beyond the output and the mask
+
+    def meets(self, value: float, target: float) -> bool:
+        return value <= target if self in (Measure.HOST_MICROSECONDS, Measure.EXTRA_MIB) else value >= target
+
+
+@dataclass(frozen=True)
+class Case:
+    workload: Workload
+    pattern: Pattern | None  # None: no mask
+    measure: Measure = Measure.EFFICIENCY
+    must: float | None = None
+    goal: float | None = None
+    kernel: Kernel = Kernel.OURS
+
+
+_SQUARE, _ENGINE, _FINE = (128, 128), (128, 64), (64, 64)
+
+
+def _memory(workload: Workload) -> Case:
+    return Case(workload, Pattern(0.2), Measure.EXTRA_MIB, must=1 + 0.01 * workload.q_bytes / MIB, goal=0)
+
+
+def _wan(workload: Workload, must: float, goal: float, must_64x64: float) -> list[Case]:
+    half = replace(workload, dtype="float16")
+    blocks = _SQUARE, _ENGINE
+    return [
+        *(Case(workload, Pattern(d, block), must=must, goal=goal) for block in blocks for d in (0.1, 0.2, 0.5)),
+        *(Case(workload, Pattern(density, _FINE), must=must_64x64, goal=0.95) for density in (0.2, 0.5)),
+        Case(workload, None, must=1.12, goal=1.25),
+        Case(workload, Pattern(0.2, kind="skewed"), Measure.AGAINST_UNIFORM, must=0.93, goal=0.98),
+        Case(workload, Pattern(0.2), Measure.SPEEDUP_WITH_SELECT, kernel=Kernel.SELECT),
+        _memory(workload),
+        Case(workload, None, kernel=Kernel.FLASH2),
+        Case(workload, Pattern(0.2, _SQUARE), kernel=Kernel.FLEX),
+        *(Case(half, Pattern(0.2, block), must=0.97, goal=1.08) for block in blocks),
+    ]
+
+
+CASES = (
+    *_wan(WAN_480P, must=1.00, goal=1.18, must_64x64=0.82),
+    Case(replace(WAN_480P, dim=64), Pattern(0.2), must=0.85, goal=1.05),
+    *_wan(WAN_720P, must=1.08, goal=1.22, must_64x64=0.72),
+    Case(HUNYUAN_720P, Pattern(0.2)),
+    Case(FLASHVSR, Pattern(0.125, _SQUARE, "uneven"), Measure.AGAINST_UNIFORM, must=0.93, goal=0.98),
+    Case(FLASHVSR, Pattern(0.5, _SQUARE, "uneven"), Measure.AGAINST_UNIFORM, must=0.93, goal=0.98),
+    Case(LLM_PREFILL, Pattern(0.2), must=0.85, goal=1.05),
+    Case(SMALL, Pattern(0.8), Measure.SPEEDUP, must=1.2, goal=1.35),
+    Case(SMALL, Pattern(0.2), Measure.SPEEDUP, must=4, goal=5),
+    Case(SMALL, Pattern(0.2), Measure.WALL_SPEEDUP, must=3, goal=4.3),
+    Case(SMALL, Pattern(0.2), Measure.HOST_MICROSECONDS, must=50, goal=20),
+    _memory(SMALL),
+    Case(CPU, Pattern(0.1), Measure.SPEEDUP, must=7, goal=11),
+    Case(replace(CPU, dtype="bfloat16"), Pattern(0.1), Measure.SPEEDUP, must=7, goal=11),
+)

@@ -1,0 +1,110 @@
+"""Checked calls on one workload's tensors, ready to be timed."""
+
+from __future__ import annotations
+
+import time
+from dataclasses import dataclass, replace
+from enum import Enum
+from functools import partial
+from typing import Callable, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+import blocksieve
+from blocksieve.arrays import Array
+from blocksieve.cli.benchmark.cases import Kernel
+from blocksieve.cli.benchmark.check import Reference
+from blocksieve.cli.benchmark.masks import Pattern, make_blocks, real_density
+from blocksieve.cli.benchmark.platform import Platform
+from blocksieve.cli.benchmark.workloads import Workload
+from blocksieve.cli.timing import Contender
+
+# Few enough that the GPU's queue of launches does not fill and hold the host back.
+_HOST_REPEATS = 100
+# Selection is a small part of a call, and does not need a whole burst.
+_SELECT_REPEATS = 20
+
+
+class Watch(Enum):
+    QUEUED = "queued"  # the device's time, with launches queued
+    WALL = "wall"  # the wall clock, with the mask built and the device waited for in each call
+    HOST = "host"  # the wall clock until the call returns
+
+
+class Entry(NamedTuple):
+    """One thing that is timed. Cases that name the same entry share its timing."""
+
+    kernel: Kernel
+    pattern: Pattern | None = None
+    watch: Watch = Watch.QUEUED
+
+
+@dataclass(frozen=True)
+class Prepared:
+    contender: Contender
+    density: float
+    error: float | None  # against float64; select has none
+
+
+class Bench:
+    """A workload's tensors on a device."""
+
+    def __init__(self, workload: Workload, platform: Platform) -> None:
+        self.workload = workload
+        self.platform = platform
+        self.device = platform.device
+        self.inputs = workload.inputs(self.device)
+        self.reference = Reference(self.device, *self.inputs, causal=workload.causal)
+        self._blocks: dict[Pattern, NDArray[np.bool_]] = {}
+
+    def blocks(self, pattern: Pattern) -> NDArray[np.bool_]:
+        if pattern not in self._blocks:
+            self._blocks[pattern] = make_blocks(self.workload, pattern)
+        return self._blocks[pattern]
+
+    def prepare(self, entry: Entry) -> Prepared:
+        """Raises WrongResultError or UnavailableError."""
+        pattern = entry.pattern
+        if pattern is None:
+            contender = self._attention(entry)
+            return Prepared(self._watched(contender, entry.watch), 1.0, self.reference.check(contender.result()))
+        if entry.kernel is Kernel.SELECT:
+            select = partial(blocksieve.select, *self.inputs[:2], pattern.density, pattern.block, self.workload.causal)
+            density = real_density(self.workload, pattern, self.device.download(select().to_dense()))
+            return Prepared(Contender(select, self.device.seconds, repeats=_SELECT_REPEATS), density, None)
+        blocks, contender = self.blocks(pattern), self._attention(entry)
+        error = self.reference.check(contender.result(), blocks, pattern.block)
+        return Prepared(self._watched(contender, entry.watch), real_density(self.workload, pattern, blocks), error)
+
+    def _attention(self, entry: Entry) -> Contender:
+        blocks = None if entry.pattern is None else self.device.upload(self.blocks(entry.pattern))
+        if entry.kernel is not Kernel.OURS:
+            return self.platform.peer(entry.kernel, self.inputs, self.workload.causal, blocks)
+        attend = partial(blocksieve.attention, *self.inputs, causal=self.workload.causal)
+        if entry.pattern is None:
+            return Contender(attend, self.device.seconds)
+        make_mask = partial(blocksieve.BlockMask.from_dense, blocks, entry.pattern.block)
+        if entry.watch is Watch.WALL:
+            return Contender(lambda: attend(make_mask()), self.device.seconds)
+        return Contender(partial(attend, make_mask()), self.device.seconds)
+
+    def _watched(self, contender: Contender, watch: Watch) -> Contender:
+        def call_and_wait() -> Array:
+            out = contender.call()
+            self.device.wait()
+            return out
+
+        if watch is Watch.WALL:
+            return replace(contender, call=call_and_wait, clock=self._host_seconds)
+        if watch is Watch.HOST:
+            return replace(contender, clock=self._host_seconds, repeats=_HOST_REPEATS)
+        return contender
+
+    def _host_seconds(self, work: Callable[[], object]) -> float:
+        self.device.wait()
+        start = time.perf_counter()
+        work()
+        seconds = time.perf_counter() - start
+        self.device.wait()
+        return seconds

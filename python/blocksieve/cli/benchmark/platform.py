@@ -1,0 +1,32 @@
+"""What a benchmark can use on this machine."""
+
+from __future__ import annotations
+
+from typing import Callable
+
+from blocksieve.arrays import Array
+from blocksieve.cli.benchmark.cases import Kernel
+from blocksieve.cli.devices import Device
+from blocksieve.cli.timing import Contender
+
+
+class UnavailableError(Exception):
+    """A peer or a measurement that cannot be had here."""
+
+
+class Platform:
+    """Blocksieve alone. torch_platform.TorchPlatform adds the peers."""
+
+    def __init__(self, device: Device) -> None:
+        self.device = device
+        self.dense_kernel = Kernel.OURS
+
+    def peer(
+        self, kernel: Kernel, inputs: tuple[Array, Array, Array], causal: bool = False, blocks: Array | None = None
+    ) -> Contender:
+        """Another library's attention. `blocks`, of 128 x 128 and on the device, is for FlexAttention."""
+        raise UnavailableError("needs torch")
+
+    def extra_bytes(self, call: Callable[[], Array]) -> int:
+        """The most device memory that `call` holds at once, beyond its result."""
+        raise UnavailableError("needs torch")

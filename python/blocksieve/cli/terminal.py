@@ -1,0 +1,65 @@
+"""How a command talks: results on stdout, progress and errors on stderr, and its exit status."""
+
+from __future__ import annotations
+
+import argparse
+import io
+import json
+import sys
+from collections.abc import Sequence
+from typing import Callable, NoReturn
+
+from rich.console import Console
+
+BAD_INPUT = 2
+_INTERRUPTED = 130
+_UNWRAPPED_WIDTH = 400
+
+Progress = Callable[[str], None]
+
+
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        """Leaves out the usage, so that a bad option gets one line like any other bad input."""
+        raise ValueError(message)
+
+
+def execute(parser: Parser, command: Callable[[argparse.Namespace], int], arguments: Sequence[str] | None) -> int:
+    """The exit status of `command`; or, for bad input, 2 and one line on stderr."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        return command(parser.parse_args(arguments))
+    except KeyboardInterrupt:
+        return _INTERRUPTED
+    except OSError as error:
+        cause = f"{error.filename}: {error.strerror}" if error.filename else str(error)
+    except MemoryError as error:
+        cause = f"out of memory: {error}"
+    except ValueError as error:
+        cause = str(error)
+    progress(f"{parser.prog}: error: {cause}")
+    return BAD_INPUT
+
+
+def printable(text: str) -> str:
+    """`text` on one line, with no control characters: names and descriptions come from other people's files."""
+    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
+
+
+def progress(text: str) -> None:
+    """Plain lines, since the thread of an animated bar would disturb the timings."""
+    print(printable(text), file=sys.stderr, flush=True)
+
+
+def silence(text: str) -> None:
+    """A Progress that shows nothing."""
+
+
+def console() -> Console:
+    """Prints strings as they are, and wraps them only for a terminal."""
+    return Console(markup=False, emoji=False, highlight=False, width=None if sys.stdout.isatty() else _UNWRAPPED_WIDTH)
+
+
+def json_text(report: object) -> str:
+    return json.dumps(report, indent=2, allow_nan=False) + "\n"
