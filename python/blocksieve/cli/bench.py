@@ -13,11 +13,10 @@ from blocksieve.cli.benchmark import cases, table
 from blocksieve.cli.benchmark.cases import Kernel
 from blocksieve.cli.benchmark.platform import Platform
 from blocksieve.cli.benchmark.runner import run_cases
-from blocksieve.cli.devices import Cpu, Gpu, rehearse
+from blocksieve.cli.devices import DTYPES, Cpu, Gpu, rehearse
 from blocksieve.cli.timing import BURST_SECONDS, BURSTS
 
-_WRONG_RESULT = 1
-_LONGEST_BURST_MS = 60_000
+_FAULT = 1
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -25,11 +24,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=f"{names} (default: all that can run here)")
     parser.add_argument("--json", action="store_true", help="print JSON instead of tables")
     parser.add_argument("--out", type=Path, metavar="FILE", help="also write the JSON to this file")
+    parser.add_argument("--block", type=terminal.block_option, metavar="QxK", help="only the cases with this block")
+    parser.add_argument("--dtype", choices=list(DTYPES), help="only the cases in this dtype")
     parser.add_argument("--no-peers", action="store_true", help="leave out FlashAttention-2 and FlexAttention")
     parser.add_argument("--no-torch", action="store_true", help="run as if torch were not installed")
     parser.add_argument(
         "--burst-ms",
-        type=float,
+        type=terminal.burst_option,
         default=1000 * BURST_SECONDS,
         metavar="MS",
         help="length of a timed burst (default: %(default).0f; shorter ones flatter a GPU)",
@@ -37,27 +38,28 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(options: argparse.Namespace) -> int:
-    if not 0 < options.burst_ms <= _LONGEST_BURST_MS:
-        raise ValueError(f"--burst-ms is {options.burst_ms:g}, expected a value in (0, {_LONGEST_BURST_MS}]")
     burst_seconds = options.burst_ms / 1000
     with outputs.replacing(options.out) if options.out else nullcontext() as file:
-        chosen = _choose_cases(options.workloads)
-        if options.no_peers:
-            chosen = [case for case in chosen if case.kernel not in (Kernel.FLASH2, Kernel.FLEX)]
-        groups = []
+        chosen = _runnable(_choose_cases(options), insist=bool(options.workloads))
+        groups, failures = [], []
         for workload in dict.fromkeys(case.workload for case in chosen):
-            platform = find_platform(workload.on_gpu, use_torch=not options.no_torch)
             its_cases = [case for case in chosen if case.workload == workload]
-            groups.append(run_cases(its_cases, platform, burst_seconds, terminal.progress))
+            try:
+                platform = find_platform(workload.on_gpu, use_torch=not options.no_torch)
+                groups.append(run_cases(its_cases, platform, burst_seconds, terminal.progress))
+            except (RuntimeError, MemoryError) as error:  # the figures of the other workloads are still wanted
+                failures.append(f"{workload.title} failed: " + str(error).partition("\n")[0])
+                terminal.progress(failures[-1])
+                continue
             if not options.json:
                 table.show_group(groups[-1])
-        summary = table.summarise(groups)
+        summary = {**table.summarise(groups), "failed_workloads": len(failures)}
         method = {"input": "synthetic: normal random values", "bursts": BURSTS, "burst_seconds": burst_seconds}
-        text = terminal.json_text({**method, "summary": summary, "workloads": groups})
+        text = terminal.json_text({**method, "summary": summary, "failures": failures, "workloads": groups})
         if file:
             file.write(text.encode())
     print(text.rstrip() if options.json else table.summary_text(summary))
-    return _WRONG_RESULT if summary["wrong_results"] else 0
+    return _FAULT if summary["wrong_results"] or failures else 0
 
 
 def find_platform(on_gpu: bool, use_torch: bool = True) -> Platform:
@@ -75,17 +77,30 @@ def _workload_names() -> list[str]:
     return list(dict.fromkeys(case.workload.name for case in cases.CASES))
 
 
-def _choose_cases(names: list[str]) -> list[cases.Case]:
-    for name in names:
+def _choose_cases(options: argparse.Namespace) -> list[cases.Case]:
+    for name in options.workloads:
         if name not in _workload_names():
             raise ValueError(f"there is no workload {name!r}, expected one of {', '.join(_workload_names())}")
-    chosen = [case for case in cases.CASES if not names or case.workload.name in names]
+    return [
+        case
+        for case in cases.CASES
+        if (not options.workloads or case.workload.name in options.workloads)
+        and not (options.no_peers and case.kernel in (Kernel.FLASH2, Kernel.FLEX))
+        and options.dtype in (None, case.workload.dtype)
+        and options.block in (None, case.pattern and case.pattern.block)
+    ]
+
+
+def _runnable(chosen: list[cases.Case], insist: bool) -> list[cases.Case]:
+    """The cases that this machine can run. With `insist`, that must be all of them."""
     if need_gpu := [case.workload for case in chosen if case.workload.on_gpu]:
         try:
             rehearse(Gpu(), need_gpu[0].dtype, need_gpu[0].dim)
         except UnsupportedError as error:
-            if names:
+            chosen = [case for case in chosen if not case.workload.on_gpu]
+            if insist or not chosen:
                 raise ValueError(f"{need_gpu[0].name} needs a GPU: {error}") from error
             terminal.progress(f"Leaving out the GPU workloads: {error}")
-            return [case for case in chosen if not case.workload.on_gpu]
+    if not chosen:
+        raise ValueError("no case of these workloads has this --block and --dtype")
     return chosen

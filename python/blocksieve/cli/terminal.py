@@ -5,15 +5,20 @@ from __future__ import annotations
 import argparse
 import io
 import json
+import re
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Callable, NoReturn
 
 from rich.console import Console
 
+from blocksieve._native import BLOCK_UNIT
+
 BAD_INPUT = 2
 _INTERRUPTED = 130
 _UNWRAPPED_WIDTH = 400
+_LONGEST_BURST_MS = 60_000
 
 Progress = Callable[[str], None]
 
@@ -40,6 +45,31 @@ def execute(parser: Parser, command: Callable[[argparse.Namespace], int], argume
         cause = str(error)
     progress(f"{parser.prog}: error: {cause}")
     return BAD_INPUT
+
+
+def block_option(text: str) -> tuple[int, int]:
+    """The type of an option such as --block 128x64."""
+    sides = re.fullmatch(r"([0-9]+)[xX]([0-9]+)", text)
+    if not sides or not all(int(side) > 0 and int(side) % BLOCK_UNIT == 0 for side in sides.groups()):
+        raise argparse.ArgumentTypeError(f"got {text!r}, expected QUERIESxKEYS, both multiples of {BLOCK_UNIT}")
+    return int(sides[1]), int(sides[2])
+
+
+def density_option(text: str) -> float:
+    """The type of an option such as --density 0.2."""
+    return _positive_number(text, 1)
+
+
+def burst_option(text: str) -> float:
+    """The type of --burst-ms."""
+    return _positive_number(text, _LONGEST_BURST_MS)
+
+
+def _positive_number(text: str, highest: float) -> float:
+    with suppress(ValueError):
+        if 0 < float(text) <= highest:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"got {text!r}, expected a number in (0, {highest}]")
 
 
 def printable(text: str) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import random
 import statistics
 from collections.abc import Hashable, Mapping
@@ -61,20 +62,23 @@ def time_bursts(
     progress: Progress = silence,
 ) -> dict[Name, Timing]:
     """Warms up, then times each contender once a round, in shuffled order: a GPU slows as it heats and draws power."""
-    repeats = {name: _warm_up(contender, burst_seconds) for name, contender in contenders.items()}
+    estimates = {name: _warm_up(contender, burst_seconds) for name, contender in contenders.items()}
+    repeats = {name: contenders[name].repeats or max(1, round(burst_seconds / estimates[name])) for name in contenders}
     samples: dict[Name, list[float]] = {name: [] for name in contenders}
-    for burst in range(bursts):
-        progress(f"timing, round {burst + 1} of {bursts}")
+    round_seconds = sum(repeats[name] * seconds for name, seconds in estimates.items())
+    progress(f"timing {bursts} rounds, about {math.ceil(bursts * round_seconds)} s")
+    for _ in range(bursts):
         for name in random.sample(list(contenders), len(contenders)):
             samples[name].append(contenders[name].seconds_per_call(repeats[name]))
     return {name: Timing(tuple(seconds)) for name, seconds in samples.items()}
 
 
-def _warm_up(contender: Contender, burst_seconds: float) -> int:
-    """Returns the number of calls in a burst."""
-    contender.seconds_per_call(1)
+def _warm_up(contender: Contender, burst_seconds: float) -> float:
+    """Returns roughly the seconds that a call takes."""
     seconds = contender.seconds_per_call(1)
+    if seconds < burst_seconds / 2:
+        seconds = contender.seconds_per_call(1)
     # A short call made alone is mostly the latency of its launch.
     if (repeats := round(burst_seconds / 10 / seconds)) > 1:
         seconds = contender.seconds_per_call(repeats)
-    return contender.repeats or max(1, round(burst_seconds / seconds))
+    return seconds

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
@@ -37,7 +38,13 @@ def make_blocks(workload: Workload, pattern: Pattern, seed: int = 0) -> NDArray[
     shares = _ROW_SHARES[pattern.kind](rng, (workload.heads, len(pairs)), pattern.density)
     counts = np.clip(np.rint(shares * visible.sum(-1)), np.maximum(pinned.sum(-1), 1), visible.sum(-1)).astype(int)
     rank = np.where(pinned, -1.0, np.where(visible, 0.0, 1.0))
-    return np.stack([keep_lowest(rank + rng.random(pairs.shape), count) & visible for count in counts])[None]
+
+    def draw(head: int) -> NDArray[np.bool_]:
+        return keep_lowest(rank + np.random.default_rng([seed, head, 1]).random(pairs.shape), counts[head]) & visible
+
+    # On one thread, the masks of a large workload would keep the GPU waiting for many seconds.
+    with ThreadPoolExecutor() as pool:
+        return np.stack(list(pool.map(draw, range(workload.heads))))[None]
 
 
 def real_density(workload: Workload, pattern: Pattern, blocks: NDArray[np.bool_]) -> float:

@@ -7,6 +7,7 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 import blocksieve
+from blocksieve._native import UnsupportedError
 from blocksieve.cli.benchmark.cases import MIB, Case, Kernel, Measure
 from blocksieve.cli.benchmark.check import WrongResultError
 from blocksieve.cli.benchmark.contenders import Bench, Entry, Prepared, Watch
@@ -24,7 +25,7 @@ def run_cases(
     workload = cases[0].workload
 
     def step(text: str) -> None:
-        progress(f"{workload.name}, {workload.dtype}, dim {workload.dim}: {text}")
+        progress(f"{workload.title}: {text}")
 
     step("checking results against float64")
     run = _Run(Bench(workload, platform))
@@ -34,7 +35,7 @@ def run_cases(
             step("compiling FlexAttention")
         try:
             run.prepared[entry] = run.bench.prepare(entry)
-        except (UnavailableError, WrongResultError) as error:
+        except (UnavailableError, UnsupportedError, WrongResultError) as error:
             run.failures[entry] = error.with_traceback(None)  # its frames would keep the tensors alive
     contenders = {entry: prepared.contender for entry, prepared in run.prepared.items()}
     run.timings = time_bursts(contenders, burst_seconds=burst_seconds, progress=step)
@@ -87,7 +88,7 @@ class _Run:
             "measure": case.measure.value,
             "must": case.must,
             "goal": case.goal,
-            "wrong_result": isinstance(self.failures.get(entries[0]), WrongResultError),
+            "wrong_result": case.kernel is Kernel.OURS and isinstance(self.failures.get(entries[0]), WrongResultError),
             **dict.fromkeys(
                 ("density", "error", "seconds", "spread", "tflops", "value", "must_met", "goal_met", "note")
             ),

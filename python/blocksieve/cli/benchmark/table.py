@@ -51,7 +51,8 @@ def summarise(groups: Sequence[dict[str, Any]]) -> dict[str, int]:
 
 def summary_text(summary: dict[str, int]) -> str:
     musts = "{musts_met} met, {musts_missed} missed, {musts_not_judged} not judged".format(**summary)
-    return f"Synthetic input. Musts: {musts}. Wrong results: {summary['wrong_results']}."
+    faults = "Wrong results: {wrong_results}. Failed workloads: {failed_workloads}.".format(**summary)
+    return f"Synthetic input. Musts: {musts}. {faults}"
 
 
 def _cells(row: dict[str, Any]) -> list[str | Text]:
@@ -65,7 +66,7 @@ def _cells(row: dict[str, Any]) -> list[str | Text]:
         number("density", ".1%"),
         number("seconds", ".3f", 1000),
         number("spread", ".1%"),
-        number("tflops", ".3g"),
+        number("tflops", ".4g"),
         row["measure"],
         number("value", ".3f"),
         number("must", ".2f"),

@@ -25,6 +25,10 @@ class Workload:
     on_gpu: bool = True
 
     @property
+    def title(self) -> str:
+        return f"{self.name}, {self.dtype}, dim {self.dim}"
+
+    @property
     def q_shape(self) -> tuple[int, int, int, int]:
         return 1, self.heads, self.q_tokens, self.dim
 
