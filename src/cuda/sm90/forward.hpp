@@ -1,0 +1,30 @@
+// The forward kernel, as the host sees it.
+#pragma once
+
+#include <cuda.h>
+
+#include "cuda/sm90/plan.hpp"
+
+namespace blocksieve::sm90 {
+
+inline constexpr int kMaxHeadDim = 128;
+
+struct Arguments {
+  CUtensorMap q;
+  CUtensorMap k;
+  CUtensorMap v;
+  CUtensorMap out;
+  Tensor lse;
+  Visibility rules;
+  Plan plan;
+  int heads_per_kv_head;
+  // The softmax wants a positive scale, in base 2. The caller's sign, which may be 0, goes into q.
+  float scale;
+  int scale_sign;
+  bool staggered;  // see Producer::first_chunk
+};
+
+// Queues the kernel, right behind the one that fills the plan. The problem's tensors have vector rows.
+void launch_forward(const Problem& problem, const Plan& plan, const Context& context);
+
+}  // namespace blocksieve::sm90

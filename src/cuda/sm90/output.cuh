@@ -1,0 +1,52 @@
+// What a consumer's warp does with its finished rows.
+#pragma once
+
+#include "cuda/common/softmax.cuh"
+#include "cuda/sm90/forward.hpp"
+#include "cuda/sm90/pipeline.cuh"
+
+namespace blocksieve::sm90 {
+
+// `warp` counts within the tile. The rows go through the warp's own part of `buffer`.
+template <typename Element, int kDim>
+BLOCKSIEVE_DEVICE void store_rows(const Arguments& args, const Tiling::Tile& tile, int warp,
+                                  const gpu::Operand<Element, kDim>& rows, const gpu::RowTotals& totals,
+                                  Panels<kConsumerRows, kDim>& buffer) {
+  const int first_row = warp % kConsumerWarps * gpu::kWarpRows;
+  const int first_query = tile.first_query + warp * gpu::kWarpRows;
+  buffer.write(first_row, rows);
+  ptx::fence_proxy_async(ptx::space_shared);
+  __syncwarp();
+  if (gpu::lane_index() == 0) {
+#pragma unroll
+    for (int panel = 0; panel < buffer.kCount; ++panel) {
+      const int32_t at[] = {panel * kPanelChannels, first_query, tile.head, tile.batch};
+      ptx::cp_async_bulk_tensor(ptx::space_global, ptx::space_shared, &args.out, at, buffer.rows[panel][first_row]);
+    }
+    ptx::cp_async_bulk_commit_group();
+  }
+  if (!is_given(args.lse)) return;
+#pragma unroll
+  for (int side = 0; side < 2; ++side) {
+    const int query = first_query + gpu::row_in_warp(side);
+    if (gpu::lane_index() % gpu::kQuad == 0 && query < args.rules.q_tokens) {
+      *element_at<float>(args.lse, tile.batch, tile.head, query) = totals.lse(side);
+    }
+  }
+}
+
+// Waits until `store_rows` has no more use for its buffer.
+BLOCKSIEVE_DEVICE void await_stored_rows() {
+  ptx::cp_async_bulk_wait_group_read(ptx::n32_t<0>{});
+  __syncwarp();
+}
+
+// Puts a job on its pipeline's list for the second pass, unless another warp has.
+BLOCKSIEVE_DEVICE void list_failure(const Plan& plan, int job_index, int warp, int& first_failed) {
+  Job& job = plan.jobs[job_index];
+  if (gpu::lane_index() == 0 && atomicOr(&job.failed_warps, 1U << warp) == 0) {
+    job.next_failed = atomicExch(&first_failed, job_index);
+  }
+}
+
+}  // namespace blocksieve::sm90

@@ -1,0 +1,70 @@
+// The order in which the forward kernel's pipelines take tiles of queries.
+#pragma once
+
+#include "core/backend.hpp"
+#include "core/workspace.hpp"
+#include "cuda/sm90/config.hpp"
+
+namespace blocksieve::sm90 {
+
+inline constexpr int64_t kMaxTiles = 1 << 30;
+inline constexpr int kNoJob = -1;
+
+enum class Part : uint8_t { kWhole, kFirstHalf, kSecondHalf };
+
+struct Job {
+  int tile;
+  int chunks;
+  Part part;
+  // The forward kernel writes these two, to list the jobs that it must do again.
+  uint32_t failed_warps;
+  int next_failed;
+};
+
+struct Queue {
+  int jobs;
+  int next;
+};
+
+// How the queries are cut.
+struct Tiling {
+  int rows;
+  int per_head;
+  int heads;
+
+  explicit Tiling(const Problem& problem);
+
+  struct Tile {
+    int batch;
+    int head;
+    int first_query;
+    int rows;
+
+    [[nodiscard]] BLOCKSIEVE_HOST_DEVICE Walk walk(const Visibility& rules) const {
+      return {rules, batch, head, first_query, rows};
+    }
+  };
+
+  [[nodiscard]] BLOCKSIEVE_HOST_DEVICE Tile tile(int index, int q_tokens) const {
+    const int plane = index / per_head;
+    const int first_query = index % per_head * rows;
+    return {plane / heads, plane % heads, first_query, std::min(rows, q_tokens - first_query)};
+  }
+};
+
+struct Plan {
+  Tiling tiling;
+  int tiles;
+  int ctas;
+  int workers;  // pipelines, over all CTAs. Each starts on the job of its own number, and then draws from the queue.
+  int* chunks;  // of each tile
+  Job* jobs;
+  Queue* queue;
+
+  Plan(const Problem& problem, Workspace& workspace);
+};
+
+// Queues the kernel that fills the plan's arrays.
+void fill_plan(const Plan& plan, const Visibility& rules, const Context& context);
+
+}  // namespace blocksieve::sm90

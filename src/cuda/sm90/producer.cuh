@@ -1,0 +1,155 @@
+// The one thread that feeds a pipeline: it draws jobs, walks their keys and starts the loads.
+#pragma once
+
+#include "cuda/sm90/forward.hpp"
+#include "cuda/sm90/pipeline.cuh"
+
+namespace blocksieve::sm90 {
+
+template <typename Config>
+class Producer {
+ public:
+  BLOCKSIEVE_DEVICE Producer(const Arguments& arguments, SharedMemory<Config>& shared, int pipeline)
+      : args_(arguments), shared_(shared), signals_(shared.signals[pipeline]), pipeline_(pipeline) {}
+
+  BLOCKSIEVE_DEVICE void run() {
+    const Plan& plan = args_.plan;
+    cudaGridDependencySynchronize();
+    const int jobs = plan.queue->jobs;
+    for (int job = static_cast<int>(pipeline_ * gridDim.x + blockIdx.x); job < jobs;
+         job = atomicAdd(&plan.queue->next, 1)) {
+      feed(job, ~0U);
+    }
+    end_pass();
+
+    // Consumers release the end of the pass after they have listed their last failure.
+    signals_.task.await_release(tasks_ % 2);
+    for (int job = signals_.first_failed; job != kNoJob; job = __ldcg(&plan.jobs[job].next_failed)) {
+      feed(job, __ldcg(&plan.jobs[job].failed_warps));
+    }
+    end_pass();
+  }
+
+ private:
+  static constexpr int kChunks = Config::kStageChunks;
+
+  // Where a stage's keys and values lie.
+  struct Stage {
+    int first_key[kChunks];
+    int length;
+    int kv_head;
+    int batch;
+  };
+
+  BLOCKSIEVE_DEVICE void feed(int job_index, uint32_t warps) {
+    const Job job = args_.plan.jobs[job_index];
+    Tiling::Tile tile = args_.plan.tiling.tile(job.tile, args_.rules.q_tokens);
+    // A half walks as its whole tile would, so that the result does not depend on the plan.
+    const Walk walk = tile.walk(args_.rules);
+    if (job.part == Part::kFirstHalf) tile.rows = std::min(tile.rows, int{kConsumerRows});
+    if (job.part == Part::kSecondHalf) {
+      tile.first_query += kConsumerRows;
+      tile.rows -= kConsumerRows;
+      if (tile.rows <= 0) return;
+    }
+
+    const bool occupies_all = job.chunks > 0 && tile.rows > Config::kRows - kConsumerRows;
+    if (!occupies_all) load_owed_values();
+    publish({tile, ceil_div(job.chunks, kChunks), job_index, warps, owes_values_});
+
+    Stage stage{{}, walk.range().length(), tile.head / args_.heads_per_kv_head, tile.batch};
+    int from = first_chunk(job, walk);
+    for (int left = job.chunks; left > 0; left -= kChunks) {
+      bool on_edge = left < kChunks;
+#pragma unroll
+      for (int i = 0; i < kChunks; ++i) {
+        stage.first_key[i] = stage.length;
+        if (i >= left) continue;
+        int chunk = walk.next(from);
+        if (chunk == walk.end()) chunk = walk.next(0);
+        from = chunk + 1;
+        stage.first_key[i] = chunk * kChunk;
+        on_edge |= walk.is_edge(chunk);
+      }
+      const int slot = claim_slot();
+      Edge<kChunks>& edge = signals_.edges[slot];
+      edge.present = on_edge;
+      if (on_edge) {
+        edge.first_query = tile.first_query;
+        edge.range = walk.range();
+        for (int i = 0; i < kChunks; ++i) edge.first_key[i] = stage.first_key[i];
+      }
+      load(args_.k, stage, slot);
+      load_owed_values();
+      owed_ = stage;
+      owes_values_ = true;
+    }
+    if (!occupies_all) load_owed_values();
+  }
+
+  // When a head's keys outgrow the L2 cache, all workers should be among the same keys at the same time. Tiles start
+  // one after another, so each starts a little further along its row, and wraps round.
+  [[nodiscard]] BLOCKSIEVE_DEVICE int first_chunk(const Job& job, const Walk& walk) const {
+    return args_.staggered ? job.tile % args_.plan.workers * walk.end() / args_.plan.workers : 0;
+  }
+
+  BLOCKSIEVE_DEVICE void end_pass() {
+    load_owed_values();
+    publish({.stages = Task::kEnd});
+  }
+
+  BLOCKSIEVE_DEVICE void publish(const Task& task) {
+    signals_.task.await_release(tasks_ % 2);
+    signals_.tasks[tasks_++ % 2] = task;
+    const int consumers = task.stages > 0 ? ceil_div(task.tile.rows, kConsumerRows) : 0;
+    uint64_t* const filled = signals_.task.fill(consumers * sizeof(shared_.rows[0]));
+#pragma unroll 1
+    for (int consumer = 0; consumer < consumers; ++consumer) {
+#pragma unroll
+      for (int panel = 0; panel < Config::kPanels; ++panel) {
+        const int32_t at[] = {panel * kPanelChannels, task.tile.first_query + consumer * kConsumerRows, task.tile.head,
+                              task.tile.batch};
+        ptx::cp_async_bulk_tensor(ptx::space_cluster, ptx::space_global, shared_.rows[pipeline_ + consumer].rows[panel],
+                                  &args_.q, at, filled);
+      }
+    }
+  }
+
+  BLOCKSIEVE_DEVICE int claim_slot() {
+    const auto [slot, parity] = ring_.take();
+    signals_.slots[slot].await_release(parity);
+    return slot;
+  }
+
+  BLOCKSIEVE_DEVICE void load_owed_values() {
+    if (owes_values_) load(args_.v, owed_, claim_slot());
+    owes_values_ = false;
+  }
+
+  BLOCKSIEVE_DEVICE void load(const CUtensorMap& map, const Stage& stage, int slot) {
+    auto& panels = shared_.slots[pipeline_][slot];
+    uint64_t* const filled = signals_.slots[slot].fill(sizeof(panels));
+#pragma unroll
+    for (int i = 0; i < kChunks; ++i) {
+      const int first_row = std::min(stage.length - stage.first_key[i] - kChunk, 0);
+#pragma unroll
+      for (int panel = 0; panel < Config::kPanels; ++panel) {
+        const int32_t at[] = {panel * kPanelChannels, first_row, stage.first_key[i], stage.kv_head, stage.batch};
+        ptx::cp_async_bulk_tensor(ptx::space_cluster, ptx::space_global, panels.rows[panel][i * kChunk], &map, at,
+                                  filled);
+      }
+    }
+  }
+
+  const Arguments& args_;
+  SharedMemory<Config>& shared_;
+  Signals<Config>& signals_;
+  int pipeline_;
+  Cursor<Config::kSlots> ring_;
+  uint32_t tasks_ = 0;
+  // The stage whose keys are on their way and whose values are not.
+  Stage owed_{};
+  bool owes_values_ = false;
+};
+
+}  // namespace blocksieve::sm90
