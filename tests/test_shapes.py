@@ -3,14 +3,23 @@
 import pytest
 import torch
 
-from problems import check_attention, hide_past, random_blocks, random_qkv
+from problems import (
+    TUNED_BLOCKS,
+    check_attention,
+    each_tile_height,
+    each_tuned_block,
+    each_tuned_dim,
+    full_and_causal,
+    hide_past,
+    random_blocks,
+    random_qkv,
+)
 
-BLOCKS = [(128, 128), (128, 64), (64, 64), (64, 128), (192, 64), (256, 192), (64, 320), (1024, 1024)]
-TUNED_BLOCKS = BLOCKS[:3]
+BLOCKS = [*TUNED_BLOCKS, (64, 128), (192, 64), (256, 192), (64, 320), (1024, 1024)]
 
 
-@pytest.mark.parametrize("causal", [False, True], ids=["full", "causal"])
-@pytest.mark.parametrize("dim", [64, 128])
+@full_and_causal
+@each_tuned_dim
 @pytest.mark.parametrize("block", [None, *BLOCKS], ids=str)
 def test_blocks(backend, dtype, block, dim, causal):
     q, k, v = random_qkv(backend.device, dtype, queries=450, keys=710, dim=dim)
@@ -22,7 +31,7 @@ def test_blocks(backend, dtype, block, dim, causal):
         check_attention(backend, q, k, v, blocks, block, causal=causal)
 
 
-@pytest.mark.parametrize("causal", [False, True], ids=["full", "causal"])
+@full_and_causal
 @pytest.mark.parametrize("block", [None, (128, 64), (64, 64)], ids=str)
 @pytest.mark.parametrize("queries", [0, 1, 63, 64, 65, 127, 129, 300])
 def test_token_counts(backend, queries, block, causal):
@@ -33,7 +42,7 @@ def test_token_counts(backend, queries, block, causal):
         check_attention(backend, q, k, v, *mask, causal=causal)
 
 
-@pytest.mark.parametrize("block", [(128, 64), (64, 64)], ids=str)
+@each_tile_height
 def test_head_sizes(backend, dtype, block):
     for dim in 1, 2, 7, 8, 24, 32, 40, 63, 65, 72, 80, 96, 100, 120, 127, 129, 160, 192, 255, 256:
         if dim <= backend.max_dim:
@@ -48,7 +57,7 @@ def test_no_sequences_or_no_heads(backend, batch, heads):
     check_attention(backend, q, k, v, random_blocks(q, k, (128, 128)))
 
 
-@pytest.mark.parametrize("block", TUNED_BLOCKS, ids=str)
+@each_tuned_block
 @pytest.mark.parametrize("kv_heads", [1, 2, 3])
 def test_grouped_key_heads(backend, dtype, kv_heads, block):
     q, k, v = random_qkv(backend.device, dtype, batch=2, heads=6, kv_heads=kv_heads, queries=140, keys=270)
@@ -56,14 +65,14 @@ def test_grouped_key_heads(backend, dtype, kv_heads, block):
 
 
 @pytest.mark.parametrize("planes", [(1, 1), (1, 3), (2, 1)], ids=str)
-@pytest.mark.parametrize("block", TUNED_BLOCKS, ids=str)
+@each_tuned_block
 def test_a_mask_is_shared_along_its_axes_of_one(backend, planes, block):
     q, k, v = random_qkv(backend.device, batch=2, heads=3)
     check_attention(backend, q, k, v, random_blocks(q, k, block)[: planes[0], : planes[1]], block)
 
 
-@pytest.mark.parametrize("causal", [False, True], ids=["full", "causal"])
-@pytest.mark.parametrize("dim", [64, 128])
+@full_and_causal
+@each_tuned_dim
 @pytest.mark.parametrize("block", [None, *TUNED_BLOCKS, (192, 192)], ids=str)
 def test_key_lengths_hide_nan(backend, dtype, block, dim, causal):
     lengths = [0, 1, 63, 64, 65, 128, 200, 329, 330]
@@ -73,7 +82,7 @@ def test_key_lengths_hide_nan(backend, dtype, block, dim, causal):
 
 
 @pytest.mark.parametrize("scale", [0.0, -0.125, 1e-30, 0.3, 1])
-@pytest.mark.parametrize("block", [(128, 64), (64, 64)], ids=str)
+@each_tile_height
 def test_scales(backend, dtype, scale, block):
     q, k, v = random_qkv(backend.device, dtype, batch=2)
     lengths = hide_past([300, 170], k, v)

@@ -1,0 +1,94 @@
+"""Finite inputs that strain a softmax, above all one that keeps no running maximum."""
+
+import pytest
+import torch
+
+from problems import (
+    add_to_scores,
+    check_attention,
+    each_tile_height,
+    each_tuned_dim,
+    full_and_causal,
+    random_blocks,
+    random_qkv,
+)
+
+
+@each_tile_height
+@each_tuned_dim
+@full_and_causal
+@pytest.mark.parametrize("climb", [-300, 300])
+def test_scores_that_climb_or_fall(backend, dtype, climb, causal, dim, block):
+    q, k, v = random_qkv(backend.device, dtype, queries=200, keys=900, dim=dim)
+    add_to_scores(q, k, torch.linspace(0, climb, 900))
+    check_attention(backend, q, k, v, random_blocks(q, k, block, 0.8), block, causal=causal)
+
+
+@each_tile_height
+@pytest.mark.parametrize("climb", [4, 8, 12, 20, 40, 80, 90])
+def test_scores_that_climb_slowly(backend, dtype, climb, block):
+    """Past the range of a float16 weight, e^11, and then of a float32 one, e^88, a little at each block."""
+    q, k, v = random_qkv(backend.device, dtype, heads=1, queries=130, keys=4000)
+    add_to_scores(q, k, torch.linspace(0, climb, 4000))
+    check_attention(backend, q, k, v, random_blocks(q, k, block, 0.9), block)
+
+
+@each_tile_height
+@pytest.mark.parametrize("key", [0, 127, 128, 400, 699])
+def test_one_key_far_above_the_rest(backend, dtype, key, block):
+    q, k, v = random_qkv(backend.device, dtype, heads=1, queries=130, keys=700)
+    for height in 10, 30, 85, 1000:
+        add_to_scores(q, k, height * (torch.arange(700) == key))
+        # A row that skips the key keeps the rule's bound above zero.
+        blocks = random_blocks(q, k, block, 1.0)
+        blocks[0, 0, -1, key // block[1]] = False
+        check_attention(backend, q, k, v, blocks, block)
+
+
+def test_many_small_weights_after_a_large_one(backend, dtype):
+    """Each is under float16's smallest normal number, and together they outweigh the first key."""
+    q, k, v = random_qkv(backend.device, dtype, heads=1, queries=64, keys=40_000)
+    q *= 0.25
+    add_to_scores(q, k, 10 * (torch.arange(40_000) == 0))
+    check_attention(backend, q, k, v + 1)
+
+
+@each_tile_height
+@pytest.mark.parametrize("offset", [-3000, -200, 200, 3000])
+def test_scores_that_are_all_far_from_zero(backend, dtype, offset, block):
+    q, k, v = random_qkv(backend.device, dtype)
+    add_to_scores(q, k, torch.tensor(offset))
+    check_attention(backend, q, k, v, random_blocks(q, k, block, 0.7), block, causal=True)
+
+
+@each_tile_height
+@pytest.mark.parametrize("sign", [1, -1, None], ids=["positive", "negative", "mixed"])
+def test_huge_scores(backend, dtype, sign, block):
+    for magnitude in (30, 1e4) if dtype == torch.float16 else (30, 1e4, 1e17):
+        q, k, v = random_qkv(backend.device, dtype)
+        if sign is not None:
+            q, k = q.abs(), sign * k.abs()
+        blocks = random_blocks(q, k, block, 0.7)
+        check_attention(backend, q * magnitude, k * magnitude, v, blocks, block, causal=True)
+
+
+@pytest.mark.parametrize("scale", [1e4, -1e4, 1e30])
+def test_huge_scales(backend, dtype, scale):
+    check_attention(backend, *random_qkv(backend.device, dtype), scale=scale, causal=True)
+
+
+@each_tile_height
+@pytest.mark.parametrize("climb", [0, 60])
+def test_values_whose_sum_overflows(backend, dtype, climb, block):
+    q, k, v = random_qkv(backend.device, dtype, keys=700)
+    add_to_scores(q, k, torch.linspace(0, climb, 700))
+    v = v.uniform_(0.5, 0.9) * torch.finfo(dtype).max
+    v[..., ::2] *= -1
+    check_attention(backend, q, k, v, random_blocks(q, k, block, 0.7), block)
+
+
+@pytest.mark.parametrize("climb", [-60, 0, 300])
+def test_tiny_values(backend, dtype, climb):
+    q, k, v = random_qkv(backend.device, dtype, keys=700)
+    add_to_scores(q, k, torch.linspace(0, climb, 700))
+    check_attention(backend, q, k, v * (1e-4 if dtype == torch.float16 else 1e-25))

@@ -1,0 +1,61 @@
+"""Seeded random problems, which combine the options in ways that nobody listed."""
+
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import blocksieve as bs
+from problems import assert_same, check_attention, hide_past, random_blocks, random_qkv
+
+near_edges = st.builds(lambda chunks, offset: max(64 * chunks + offset, 0), st.integers(0, 9), st.integers(-1, 1))
+token_counts = st.integers(1, 600) | near_edges
+block_sides = st.sampled_from([64, 128, 192, 256])
+
+
+def draw_problem(draw, backend):
+    """(q, k, v), (blocks, block), and the options of a call."""
+    torch.manual_seed(draw(st.integers(0, 2**31), "seed"))
+    batch, kv_heads, group = (draw(st.integers(1, 3), name) for name in ("batch", "kv_heads", "group"))
+    q, k, v = random_qkv(
+        backend.device,
+        draw(st.sampled_from(backend.dtypes), "dtype"),
+        batch=batch,
+        heads=kv_heads * group,
+        kv_heads=kv_heads,
+        queries=draw(token_counts, "queries"),
+        keys=draw(token_counts, "keys"),
+        dim=draw(st.sampled_from([64, 128]) | st.integers(1, backend.max_dim), "dim"),
+    )
+    if draw(st.booleans(), "tokens before heads"):
+        q, k, v = (tensor.transpose(1, 2).contiguous().transpose(1, 2) for tensor in (q, k, v))
+    block = draw(st.tuples(block_sides, block_sides), "block")
+    blocks = random_blocks(q, k, block, draw(st.sampled_from([0.5, 0.2, 0.8, 1.0]), "density"))
+    lengths = draw(st.none() | st.lists(st.integers(0, k.shape[2]), min_size=batch, max_size=batch), "key_lengths")
+    options = {
+        "causal": draw(st.booleans(), "causal"),
+        "scale": draw(st.sampled_from([None, None, 0.02, -0.1, 0.5]), "scale"),
+        "key_lengths": None if lengths is None else hide_past(lengths, k, v),
+    }
+    return (q, k, v), (blocks, block), options
+
+
+@given(data=st.data())
+def test_any_problem_is_accurate(backend, data):
+    inputs, mask, options = draw_problem(data.draw, backend)
+    check_attention(backend, *inputs, *mask, **options)
+
+
+@given(data=st.data())
+def test_narrower_key_blocks_of_the_same_pairs_change_no_bit(backend, data):
+    (q, k, v), (blocks, block), options = draw_problem(data.draw, backend)
+    narrow = blocks.repeat_interleave(block[1] // 64, 3)[..., : -(-k.shape[2] // 64)]
+    masks = bs.BlockMask.from_dense(blocks, block), bs.BlockMask.from_dense(narrow, (block[0], 64))
+    assert_same(*(backend.attention(q, k, v, mask, return_lse=True, **options) for mask in masks))
+
+
+@given(data=st.data())
+def test_a_selected_mask_leaves_no_query_blind(backend, data):
+    (q, k, v), (_, block), options = draw_problem(data.draw, backend)
+    mask = bs.select(q, k, density=0.01, block=block, **options)
+    sparse, dense = (backend.attention(q, k, v, choice, return_lse=True, **options)[1] for choice in (mask, None))
+    assert_same(sparse.isfinite(), dense.isfinite())
