@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from blocksieve import __version__
-from blocksieve.cli import bench, terminal
+from blocksieve.cli import bench, demo, run, terminal
 
-_COMMANDS = {"bench": bench}
+_COMMANDS = {"demo": demo, "run": run, "bench": bench}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

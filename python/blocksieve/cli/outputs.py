@@ -2,13 +2,25 @@
 
 from __future__ import annotations
 
+import argparse
 import os
 import secrets
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, Callable
+
+
+def path_option(suffixes: Sequence[str]) -> Callable[[str], Path]:
+    """The type of an option that names an output file, whose suffix gives its format."""
+
+    def parse(text: str) -> Path:
+        if Path(text).suffix.lower() not in suffixes:
+            raise argparse.ArgumentTypeError(f"got {text!r}, expected a name that ends in {' or '.join(suffixes)}")
+        return Path(text)
+
+    return parse
 
 
 @contextmanager

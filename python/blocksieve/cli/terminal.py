@@ -7,11 +7,11 @@ import io
 import json
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from typing import Callable, NoReturn
+from typing import Any, Callable, NoReturn
 
-from rich.console import Console
+from rich.console import Console, RenderableType
 
 from blocksieve._native import BLOCK_UNIT
 
@@ -89,6 +89,27 @@ def silence(text: str) -> None:
 def console() -> Console:
     """Prints strings as they are, and wraps them only for a terminal."""
     return Console(markup=False, emoji=False, highlight=False, width=None if sys.stdout.isatty() else _UNWRAPPED_WIDTH)
+
+
+def show(table: RenderableType) -> None:
+    """Prints without the spaces that pad a table's last column."""
+    printer = console()
+    with printer.capture() as capture:
+        printer.print(table)
+    print(re.sub(r" +$", "", capture.get(), flags=re.MULTILINE), end="", flush=True)
+
+
+def duration(seconds: float) -> str:
+    return f"{seconds:.2f} s" if seconds >= 0.9995 else f"{seconds * 1000:.3g} ms"
+
+
+def shape_text(report: Mapping[str, Any]) -> str:
+    """A report's heads, tokens, dim, dtype and causality."""
+    heads = f"{report['heads']} head{'s' * (report['heads'] != 1)}"
+    if report["kv_heads"] != report["heads"]:
+        heads += f" ({report['kv_heads']} for keys)"
+    sizes = "{q_tokens:,} queries, {kv_tokens:,} keys, dim {dim}, {dtype}".format(**report)
+    return f"{heads}, {sizes}{', causal' * report['causal']}"
 
 
 def json_text(report: object) -> str:

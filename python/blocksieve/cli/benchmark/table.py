@@ -20,17 +20,13 @@ _WORDS = "kernel", "mask", "measure", "met"
 def show_group(group: dict[str, Any]) -> None:
     """Prints what `run_cases` returned."""
     console = terminal.console()
-    heads = f"{group['heads']} heads"
-    if group["kv_heads"] != group["heads"]:
-        heads += f" ({group['kv_heads']} for keys)"
-    shape = f"{heads}, {group['q_tokens']:,} queries, {group['kv_tokens']:,} keys, dim {group['dim']}"
-    console.print(f"{group['name']}: {shape}, {group['dtype']}{', causal' * group['causal']}", style="bold")
+    console.print(f"{group['name']}: {terminal.shape_text(group)}", style="bold")
     console.print(f"Back end {group['backend']} on {device_text(group['device'])}")
     columns = (Column(name, justify="left" if name in _WORDS else "right", overflow="fold") for name in _HEADERS)
     table = Table(*columns, box=box.SIMPLE_HEAD, show_edge=False, padding=(0, 1, 0, 0))
     for row in group["cases"]:
         table.add_row(*_cells(row))
-    console.print(table)
+    terminal.show(table)
     if group["dense_kernel"] == Kernel.OURS.value:
         console.print("Without torch, the baseline is our own dense attention, and targets set against torch are open.")
     for note in dict.fromkeys(row["note"] for row in group["cases"] if row["note"]):

@@ -1,0 +1,63 @@
+"""Chooses the device and the dtype that inputs run in, and puts them there."""
+
+from __future__ import annotations
+
+import argparse
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from blocksieve._native import UnsupportedError
+from blocksieve.cli.devices import DTYPES, Cpu, Device, Gpu, rehearse
+from blocksieve.cli.inputs import Inputs
+
+
+@dataclass(frozen=True)
+class Placement:
+    device: Device
+    dtype: str
+    backend: str
+    notes: list[str]  # for the report: why not the GPU, and any cast
+
+    def cast(self, inputs: Inputs) -> list[NDArray[Any]]:
+        """q, k and v in this dtype, still on the host."""
+        arrays = []
+        for name, values in zip("qkv", (inputs.q, inputs.k, inputs.v)):
+            with np.errstate(over="ignore"):
+                arrays.append(values.astype(DTYPES[self.dtype], copy=False))
+            if arrays[-1] is not values and not np.isfinite(arrays[-1]).all():
+                raise ValueError(f"{name} reaches {np.abs(values).max():.3g}, which is too large for {self.dtype}")
+        return arrays
+
+
+def add_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--device",
+        type=lambda text: "gpu" if text.lower() == "cuda" else text.lower(),
+        choices=("auto", "cpu", "gpu"),
+        default="auto",
+        help="default: auto, the GPU if there is one that can run the problem",
+    )
+
+
+def choose(inputs: Inputs, wanted: str, block: tuple[int, int]) -> Placement:
+    """`wanted` is the value of --device."""
+    if wanted == "cpu":
+        return _on(Cpu(), inputs, block, [])
+    try:
+        return _on(Gpu(), inputs, block, [])
+    except UnsupportedError as error:
+        if wanted == "gpu":
+            raise ValueError(f"cannot run on a GPU: {error}") from error
+        return _on(Cpu(), inputs, block, [f"Ran on the CPU: {error}."])
+
+
+def _on(device: Device, inputs: Inputs, block: tuple[int, int], notes: list[str]) -> Placement:
+    dtype = saved = inputs.q.dtype.name
+    if saved in ("float32", "float64"):
+        dtype, where = ("bfloat16", "GPU") if isinstance(device, Gpu) else ("float32", "CPU")
+        if dtype != saved:
+            notes = [*notes, f"The input was cast from {saved} to {dtype} for the {where}."]
+    return Placement(device, dtype, rehearse(device, dtype, inputs.q.shape[3], block), notes)

@@ -1,0 +1,25 @@
+"""Select and attend on a file's q, k and v, and compare the time and the result with dense attention."""
+
+from __future__ import annotations
+
+import argparse
+from functools import partial
+from pathlib import Path
+
+from blocksieve.cli import inputs, trial_command
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("file", type=Path, metavar="FILE", help="a .safetensors or .npz file with tensors q, k and v")
+    trial_command.add_arguments(parser)
+    parser.add_argument(
+        "--layout",
+        type=inputs.layout_option,
+        help="bhtd for [batch, heads, tokens, dim] (default), or bthd for tokens before heads",
+    )
+    parser.add_argument("--causal", action="store_true", help="hide later keys from each query")
+
+
+def execute(options: argparse.Namespace) -> int:
+    load = partial(inputs.load, options.file, options.layout)
+    return trial_command.execute(options, load, [options.file], options.causal)

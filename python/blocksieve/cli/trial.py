@@ -1,0 +1,107 @@
+"""Selects and attends, and measures that against dense attention."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Callable
+
+import numpy as np
+from numpy.typing import NDArray
+
+import blocksieve
+from blocksieve.cli import pairs
+from blocksieve.cli.devices import Device
+from blocksieve.cli.inputs import Inputs
+from blocksieve.cli.placement import Placement
+from blocksieve.cli.terminal import Progress
+from blocksieve.cli.timing import BURSTS, Contender, time_bursts
+
+# Calls that take longer than this in all are timed once: warming up changes little, and repeats would be a long wait.
+_LONG_SECONDS = 1.0
+_BURST_SECONDS = 0.04
+
+
+@dataclass(frozen=True)
+class Trial:
+    out: NDArray[Any]
+    blocks: NDArray[np.bool_]
+    report: dict[str, Any]  # JSON values
+
+
+def run_trial(
+    inputs: Inputs, placement: Placement, density: float, block: tuple[int, int], causal: bool, progress: Progress
+) -> Trial:
+    device = placement.device
+    q, k, v = (device.upload(values) for values in placement.cast(inputs))
+    stopwatch = _Stopwatch(device, progress)
+    mask = stopwatch.run("select", partial(blocksieve.select, q, k, density, block, causal))
+    out = device.download(stopwatch.run("sparse", partial(blocksieve.attention, q, k, v, mask, causal)))
+    dense = device.download(stopwatch.run("dense", partial(blocksieve.attention, q, k, v, None, causal)))
+    error, head_errors = relative_errors(out, dense)
+    seconds, timings = stopwatch.medians()
+    blocks = device.download(mask.to_dense())
+    report = {
+        "source": inputs.source,
+        "description": inputs.description,
+        **dict(zip(("batch", "heads", "q_tokens", "dim"), q.shape)),
+        "kv_heads": k.shape[1],
+        "kv_tokens": k.shape[2],
+        "dtype": placement.dtype,
+        "causal": causal,
+        "device": device.describe(),
+        "backend": placement.backend,
+        "block": block,
+        "requested_density": density,
+        "density": pairs.kept_share(blocks, pairs.block_pairs(q.shape[2], k.shape[2], block, causal)),
+        "seconds": seconds,
+        "timings": timings,
+        "speedup": seconds["dense"] / seconds["sparse"],
+        "speedup_with_select": seconds["dense"] / (seconds["sparse"] + seconds["select"]),
+        "relative_error": error,
+        "head_errors": head_errors,
+        "notes": placement.notes,
+    }
+    return Trial(out, blocks, report)
+
+
+def relative_errors(found: NDArray[Any], exact: NDArray[Any]) -> tuple[float, list[float]]:
+    """|found - exact| / |exact| of [batch, heads, tokens, dim]: of the whole, and of each head."""
+    squares = np.zeros((exact.shape[1], 2))
+    for batch, head in np.ndindex(*exact.shape[:2]):
+        wanted = exact[batch, head].astype(np.float64).ravel()
+        miss = found[batch, head].astype(np.float64).ravel() - wanted
+        # Not BLAS, whose threads would still be spinning when the timing starts.
+        squares[head] += np.einsum("i,i", miss, miss), np.einsum("i,i", wanted, wanted)
+    if not np.isfinite(squares).all():
+        raise ValueError("the result is not finite: q, k or v is so large that float32 overflows")
+
+    def ratio(miss: float, size: float) -> float:
+        return float(np.sqrt(miss / size)) if size else float(miss > 0)
+
+    return ratio(*squares.sum(0)), [ratio(*head) for head in squares]
+
+
+class _Stopwatch:
+    """Times the calls whose results are needed anyway, and repeats them only if they are short."""
+
+    def __init__(self, device: Device, progress: Progress) -> None:
+        self._device = device
+        self._progress = progress
+        self._contenders: dict[str, Contender] = {}
+        self._first_seconds: dict[str, float] = {}
+
+    def run(self, name: str, call: Callable[[], Any]) -> Any:
+        self._progress("selecting blocks" if name == "select" else f"computing {name} attention")
+        results = []
+        self._first_seconds[name] = self._device.seconds(lambda: results.append(call()))
+        self._contenders[name] = Contender(call, self._device.seconds)
+        return results[0]
+
+    def medians(self) -> tuple[Mapping[str, float], int]:
+        """Seconds for each call, and of how many timings they are the median."""
+        if sum(self._first_seconds.values()) > _LONG_SECONDS:
+            return self._first_seconds, 1
+        timings = time_bursts(self._contenders, BURSTS, _BURST_SECONDS, self._progress)
+        return {name: timing.median for name, timing in timings.items()}, BURSTS

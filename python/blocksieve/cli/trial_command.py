@@ -1,0 +1,105 @@
+"""What `run` and `demo` share: their options, their output files and their report."""
+
+from __future__ import annotations
+
+import argparse
+from collections.abc import Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any, Callable
+
+from rich.table import Column, Table
+
+from blocksieve._select import DEFAULT_DENSITY
+from blocksieve.cli import outputs, placement, tensor_files, terminal
+from blocksieve.cli.devices import device_text
+from blocksieve.cli.inputs import Inputs
+from blocksieve.cli.trial import run_trial
+
+_PLOT_SUFFIXES = ".png", ".svg", ".pdf", ".jpg", ".jpeg"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--density",
+        type=terminal.density_option,
+        default=DEFAULT_DENSITY,
+        metavar="D",
+        help="share of each row's blocks to keep, in (0, 1] (default: %(default)s)",
+    )
+    parser.add_argument(
+        "--block",
+        type=terminal.block_option,
+        default="128x64",
+        metavar="QxK",
+        help="queries and keys in a block (default: %(default)s)",
+    )
+    parser.add_argument(
+        "--out",
+        type=outputs.path_option(tensor_files.SUFFIXES),
+        metavar="FILE",
+        help="store the result as the tensor `out` of a .safetensors or .npz file",
+    )
+    parser.add_argument(
+        "--plot",
+        type=outputs.path_option(_PLOT_SUFFIXES),
+        metavar="FILE",
+        help="draw the attention, the kept blocks and the times in a .png, .svg, .pdf or .jpg file",
+    )
+    parser.add_argument("--json", action="store_true", help="print JSON instead of a table")
+    placement.add_argument(parser)
+
+
+def execute(
+    options: argparse.Namespace, get_inputs: Callable[[], Inputs], sources: Sequence[Path] = (), causal: bool = False
+) -> int:
+    """Whatever can fail early does so before the long work. `sources` are files that must not be overwritten."""
+    if options.plot:
+        try:
+            from blocksieve.cli import picture
+        except ImportError as error:
+            raise ValueError(f"--plot needs matplotlib: pip install 'blocksieve[plot]' ({error})") from error
+    with ExitStack() as stack:
+        out_file, plot_file = (
+            path and stack.enter_context(outputs.replacing(path, sources)) for path in (options.out, options.plot)
+        )
+        inputs = get_inputs()
+        where = placement.choose(inputs, options.device, options.block)
+        trial = run_trial(inputs, where, options.density, options.block, causal, terminal.progress)
+        if out_file:
+            metadata = {"density": str(trial.report["density"]), "backend": where.backend}
+            tensor_files.write(out_file, options.out.suffix, {"out": inputs.as_saved(trial.out)}, metadata)
+        if plot_file:
+            terminal.progress("drawing")
+            picture.draw(inputs, trial).savefig(plot_file, format=options.plot.suffix[1:].lower())
+    if options.json:
+        print(terminal.json_text(trial.report), end="")
+    else:
+        _show(trial.report, [path for path in (options.out, options.plot) if path])
+    return 0
+
+
+def _show(report: dict[str, Any], written: Sequence[Path]) -> None:
+    times = {name: terminal.duration(seconds) for name, seconds in report["seconds"].items()}
+    method = "timed once" if report["timings"] == 1 else f"medians of {report['timings']}"
+    errors = report["head_errors"]
+    by_head = f" (heads: {min(errors):.3g} to {max(errors):.3g})" if len(errors) > 1 else ""
+    rows = [
+        ("Input", report["source"]),
+        *([("", report["description"])] if report["description"] else []),
+        ("Shape", f"batch {report['batch']}, {terminal.shape_text(report)}"),
+        ("Back end", f"{report['backend']} on {device_text(report['device'])}"),
+        ("Density", "{:.1%} of the query-key pairs, in {} x {} blocks".format(report["density"], *report["block"])),
+        ("Time", "sparse {sparse}, selection {select}, dense {dense} ({})".format(method, **times)),
+        (
+            "Speed-up",
+            "{speedup:.2f}x over our dense attention, {speedup_with_select:.2f}x with selection".format(**report),
+        ),
+        ("Relative error", f"{report['relative_error']:.3g} against dense attention{by_head}"),
+        *(("Note", note) for note in report["notes"]),
+        *(("Wrote", str(path)) for path in written),
+    ]
+    table = Table.grid(Column(style="bold", no_wrap=True), Column(overflow="fold"), padding=(0, 2))
+    for label, text in rows:
+        table.add_row(label, terminal.printable(text))
+    terminal.show(table)
