@@ -41,6 +41,12 @@ def block_size(block: Sequence[int]) -> tuple[int, int]:
     return queries, keys
 
 
+def check_tokens(array: Array, name: str) -> None:
+    """The core checks this too, but only after a result of that size has been allocated."""
+    if array.shape[2] > _native.MAX_TOKENS:
+        raise ValueError(f"{name} has {array.shape[2]} tokens, expected at most {_native.MAX_TOKENS}")
+
+
 def scale_fields(scale: float | None) -> tuple[float, bool]:
     return (0.0, False) if scale is None else (real(scale, "scale"), True)
 
@@ -54,5 +60,7 @@ def key_lengths_field(key_lengths: Array | Sequence[int] | None, kind: Kind, k: 
     if key_lengths is None:
         return _native.ABSENT, None
     if isinstance(key_lengths, (list, tuple)):
+        if kind.is_capturing(k):  # A replay would copy from host memory that is long gone.
+            raise ValueError("key_lengths is a list, expected an array on the GPU while a CUDA graph is captured")
         key_lengths = kind.from_numpy(k, np.array(length_list(key_lengths, k), np.int64))
     return describe(key_lengths, "key_lengths", ("batch",)), key_lengths

@@ -48,11 +48,13 @@ def attention(
         raise TypeError(f"mask is a {type(mask).__name__}, expected a BlockMask (see BlockMask.from_dense) or None")
     if backend is not None and not isinstance(backend, str):
         raise TypeError(f"backend is {backend!r}, expected a name or None")
+    return_lse = _arguments.flag(return_lse, "return_lse")
     if is_compiling():
         from blocksieve import _torch_ops
 
         return _torch_ops.attention(q, k, v, mask, causal, scale, key_lengths, return_lse, backend)
     inputs = describe(q, "q", Q_AXES), describe(k, "k", KV_AXES), describe(v, "v", KV_AXES)
+    _arguments.check_tokens(q, "q")
     kind = kind_of(q, "q")
     if kind.needs_gradient(q, k, v):
         raise NotImplementedError(NO_BACKWARD)

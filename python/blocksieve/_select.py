@@ -46,6 +46,8 @@ def select(
 
         return _torch_ops.select(q, k, budget, top_p is not None, block, causal, scale, key_lengths)
     inputs = describe(q, "q", Q_AXES), describe(k, "k", KV_AXES)
+    _arguments.check_tokens(q, "q")
+    _arguments.check_tokens(k, "k")
     kind = kind_of(q, "q")
     lengths, _held_lengths = _arguments.key_lengths_field(key_lengths, kind, k)
     mask = BlockMask._empty(q, mask_shape(q, k, block), block)

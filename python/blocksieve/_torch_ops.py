@@ -35,7 +35,7 @@ def attention(
         raise NotImplementedError(_attention.NO_BACKWARD)
     mask_fields = (None, 0, (0, 0)) if mask is None else (mask._bits, mask.shape[3], mask.block)
     options = _pair_options(k, causal, scale, key_lengths)
-    out, lse = torch.ops.blocksieve.attention(q, k, v, *mask_fields, *options, bool(return_lse), backend)
+    out, lse = torch.ops.blocksieve.attention(q, k, v, *mask_fields, *options, return_lse, backend)
     return (out, lse) if return_lse else out
 
 

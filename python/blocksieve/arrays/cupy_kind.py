@@ -34,3 +34,6 @@ class CupyKind(ByteStridedKind):
 
     def queue(self, like: Array) -> tuple[int, int]:
         return cupy.cuda.get_current_stream(like.device.id).ptr, 0
+
+    def is_capturing(self, like: Array) -> bool:
+        return bool(cupy.cuda.get_current_stream(like.device.id).is_capturing())

@@ -41,6 +41,10 @@ class Kind(ABC):
         """The stream and the number of threads that work on this array should use; 0 for the default of each."""
         return 0, 0
 
+    def is_capturing(self, like: Array) -> bool:
+        """Whether work on this array is being recorded into a CUDA graph."""
+        return False
+
     def needs_gradient(self, *arrays: Array) -> bool:
         return False
 

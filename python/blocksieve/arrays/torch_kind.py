@@ -47,5 +47,8 @@ class TorchKind(Kind):
             return torch._C._cuda_getCurrentRawStream(like.get_device()), 0
         return 0, torch.get_num_threads()
 
+    def is_capturing(self, like: Array) -> bool:
+        return bool(like.is_cuda) and torch.cuda.is_current_stream_capturing()
+
     def needs_gradient(self, *arrays: Array) -> bool:
         return torch.is_grad_enabled() and any(getattr(array, "requires_grad", False) for array in arrays)

@@ -1,0 +1,155 @@
+"""A bad argument raises at once, in one line with its name, the value seen and the value wanted."""
+
+import math
+import re
+
+import numpy as np
+import pytest
+import torch
+
+import blocksieve as bs
+from problems import assert_same, random_qkv
+
+
+def mask_of(q, *shape, block=(128, 128)):
+    return bs.BlockMask.from_dense(q.new_ones(shape, dtype=torch.bool), block)
+
+
+def lists_of(q, indices=(1, 1, 2, 3), counts=(1, 1, 2)):
+    return q.new_zeros(indices, dtype=torch.int32), q.new_zeros(counts, dtype=torch.int32)
+
+
+def wide(q):
+    return q.new_zeros(1, 1, 1, 257)
+
+
+def too_long(k):
+    return k[:, :, :1].expand(-1, -1, 2**24 + 1, -1)
+
+
+# Each is called with bfloat16 q, k and v of shape [2, 4, 200, 64].
+BAD_VALUES = {
+    "q has shape [4, 200, 64], expected [batch, heads, q_tokens, dim]": lambda q, k, v: bs.attention(q[0], k, v),
+    "v has shape [1, 2, 4, 200, 64], expected [batch, kv_heads,": lambda q, k, v: bs.attention(q, k, v[None]),
+    "k has shape [1, 4, 200, 64], expected [2, 4, 200, 64]": lambda q, k, v: bs.attention(q, k[:1], v[:1]),
+    "k has shape [2, 4, 200, 32], expected [2, 4, 200, 64]": lambda q, k, v: bs.select(q, k[..., :32]),
+    "v has shape [2, 4, 199, 64], expected [2, 4, 200, 64]": lambda q, k, v: bs.attention(q, k, v[:, :, 1:]),
+    "v has shape [2, 4, 200, 32], expected [2, 4, 200, 64]": lambda q, k, v: bs.attention(q, k, v[..., :32]),
+    "k has 3 heads, expected a divisor of the 4 heads of q": lambda q, k, v: bs.attention(q, k[:, :3], v[:, :3]),
+    "k has 0 heads, expected a divisor of the 4 heads of q": lambda q, k, v: bs.select(q, k[:, :0]),
+    "q has head size 0, expected 1 to 256": lambda q, k, v: bs.attention(q[..., :0], k[..., :0], v[..., :0]),
+    "q has head size 257, expected 1 to 256": lambda q, k, v: bs.attention(*[wide(q)] * 3),
+    "k has 16777217 tokens, expected at most 16777216": lambda q, k, v: bs.attention(q, too_long(k), too_long(v)),
+    "q has 16777217 tokens, expected at most 16777216": lambda q, k, v: bs.attention(too_long(q), k, v),
+    "k is on meta, expected the CPU or a CUDA GPU": lambda q, k, v: bs.attention(q, k.to("meta"), v),
+    "mask has shape [1, 1, 2, 3], expected [1, 1, 2, 2]": lambda *qkv: bs.attention(*qkv, mask_of(qkv[0], 1, 1, 2, 3)),
+    "mask has shape [3, 2, 2, 2], expected [2, 4, 2, 2]": lambda *qkv: bs.attention(*qkv, mask_of(qkv[0], 3, 2, 2, 2)),
+    "mask has shape [1, 1, 0, 0], expected [1, 1, 2, 2]": lambda *qkv: bs.attention(*qkv, mask_of(qkv[0], 1, 1, 0, 0)),
+    "scale is nan, expected a finite number": lambda *qkv: bs.attention(*qkv, scale=math.nan),
+    "scale is inf, expected a finite number": lambda q, k, v: bs.select(q, k, scale=math.inf),
+    "key_lengths has shape [3], expected [2]": lambda *qkv: bs.attention(*qkv, key_lengths=[1, 2, 3]),
+    "key_lengths[1] is 201, expected 0 to 200": lambda *qkv: bs.attention(*qkv, key_lengths=[0, 201]),
+    "precision is 'half', expected 'full'": lambda *qkv: bs.attention(*qkv, precision="half"),
+    "backend is 'tpu', expected one of this build's": lambda *qkv: bs.attention(*qkv, backend="tpu"),
+    "density is 0, expected a value in (0, 1]": lambda q, k, v: bs.select(q, k, density=0),
+    "density is 15, expected a value in (0, 1]": lambda q, k, v: bs.select(q, k, density=15),
+    "density is nan, expected a value in (0, 1]": lambda q, k, v: bs.select(q, k, density=math.nan),
+    "top_p is -0.5, expected a value in (0, 1]": lambda q, k, v: bs.select(q, k, top_p=-0.5),
+    "density is 0.1 and top_p is 0.9, expected only one": lambda q, k, v: bs.select(q, k, density=0.1, top_p=0.9),
+    "block is [128, 96], expected multiples of 64": lambda q, k, v: bs.select(q, k, block=(128, 96)),
+    "a side of block is 0, expected 64 to": lambda q, k, v: mask_of(q, 1, 1, 2, 2, block=(0, 64)),
+    "blocks has shape [2, 2], expected [batch or 1, heads or 1,": lambda q, k, v: mask_of(q, 2, 2),
+    "kv_blocks is -1, expected 0 to": lambda q, k, v: bs.BlockMask.from_indices(*lists_of(q), -1),
+    "counts has shape [1, 1, 3], expected [1, 1, 2]": (
+        lambda q, k, v: bs.BlockMask.from_indices(*lists_of(q, counts=(1, 1, 3)), 4)
+    ),
+    "q has shape [64], expected [batch, heads, q_tokens, dim]": lambda q, k, v: bs.backends(q[0, 0, 0]),
+}
+BAD_TYPES = {
+    "q is a list, expected a torch tensor, a NumPy array or a CuPy array": lambda q, k, v: bs.attention([1.0], k, v),
+    "v is a NoneType, expected a torch tensor": lambda q, k, v: bs.attention(q, k, None),
+    "q is torch.float64, expected bfloat16 or float16 or float32": lambda q, k, v: bs.attention(q.double(), k, v),
+    "q is int32, expected bfloat16 or float16 or float32": lambda q, k, v: bs.select(q.int(), k.int()),
+    "k is float16, expected bfloat16 like q": lambda q, k, v: bs.attention(q, k.half(), v),
+    "v is a sparse or nested tensor, expected a strided one": lambda q, k, v: bs.attention(q, k, v.cpu().to_sparse()),
+    "mask is a Tensor, expected a BlockMask": lambda q, k, v: bs.attention(q, k, v, q > 0),
+    "causal is 'no', expected True or False": lambda *qkv: bs.attention(*qkv, causal="no"),
+    "return_lse is 'no', expected True or False": lambda *qkv: bs.attention(*qkv, return_lse="no"),
+    "scale is '0.1', expected a number": lambda *qkv: bs.attention(*qkv, scale="0.1"),
+    "backend is 90, expected a name or None": lambda *qkv: bs.attention(*qkv, backend=90),
+    "key_lengths[0] is 1.5, expected an integer": lambda *qkv: bs.attention(*qkv, key_lengths=[1.5, 2]),
+    "key_lengths is bfloat16, expected int32 or int64": lambda q, k, v: bs.select(q, k, key_lengths=q[:, 0, 0, 0]),
+    "density is True, expected a number": lambda q, k, v: bs.select(q, k, density=True),
+    "block is 128, expected a pair (queries, keys)": lambda q, k, v: bs.select(q, k, block=128),
+    "blocks is bfloat16, expected bool": lambda q, k, v: bs.BlockMask.from_dense(q),
+    "blocks is torch.uint8, expected bool": lambda q, k, v: bs.BlockMask.from_dense((q > 0).byte()),
+    "indices is bfloat16, expected int32 or int64": lambda q, k, v: bs.BlockMask.from_indices(q, q[..., 0].int(), 4),
+}
+
+
+@pytest.mark.parametrize("message", [*BAD_VALUES, *BAD_TYPES])
+def test_a_refusal_names_its_cause_and_does_no_harm(device, message):
+    inputs = random_qkv(device, batch=2, heads=4, queries=200)
+    before = bs.attention(*inputs)
+    error, call = (ValueError, BAD_VALUES[message]) if message in BAD_VALUES else (TypeError, BAD_TYPES[message])
+    with pytest.raises(error, match="^" + re.escape(message)) as refusal:
+        call(*inputs)
+    assert "\n" not in str(refusal.value)
+    assert_same(bs.attention(*inputs), before)
+
+
+def test_too_many_tokens_are_refused_before_the_result_is_allocated():
+    q = np.broadcast_to(np.float32(0), (1, 1024, 2**36, 64))
+    with pytest.raises(ValueError, match=f"q has {2**36} tokens, expected at most"):
+        bs.attention(q, q, q)
+    with pytest.raises(ValueError, match=f"q has {2**36} tokens, expected at most"):
+        bs.select(q, q)
+
+
+def test_numpy_arrays_that_c_cannot_read():
+    q = np.zeros((1, 1, 4, 8), np.float32)
+    with pytest.raises(TypeError, match="q is float64, expected bfloat16"):
+        bs.attention(*[q.astype(np.float64)] * 3)
+    with pytest.raises(TypeError, match=r"k is .f4, expected bfloat16"):
+        bs.attention(q, q.astype(q.dtype.newbyteorder()), q)
+    with pytest.raises(ValueError, match="v is not aligned to its 4-byte elements"):
+        bs.attention(q, q, np.zeros(q.nbytes + 1, np.uint8)[1:].view(np.float32).reshape(q.shape))
+    with pytest.raises(ValueError, match=r"v has strides of \(.*\) bytes, expected whole 4-byte elements"):
+        bs.attention(q, q, np.zeros(q.shape, "f4, u1")["f0"])
+
+
+@pytest.mark.gpu
+def test_arguments_on_different_devices():
+    q, k, v = random_qkv("cuda")
+    for name, call in {
+        "k": lambda: bs.attention(q, k.cpu(), v),
+        "v": lambda: bs.attention(q, k, v.cpu()),
+        "mask": lambda: bs.attention(q, k, v, bs.select(q.cpu(), k.cpu())),
+        "key_lengths": lambda: bs.select(q, k, key_lengths=torch.tensor([5])),
+        "counts": lambda: bs.BlockMask.from_indices(lists_of(q)[0], lists_of(q.cpu())[1], 4),
+    }.items():
+        with pytest.raises(ValueError, match=f"^{name} is on cpu, expected cuda:0 like"):
+            call()
+    with pytest.raises(ValueError, match="cpu: q is on cuda:0, expected cpu"):
+        bs.attention(q, k, v, backend="cpu")
+
+
+@pytest.mark.gpu
+@pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
+def test_a_list_of_lengths_is_refused_in_a_cuda_graph():
+    q, k, v = random_qkv("cuda")
+    with torch.cuda.graph(torch.cuda.CUDAGraph()), pytest.raises(ValueError, match="key_lengths is a list"):
+        bs.attention(q, k, v, key_lengths=[100])
+
+
+@pytest.mark.parametrize("position", range(3), ids=["q", "k", "v"])
+def test_nothing_detaches_silently(device, position):
+    inputs = random_qkv(device)
+    expected = bs.attention(*inputs, bs.select(*inputs[:2]))
+    inputs[position].requires_grad_()
+    mask = bs.select(*inputs[:2])
+    with pytest.raises(NotImplementedError, match="no backward pass"):
+        bs.attention(*inputs, mask)
+    for mode in torch.no_grad, torch.inference_mode:
+        with mode():
+            assert_same(bs.attention(*inputs, mask), expected)
