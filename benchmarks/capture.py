@@ -1,0 +1,146 @@
+"""Write q, k and v of a trained image model on real clips, as files for `blocksieve run`.
+
+The model sees each frame alone. One layer's q, k and v for all patches of all frames then make one sequence, on a grid
+of (frames, rows, columns). These are real activations with real structure in space and time, but not a diffusion
+model's. Needs `pip install 'blocksieve[capture]'`.
+"""
+
+from __future__ import annotations
+
+import argparse
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Callable
+
+import cv2
+import numpy as np
+import safetensors.torch
+import torch
+import transformers
+from numpy.typing import NDArray
+from torch.overrides import TorchFunctionMode
+
+from blocksieve.cli import outputs, terminal
+
+# ImageNet's, which DINOv2 was trained with.
+MEAN, DEVIATION = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+
+
+def make_parser() -> terminal.Parser:
+    parser = terminal.Parser(prog="capture.py", description=__doc__)
+    add = parser.add_argument
+    add("clips", nargs="+", type=Path, metavar="CLIP", help="a video file")
+    add("--out", type=Path, required=True, metavar="FOLDER", help="gets a CLIP-layerN.safetensors for each pair")
+    add("--model", default="facebook/dinov2-small", help="a name on the Hugging Face hub, or a local folder")
+    add("--layers", nargs="+", type=int, default=[1, 6, 11], metavar="N", help="counted from 0 (default: 1 6 11)")
+    add("--frames", type=int, default=21, help="default: %(default)s")
+    add("--step", type=int, default=4, help="take every STEP-th frame (default: %(default)s)")
+    add("--size", nargs=2, type=int, default=[420, 728], metavar=("HEIGHT", "WIDTH"), help="default: 420 728")
+    add("--dtype", choices=("bfloat16", "float16", "float32"), default="bfloat16", help="default: %(default)s")
+    add("--device", choices=("cpu", "cuda"), help="default: cuda if torch can use it")
+    return parser
+
+
+def execute(options: argparse.Namespace) -> int:
+    if min(options.frames, options.step, *options.size) < 1:
+        raise ValueError("--frames, --step and --size must be at least 1")
+    if len({clip.stem for clip in options.clips}) < len(options.clips):
+        raise ValueError("two clips have the same name, and so would their captures")
+    if options.device == "cuda" and not torch.cuda.is_available():
+        raise ValueError("--device is cuda, but torch cannot use a GPU here")
+    clips = {clip: read_frames(clip, options.frames, options.step, *options.size) for clip in options.clips}
+    model = load_model(options.model, options.device or ("cuda" if torch.cuda.is_available() else "cpu"))
+    patch, depth = model.config.patch_size, model.config.num_hidden_layers
+    if any(side % patch for side in options.size):
+        raise ValueError(f"--size is {options.size}, expected multiples of the model's patch size, {patch}")
+    if not all(0 <= layer < depth for layer in options.layers):
+        raise ValueError(f"--layers is {options.layers}, expected values from 0 to {depth - 1}")
+    grid = [options.frames, options.size[0] // patch, options.size[1] // patch]
+    options.out.mkdir(parents=True, exist_ok=True)
+    for clip, frames in clips.items():
+        terminal.progress(f"running the model on {clip.name}")
+        for layer, tensors in capture(model, frames, options.layers, getattr(torch, options.dtype)).items():
+            description = (
+                f"layer {layer} of {Path(options.model).name} on {len(frames)} frames of {clip.name}: "
+                "real activations, but not a diffusion model's"
+            )
+            metadata = {"grid": str(grid), "description": description, "frame_step": str(options.step)}
+            path = options.out / f"{clip.stem}-layer{layer}.safetensors"
+            with outputs.replacing(path) as file:
+                file.write(safetensors.torch.save(tensors, metadata))
+            print(path)
+    return 0
+
+
+def read_frames(clip: Path, count: int, step: int, height: int, width: int) -> NDArray[np.uint8]:
+    """RGB [count, height, width, 3]."""
+    if not clip.is_file():
+        raise ValueError(f"cannot read {clip}: there is no such file")
+    video = cv2.VideoCapture(str(clip.resolve()))
+    needed, frames = (count - 1) * step + 1, []
+    try:
+        for index in range(needed):
+            found, frame = video.read()
+            if not found and index == 0:
+                raise ValueError(f"cannot read {clip}: it is not a video that OpenCV can decode")
+            if not found:
+                raise ValueError(f"{clip} has {index} frames, expected {needed}; lower --frames or --step")
+            if index % step == 0:
+                frames.append(cv2.cvtColor(fit(frame, height, width), cv2.COLOR_BGR2RGB))
+    finally:
+        video.release()
+    return np.stack(frames).astype(np.uint8, copy=False)
+
+
+def fit(frame: NDArray[Any], height: int, width: int) -> NDArray[Any]:
+    """The largest middle part of the right proportions, resized."""
+    zoom = max(height / frame.shape[0], width / frame.shape[1])
+    rows, columns = max(1, round(height / zoom)), max(1, round(width / zoom))
+    top, left = (frame.shape[0] - rows) // 2, (frame.shape[1] - columns) // 2
+    middle = frame[top : top + rows, left : left + columns]
+    return cv2.resize(middle, (width, height), interpolation=cv2.INTER_AREA if zoom < 1 else cv2.INTER_CUBIC)
+
+
+def load_model(name: str, device: str) -> Any:
+    model: Any = transformers.Dinov2Model.from_pretrained(name, attn_implementation="sdpa", use_safetensors=True)
+    return model.to(device, torch.float32).eval()
+
+
+class AttentionTap(TorchFunctionMode):
+    """Notes q, k and v of each attention call. The names of a model's modules change between releases; this does not."""
+
+    def __init__(self) -> None:
+        self.calls: list[Sequence[torch.Tensor]] = []
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.nn.functional.scaled_dot_product_attention:
+            self.calls.append(args[:3])
+        return func(*args, **(kwargs or {}))
+
+
+def capture(
+    model: Any, frames: NDArray[np.uint8], layers: Sequence[int], dtype: torch.dtype
+) -> dict[int, dict[str, torch.Tensor]]:
+    """For each layer, q, k and v as [1, heads, frames x patches, dim], with no class token."""
+    patches = frames.shape[1] * frames.shape[2] // model.config.patch_size**2
+    mean, deviation = torch.tensor([MEAN, DEVIATION], device=model.device)
+    parts: dict[int, list[torch.Tensor]] = {layer: [] for layer in layers}
+    for frame in frames:
+        pixels = (torch.from_numpy(frame).to(model.device) / 255 - mean) / deviation
+        tap = AttentionTap()
+        with torch.no_grad(), tap:
+            model(pixel_values=pixels.permute(2, 0, 1)[None])
+        for layer, found in parts.items():
+            found.append(torch.stack(list(tap.calls[layer]))[..., -patches:, :].to(dtype))
+    return {
+        layer: {name: values.to("cpu", copy=True) for name, values in zip("qkv", torch.cat(found, dim=-2))}
+        for layer, found in parts.items()
+    }
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    return terminal.execute(make_parser(), execute, arguments)
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())
