@@ -1,6 +1,7 @@
 // A warp's 16 rows of a matrix, spread over its registers as the tensor cores want them.
 //
 // Four neighbouring lanes, a quad, share two rows that lie 8 apart. Of every 8 columns each lane holds two neighbours.
+// Loop over a fragment by index: a range-for, or assigning {}, may not unroll, and then it moves to local memory.
 #pragma once
 
 #include <cuda_bf16.h>
@@ -25,6 +26,11 @@ struct Sums {
   // Which of the lane's two rows holds element `i`.
   static BLOCKSIEVE_DEVICE constexpr int side(int i) { return i / 2 % 2; }
   static BLOCKSIEVE_DEVICE int column(int i) { return i / 4 * 8 + i % 2 + lane_index() % kQuad * 2; }
+
+  BLOCKSIEVE_DEVICE void clear() {
+#pragma unroll
+    for (int i = 0; i < kSize; ++i) at[i] = 0;
+  }
 
   BLOCKSIEVE_DEVICE void scale_rows(const float (&factor)[2]) {
 #pragma unroll

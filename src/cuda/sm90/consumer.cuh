@@ -1,220 +1,189 @@
 // The warpgroup that attends 64 queries of each task.
 #pragma once
 
+#include "cuda/sm90/intake.cuh"
 #include "cuda/sm90/output.cuh"
 #include "cuda/sm90/wgmma.cuh"
 
 namespace blocksieve::sm90 {
 
-template <typename Config>
-class Consumer {
-  using Element = Config::Element;
-  using Slot = Cursor<Config::kSlots>;
+// Runs through the tasks up to the end of a pass. The matrices are not members, because the compiler would not keep an
+// object with so many uses in registers.
+template <typename Config, typename Softmax, bool kInTurns>
+class Pass {
+  using Queries = gpu::Operand<typename Config::Element, Config::kDim>;
+  using Scores = gpu::Sums<Config::kKeys>;
+  using Weights = gpu::Operand<typename Config::Element, Config::kKeys>;
+  using Output = gpu::Sums<Config::kDim>;
 
  public:
-  // `warp` counts over both consumers.
-  BLOCKSIEVE_DEVICE Consumer(const Arguments& arguments, SharedMemory<Config>& shared, int warp)
-      : args_(arguments),
-        shared_(shared),
-        consumer_(warp / kConsumerWarps),
-        pipeline_(Config::kPipelines == 1 ? 0 : consumer_),
-        warp_(warp % (Config::kSharers * kConsumerWarps)),
-        signals_(shared.signals[pipeline_]),
-        turns_(consumer_) {}
+  BLOCKSIEVE_DEVICE Pass(const Arguments& arguments, Intake<Config>& intake)
+      : args_(arguments), intake_(intake), turns_(intake.consumer()) {}
 
-  // The second pass has only the tasks in which the first one overflowed, and nearly always none.
   BLOCKSIEVE_DEVICE void run() {
-    run_pass<gpu::FixedReference<Element>, Config::kTurns>();
-    if constexpr (Config::kPipelines > 1 && Config::kTurns) turns_.finish(shared_.finished);
-    run_pass<gpu::RunningMaximum<Element>, false>();
+    Queries queries;
+    receive_task(queries);
+    while (stages_ != Task::kEnd) {
+      if (Config::kSharers > 1 && gpu::any_lane(intake_.task().tile.rows <= intake_.consumer() * kConsumerRows)) {
+        sit_out();
+        receive_task(queries);
+      } else if (stages_ == 0) {
+        release_task();
+        receive_task(queries);
+        Output zeros;
+        zeros.clear();
+        deliver(zeros, {.sound = true});
+      } else {
+        attend_chain(queries);
+      }
+    }
+    release_task();
   }
 
  private:
-  template <typename Softmax, bool kInTurns>
-  BLOCKSIEVE_DEVICE void run_pass() {
-    receive_task();
-    while (stages_ != Task::kEnd) {
-      if (Config::kSharers > 1 && gpu::uniform(task().tile.rows) <= consumer_ * kConsumerRows) {
-        sit_out<kInTurns>();
-      } else if (stages_ == 0) {
-        release_task();
-        receive_task();
-        out_ = {};
-        deliver<false>({});
-      } else {
-        attend_chain<Softmax, kInTurns>();
-      }
-    }
-    release_task();
-  }
-
   // Attends the current task and all that are chained to it.
-  template <typename Softmax, bool kInTurns>
-  BLOCKSIEVE_DEVICE void attend_chain() {
-    score<kInTurns>();
+  BLOCKSIEVE_DEVICE void attend_chain(Queries& queries) {
+    Scores scores;
+    score<0>(scores, queries, [] {});
     bool chained = false;
     do {
       Softmax softmax(args_.scale);
-      softmax.start(scores_);
-      out_ = {};
-      softmax.settle(scores_, weights_, out_);
+      Weights weights;
+      Output out;
+      int values = 0;
+      const auto weigh = [&] {
+        values = intake_.await_slot();
+        start_weighing(out, weights, intake_.panels(values));
+      };
+      const auto finish_weighing = [&] {
+        await_product<0>(out);
+        intake_.release_slot(values);
+      };
+
+      softmax.start(scores);
+      out.clear();
+      softmax.settle(scores, weights, out);
       release_task();
 #pragma unroll 1
       for (int stage = 1; stage < stages_; ++stage) {
-        const Slot values = score_and_start_weighing<kInTurns>();
-        softmax.update(scores_);
-        wgmma::pin(scores_);
+        score<1>(scores, queries, weigh);
+        softmax.update(scores);
+        wgmma::pin(scores);
 #ifdef X_LATE
-        if (X_LATE) { while (args_.scale_sign > 5 + __float_as_int(scores_.at[scores_.kSize - 1]) * (args_.scale_sign >> 2 & args_.scale_sign >> 3 & 0) + stage) asm volatile("nanosleep.u32 1;"); }
+        if (X_LATE) { while (stage == args_.scale_sign - 7) asm volatile("nanosleep.u32 1;"); }
 #endif
-        finish_weighing(values);
-        softmax.settle(scores_, weights_, out_);
+        finish_weighing();
+        softmax.settle(scores, weights, out);
       }
-      receive_task();
-      chained = gpu::any_lane(task().chained);
+      receive_task(queries);
+      chained = gpu::any_lane(intake_.task().chained);
       if (chained) {
-        finish_weighing(score_and_start_weighing<kInTurns>());
+        score<1>(scores, queries, weigh);
+        finish_weighing();
       } else {
-        finish_weighing(weigh());
+        weigh();
+        finish_weighing();
       }
-      deliver<Softmax::kCanFail>(softmax.finish());
+      deliver(out, softmax.finish());
     } while (chained);
   }
 
-  // A task of 64 rows or fewer has none for the second consumer, which only keeps the ring and the turns going.
-  template <bool kInTurns>
-  BLOCKSIEVE_DEVICE void sit_out() {
-    release_task();
-#pragma unroll 1
-    for (int stage = 0; stage < stages_; ++stage) {
-      signals_.slots[await_slot().index].release();
-      if constexpr (kInTurns) {
-        turns_.take();
-        turns_.pass();
-      }
-      signals_.slots[await_slot().index].release();
-    }
-    receive_task();
-  }
-
-  template <bool kInTurns>
-  BLOCKSIEVE_DEVICE void score() {
-    const Slot keys = await_slot();
-    const bool on_edge = signals_.edges[keys.index].present;
+  // Gives the next stage's scores. `start_later` starts `kLater` more products in the same turn, which are left running.
+  template <int kLater, typename Start>
+  BLOCKSIEVE_DEVICE void score(Scores& scores, const Queries& queries, const Start& start_later) {
+    const int keys = intake_.await_slot();
+    const bool on_edge = intake_.edge(keys).present;
     if constexpr (kInTurns) turns_.take();
-    start_scores(scores_, queries_, shared_.slots[pipeline_][keys.index]);
+    start_scores(scores, queries, intake_.panels(keys));
+    start_later();
     if constexpr (kInTurns) turns_.pass();
-    await_product<0>(scores_);
-    finish_scores(keys, on_edge);
-  }
-
-  // Gives this stage's scores, and leaves the product of the last stage's weights and values running.
-  template <bool kInTurns>
-  BLOCKSIEVE_DEVICE Slot score_and_start_weighing() {
-    const Slot keys = await_slot();
-    const bool on_edge = signals_.edges[keys.index].present;
-    if constexpr (kInTurns) turns_.take();
-    start_scores(scores_, queries_, shared_.slots[pipeline_][keys.index]);
-    const Slot values = weigh();
-    if constexpr (kInTurns) turns_.pass();
-    await_product<1>(scores_);
-    finish_scores(keys, on_edge);
-    return values;
-  }
-
-  BLOCKSIEVE_DEVICE void finish_scores(const Slot& keys, bool on_edge) {
+    await_product<kLater>(scores);
     if (gpu::any_lane(on_edge)) [[unlikely]] {
-      hide_keys(signals_.edges[keys.index]);
+      hide_keys(scores, intake_.edge(keys));
     }
-    signals_.slots[keys.index].release();
+    intake_.release_slot(keys);
   }
 
-  BLOCKSIEVE_DEVICE Slot weigh() {
-    const Slot values = await_slot();
-    start_weighing(out_, weights_, shared_.slots[pipeline_][values.index]);
-    return values;
-  }
-
-  BLOCKSIEVE_DEVICE void finish_weighing(const Slot& values) {
-    await_product<0>(out_);
-    signals_.slots[values.index].release();
-  }
-
-  BLOCKSIEVE_DEVICE void hide_keys(const Edge<Config::kStageChunks>& edge) {
+  BLOCKSIEVE_DEVICE void hide_keys(Scores& scores, const Edge<Config::kStageChunks> edge) const {
     constexpr int kPerChunk = gpu::Sums<kChunk>::kSize;
+    const int first_query = edge.first_query + intake_.warp_in_tile() * gpu::kWarpRows;
+    const int end[2] = {edge.range.end(first_query + gpu::row_in_warp(0)),
+                        edge.range.end(first_query + gpu::row_in_warp(1))};
 #pragma unroll
     for (int chunk = 0; chunk < Config::kStageChunks; ++chunk) {
       // A short chunk has its keys at the end: see map_chunks.
       const int first_column = kChunk - edge.range.readable(edge.first_key[chunk], kChunk);
 #pragma unroll
-      for (int side = 0; side < 2; ++side) {
-        const int query = edge.first_query + warp_ * gpu::kWarpRows + gpu::row_in_warp(side);
-        const uint32_t seen = std::max(edge.range.end(query) - edge.first_key[chunk], 0);
-#pragma unroll
-        for (int i = 0; i < kPerChunk; ++i) {
-          if (scores_.side(i) == side && static_cast<uint32_t>(scores_.column(i) - first_column) >= seen) {
-            scores_.at[chunk * kPerChunk + i] = -INFINITY;
-          }
-        }
+      for (int i = 0; i < kPerChunk; ++i) {
+        const uint32_t seen = std::max(end[Scores::side(i)] - edge.first_key[chunk], 0);
+        float& score = scores.at[chunk * kPerChunk + i];
+        score = static_cast<uint32_t>(Scores::column(i) - first_column) < seen ? score : -INFINITY;
       }
     }
   }
 
+  // A task of 64 rows or fewer has none for the second consumer, which only keeps the ring and the turns going.
+  BLOCKSIEVE_DEVICE void sit_out() {
+    release_task();
+#pragma unroll 1
+    for (int stage = 0; stage < stages_; ++stage) {
+      intake_.release_slot(intake_.await_slot());
+      if constexpr (kInTurns) {
+        turns_.take();
+        turns_.pass();
+      }
+      intake_.release_slot(intake_.await_slot());
+    }
+  }
+
   // Stores the task before the current one.
-  template <bool kCanFail>
-  BLOCKSIEVE_DEVICE void deliver(const gpu::RowTotals& totals) {
-    const Task& done = signals_.tasks[tasks_ % 2];
-    out_.scale_rows({totals.inverse(0), totals.inverse(1)});
-    gpu::Operand<Element, Config::kDim> rows;
-    rows.round_from(out_);
-    if (kCanFail && gpu::any_lane(!totals.sound || !rows.is_finite())) [[unlikely]] {
-      list_failure(args_.plan, done.job, warp_, signals_.first_failed);
-    } else if (gpu::any_lane((done.warps >> warp_ & 1) != 0)) {
-      store_rows(args_, done.tile, warp_, rows, totals, shared_.rows[consumer_]);
+  BLOCKSIEVE_DEVICE void deliver(Output& out, const gpu::RowTotals& totals) {
+    const Task& done = intake_.task_before();
+    const int warp = intake_.warp_in_tile();
+    out.scale_rows({totals.inverse(0), totals.inverse(1)});
+    Queries rows;
+    rows.round_from(out);
+    if (Softmax::kCanFail && gpu::any_lane(!totals.sound || !rows.is_finite())) [[unlikely]] {
+      list_failure(args_.plan, done.job, warp, intake_.signals().first_failed);
+    } else if (gpu::any_lane((done.warps >> warp & 1) != 0)) {
+      store_rows(args_, done.tile, warp, rows, totals, intake_.rows());
     }
   }
 
   // Takes the queries out of their buffer at once, because the task before is about to be stored through it.
-  BLOCKSIEVE_DEVICE void receive_task() {
-    signals_.task.await_fill(tasks_++ % 2);
-    stages_ = gpu::uniform(task().stages);
-    shared_.rows[consumer_].read(warp_ % kConsumerWarps * gpu::kWarpRows, queries_);
+  BLOCKSIEVE_DEVICE void receive_task(Queries& queries) {
+    intake_.await_task();
+    stages_ = gpu::uniform(intake_.task().stages);
+    intake_.rows().read(intake_.warp_in_tile() % kConsumerWarps * gpu::kWarpRows, queries);
     if (args_.scale_sign <= 0) [[unlikely]] {
       constexpr uint32_t kSignBits = 0x80008000;
 #pragma unroll
-      for (uint32_t& pair : queries_.at) pair = args_.scale_sign == 0 ? 0 : pair ^ kSignBits;
+      for (int i = 0; i < Queries::kSize; ++i) queries.at[i] = args_.scale_sign == 0 ? 0 : queries.at[i] ^ kSignBits;
     }
-    wgmma::pin(queries_);
+    wgmma::pin(queries);
   }
 
   BLOCKSIEVE_DEVICE void release_task() {
     await_stored_rows();
-    signals_.task.release();
-  }
-
-  [[nodiscard]] BLOCKSIEVE_DEVICE const Task& task() const { return signals_.tasks[(tasks_ - 1) % 2]; }
-
-  BLOCKSIEVE_DEVICE Slot await_slot() {
-    const Slot slot = ring_.take();
-    signals_.slots[slot.index].await_fill(slot.parity);
-    return slot;
+    intake_.release_task();
   }
 
   const Arguments& args_;
-  SharedMemory<Config>& shared_;
-  int consumer_;
-  int pipeline_;
-  int warp_;  // within a tile
-  Signals<Config>& signals_;
+  Intake<Config>& intake_;
   Turns turns_;
-  Slot ring_;
-  uint32_t tasks_ = 0;  // received so far
-  int stages_ = 0;      // of the current task
-
-  gpu::Operand<Element, Config::kDim> queries_;
-  gpu::Sums<Config::kKeys> scores_;
-  gpu::Operand<Element, Config::kKeys> weights_;
-  gpu::Sums<Config::kDim> out_;
+  int stages_ = 0;  // of the current task
 };
+
+// The second pass has only the tasks that overflowed in the first, and nearly always none.
+template <typename Config>
+BLOCKSIEVE_DEVICE void consume(const Arguments& arguments, SharedMemory<Config>& shared, int warp) {
+  using Element = Config::Element;
+  Intake<Config> intake(shared, warp);
+  const Turns turns(intake.consumer());
+  if (Config::kTurns && intake.consumer() == 1) turns.pass();
+  Pass<Config, gpu::FixedReference<Element>, Config::kTurns>(arguments, intake).run();
+  if constexpr (Config::kPipelines > 1 && Config::kTurns) turns.finish(shared.finished);
+  Pass<Config, gpu::RunningMaximum<Element>, false>(arguments, intake).run();
+}
 
 }  // namespace blocksieve::sm90

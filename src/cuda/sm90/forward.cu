@@ -32,7 +32,7 @@ __global__ void __launch_bounds__(kThreads, 1) attend(const __grid_constant__ Ar
     }
   } else {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" : : "n"(kConsumerRegisters));
-    Consumer<Config>(arguments, shared, warp - kConsumerWarps).run();
+    consume(arguments, shared, warp - kConsumerWarps);
   }
 }
 

@@ -68,9 +68,7 @@ struct Cursor {
 // The two consumers start their products in turn, so that the softmax of one runs under the products of the other.
 class Turns {
  public:
-  BLOCKSIEVE_DEVICE explicit Turns(int consumer) : consumer_(consumer) {
-    if (consumer == 1) pass();
-  }
+  BLOCKSIEVE_DEVICE explicit Turns(int consumer) : consumer_(consumer) {}
 
   // Named barriers 1 and 2; __syncthreads has 0.
   BLOCKSIEVE_DEVICE void take() const {

@@ -59,13 +59,13 @@ BLOCKSIEVE_DEVICE uint64_t describe(const Panels<kRows, kChannels>& matrix, int 
 template <int kColumns>
 BLOCKSIEVE_DEVICE void pin(gpu::Sums<kColumns>& sums) {
 #pragma unroll
-  for (float& value : sums.at) asm volatile("" : "+f"(value) : : "memory");
+  for (int i = 0; i < sums.kSize; ++i) asm volatile("" : "+f"(sums.at[i]) : : "memory");
 }
 
 template <typename Element, int kColumns>
 BLOCKSIEVE_DEVICE void pin(gpu::Operand<Element, kColumns>& operand) {
 #pragma unroll
-  for (uint32_t& word : operand.at) asm volatile("" : "+r"(word) : : "memory");
+  for (int i = 0; i < operand.kSize; ++i) asm volatile("" : "+r"(operand.at[i]) : : "memory");
 }
 
 BLOCKSIEVE_DEVICE void fence() { asm volatile("wgmma.fence.sync.aligned;" : : : "memory"); }

@@ -1,0 +1,46 @@
+// A consumer warp's end of a pipeline.
+#pragma once
+
+#include "cuda/sm90/pipeline.cuh"
+
+namespace blocksieve::sm90 {
+
+template <typename Config>
+class Intake {
+ public:
+  // `warp` counts over both consumers.
+  BLOCKSIEVE_DEVICE Intake(SharedMemory<Config>& shared, uint32_t warp)
+      : shared_(shared),
+        consumer_(warp / kConsumerWarps),
+        pipeline_(Config::kPipelines == 1 ? 0 : consumer_),
+        warp_(static_cast<int>(warp % (Config::kSharers * kConsumerWarps))) {}
+
+  [[nodiscard]] BLOCKSIEVE_DEVICE int consumer() const { return static_cast<int>(consumer_); }
+  [[nodiscard]] BLOCKSIEVE_DEVICE int warp_in_tile() const { return warp_; }
+  [[nodiscard]] BLOCKSIEVE_DEVICE auto& rows() const { return shared_.rows[consumer_]; }
+  [[nodiscard]] BLOCKSIEVE_DEVICE Signals<Config>& signals() const { return shared_.signals[pipeline_]; }
+
+  BLOCKSIEVE_DEVICE void await_task() { signals().task.await_fill(tasks_++ % 2); }
+  [[nodiscard]] BLOCKSIEVE_DEVICE const Task& task() const { return signals().tasks[(tasks_ - 1) % 2]; }
+  [[nodiscard]] BLOCKSIEVE_DEVICE const Task& task_before() const { return signals().tasks[tasks_ % 2]; }
+  BLOCKSIEVE_DEVICE void release_task() const { signals().task.release(); }
+
+  BLOCKSIEVE_DEVICE int await_slot() {
+    const auto [slot, parity] = ring_.take();
+    signals().slots[slot].await_fill(parity);
+    return slot;
+  }
+  [[nodiscard]] BLOCKSIEVE_DEVICE const auto& panels(int slot) const { return shared_.slots[pipeline_][slot]; }
+  [[nodiscard]] BLOCKSIEVE_DEVICE const auto& edge(int slot) const { return signals().edges[slot]; }
+  BLOCKSIEVE_DEVICE void release_slot(int slot) const { signals().slots[slot].release(); }
+
+ private:
+  SharedMemory<Config>& shared_;
+  uint32_t consumer_;
+  uint32_t pipeline_;
+  int warp_;
+  Cursor<Config::kSlots> ring_;
+  uint32_t tasks_ = 0;  // received so far
+};
+
+}  // namespace blocksieve::sm90
