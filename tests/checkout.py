@@ -1,4 +1,4 @@
-"""The source tree, and running Python beside the tests."""
+"""The source tree, and running programs beside the tests."""
 
 from __future__ import annotations
 
@@ -10,8 +10,12 @@ ROOT = Path(__file__).resolve().parent.parent
 HEADER = ROOT / "include" / "blocksieve.h"
 
 
-def run_python(*arguments) -> str:
-    """What a new interpreter prints. It must succeed."""
-    result = subprocess.run([sys.executable, *arguments], capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr
+def run(*command) -> str:
+    """What a program prints. It must succeed."""
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
     return result.stdout
+
+
+def run_python(*arguments) -> str:
+    return run(sys.executable, *arguments)

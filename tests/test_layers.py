@@ -1,0 +1,112 @@
+"""Each layer uses only those above it, and an optional library is imported only by the code that serves it."""
+
+import ast
+import re
+
+from checkout import HEADER, ROOT, run_python
+
+SOURCES = ROOT / "src"
+PACKAGE = ROOT / "python" / "blocksieve"
+
+# The folders of src/ that each may include, besides itself and the public header.
+NATIVE_LAYERS = {
+    "core": (),
+    "select": ("core",),
+    "cpu": ("core", "select"),
+    "cuda/common": ("core",),
+    "cuda/select": ("core", "select", "cuda/common"),
+    "cuda/sm90": ("core", "cuda/common"),
+    "api": ("core", "select", "cpu", "cuda/common", "cuda/select", "cuda/sm90"),
+}
+# The modules that may import each library.
+OPTIONAL_LIBRARIES = {
+    "torch": {"_torch_ops.py", "arrays/torch_kind.py"},
+    "cupy": {"arrays/cupy_kind.py"},
+    "matplotlib": {"_plot.py"},
+    "rich": set(),
+    "safetensors": set(),
+}
+
+
+def includes(path):
+    return re.findall(r'^\s*#\s*include\s*["<](.+?)[">]', path.read_text(), re.MULTILINE)
+
+
+def layer_of(name):
+    return next((layer for layer in NATIVE_LAYERS if name.startswith(f"{layer}/")), None)
+
+
+def native_files():
+    files = {path.relative_to(SOURCES).as_posix(): path for path in SOURCES.rglob("*.*") if path.suffix != ".txt"}
+    assert {layer_of(name) for name in files} == set(NATIVE_LAYERS), "every file is in a layer, and no layer is empty"
+    return files
+
+
+def test_native_layers():
+    assert set(includes(HEADER)) == {"stddef.h", "stdint.h"}
+    wrong = [
+        f"{name} includes {included}"
+        for name, path in native_files().items()
+        for included in includes(path)
+        if ".." in included or layer_of(included) not in (None, layer_of(name), *NATIVE_LAYERS[layer_of(name)])
+    ]
+    assert wrong == []
+
+
+def test_only_the_cuda_layers_need_the_toolkit():
+    files = native_files()
+
+    def needs_toolkit(name):
+        if name not in files:
+            return name.startswith(("cuda", "cub/"))
+        return name.endswith((".cu", ".cuh")) or any(map(needs_toolkit, includes(files[name])))
+
+    assert needs_toolkit("cuda/common/runtime.cpp")
+    assert [name for name in files if not name.startswith("cuda/") and needs_toolkit(name)] == []
+
+
+def imports(node):
+    """The dotted names that a module imports anywhere, but for those that only the type checker sees."""
+    if isinstance(node, ast.Import):
+        yield from (alias.name for alias in node.names)
+    elif isinstance(node, ast.ImportFrom):
+        assert node.level == 0, "a relative import would escape these tests"
+        yield from (f"{node.module}.{alias.name}" for alias in node.names)
+    elif not (isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING"):
+        for child in ast.iter_child_nodes(node):
+            yield from imports(child)
+
+
+def library_modules_that_import(prefix):
+    """Among all but the command line's."""
+    modules = {path.relative_to(PACKAGE).as_posix(): path for path in PACKAGE.rglob("*.py")}
+    return {
+        name
+        for name, path in modules.items()
+        if not name.startswith("cli/")
+        and any(f"{imported}.".startswith(f"{prefix}.") for imported in imports(ast.parse(path.read_text())))
+    }
+
+
+def test_the_library_does_not_use_the_command_line():
+    assert library_modules_that_import("blocksieve.cli") == {"__main__.py"}
+
+
+def test_optional_libraries_stay_in_their_modules():
+    assert {library: library_modules_that_import(library) for library in OPTIONAL_LIBRARIES} == OPTIONAL_LIBRARIES
+
+
+def test_numpy_callers_load_no_optional_library():
+    program = """
+import sys
+import numpy as np
+import blocksieve as bs
+
+q = np.ones((1, 1, 200, 8), np.float32)
+mask = bs.BlockMask.from_dense(bs.select(q, q).to_dense(), (128, 64))
+bs.attention(q, q, q, mask, key_lengths=[100]), bs.backends(q), mask.density()
+print(*sys.modules)
+"""
+    loaded = set(run_python("-c", program).split())
+    assert "blocksieve.arrays.numpy_kind" in loaded
+    assert loaded & set(OPTIONAL_LIBRARIES) == set()
