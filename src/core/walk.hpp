@@ -43,7 +43,7 @@ class KeyRange {
 
 // The chunks of kChunk keys that a run of queries visits. The queries lie within one block of the mask.
 //
-//   for (int chunk = walk.next(0); chunk < walk.end(); chunk = walk.next(chunk + 1)) ...
+//   for (int chunk = walk.next(); chunk < walk.end(); chunk = walk.next()) ...
 class Walk {
  public:
   BLOCKSIEVE_HOST_DEVICE Walk(const Visibility& rules, int64_t batch, int64_t head, int first_query, int queries)
@@ -60,17 +60,25 @@ class Walk {
   [[nodiscard]] BLOCKSIEVE_HOST_DEVICE const KeyRange& range() const { return range_; }
   [[nodiscard]] BLOCKSIEVE_HOST_DEVICE int end() const { return end_; }
 
-  // The first visited chunk from `chunk` on, or end().
-  [[nodiscard]] BLOCKSIEVE_HOST_DEVICE int next(int chunk) const {
-    if (row_ == nullptr || chunk >= end_) return std::min(chunk, end_);
-    const int block = block_chunks_ == 1 ? chunk : chunk / block_chunks_;
-    int word = block / kWordBits;
-    uint32_t bits = row_[word] & (~0U << (block % kWordBits));
-    while (bits == 0) {
-      if (++word * kWordBits * block_chunks_ >= end_) return end_;
-      bits = row_[word];
+  // Steps to the next visited chunk, and gives it; after the last, gives end().
+  BLOCKSIEVE_HOST_DEVICE int next() {
+    if (row_ != nullptr && chunk_ == block_end_) {
+      while (bits_ == 0) {
+        if (++word_ * kWordBits * block_chunks_ >= end_) return end_;
+        bits_ = row_[word_];
+      }
+      chunk_ = (word_ * kWordBits + lowest_bit(bits_)) * block_chunks_;
+      block_end_ = chunk_ + block_chunks_;
+      bits_ &= bits_ - 1;
     }
-    return std::min(std::max(chunk, (word * kWordBits + lowest_bit(bits)) * block_chunks_), end_);
+    return std::min(chunk_++, int{end_});
+  }
+
+  // Makes the walk go on from about this chunk.
+  BLOCKSIEVE_HOST_DEVICE void restart_near(int chunk) {
+    chunk_ = block_end_ = chunk;
+    word_ = chunk / (kWordBits * block_chunks_) - 1;
+    bits_ = 0;
   }
 
   // How many chunks are visited. `parts` threads may share the counting, and add their results.
@@ -98,6 +106,10 @@ class Walk {
   int end_;
   const uint32_t* row_ = nullptr;
   int block_chunks_ = 1;
+  int chunk_ = 0;
+  int block_end_ = 0;
+  int word_ = -1;
+  uint32_t bits_ = 0;  // the word's blocks that are still to come
 };
 
 }  // namespace blocksieve

@@ -9,14 +9,14 @@ struct TileMemory {
 };
 
 void visit_keys(const Problem& problem, const Tokens& queries, std::span<Panel> panels, Stage& stage) {
-  const Walk walk(problem.visibility, queries.batch, queries.head, queries.first, queries.count);
+  Walk walk(problem.visibility, queries.batch, queries.head, queries.first, queries.count);
   const int64_t kv_head = problem.kv_head(queries.head);
-  for (int chunk = walk.next(0); chunk < walk.end();) {
+  for (int chunk = walk.next(); chunk < walk.end();) {
     const Tokens keys{queries.batch, kv_head, chunk * kChunk, walk.range().readable(chunk * kChunk, kChunk)};
     read_rows(problem.k, keys, stage.keys.data(), kRowStep);
     read_rows(problem.v, keys, stage.values.data());
 
-    const int next = walk.next(chunk + 1);
+    const int next = walk.next();
     const int next_keys = next < walk.end() ? walk.range().readable(next * kChunk, kChunk) : 0;
     Lookahead lookahead(problem, {queries.batch, kv_head, next * kChunk, next_keys});
     for (Panel& panel : panels) panel.visit(walk, chunk, stage, lookahead);

@@ -45,7 +45,7 @@ class Producer {
     const Job job = args_.plan.jobs[job_index];
     Tiling::Tile tile = args_.plan.tiling.tile(job.tile, args_.rules.q_tokens);
     // A half walks as its whole tile would, so that the result does not depend on the plan.
-    const Walk walk = tile.walk(args_.rules);
+    Walk walk = tile.walk(args_.rules);
     if (job.part == Part::kFirstHalf) tile.rows = std::min(tile.rows, int{kConsumerRows});
     if (job.part == Part::kSecondHalf) {
       tile.first_query += kConsumerRows;
@@ -58,16 +58,15 @@ class Producer {
     publish({tile, ceil_div(job.chunks, kChunks), job_index, warps, owes_values_});
 
     Stage stage{{}, walk.range().length(), tile.head / args_.heads_per_kv_head, tile.batch};
-    int from = first_chunk(job, walk);
+    if (args_.staggered) walk.restart_near(first_chunk(job, walk));
     for (int left = job.chunks; left > 0; left -= kChunks) {
       bool on_edge = left < kChunks;
 #pragma unroll
       for (int i = 0; i < kChunks; ++i) {
         stage.first_key[i] = stage.length;
         if (i >= left) continue;
-        int chunk = walk.next(from);
-        if (chunk == walk.end()) chunk = walk.next(0);
-        from = chunk + 1;
+        int chunk = 0;
+        while ((chunk = walk.next()) == walk.end()) walk.restart_near(0);
         stage.first_key[i] = chunk * kChunk;
         on_edge |= walk.is_edge(chunk);
       }
@@ -90,7 +89,7 @@ class Producer {
   // When a head's keys outgrow the L2 cache, all workers should be among the same keys at the same time. Tiles start
   // one after another, so each starts a little further along its row, and wraps round.
   [[nodiscard]] BLOCKSIEVE_DEVICE int first_chunk(const Job& job, const Walk& walk) const {
-    return args_.staggered ? job.tile % args_.plan.workers * walk.end() / args_.plan.workers : 0;
+    return job.tile % args_.plan.workers * walk.end() / args_.plan.workers;
   }
 
   BLOCKSIEVE_DEVICE void end_pass() {

@@ -35,13 +35,14 @@ class Handover {
   // The side of a consumer's warp.
   BLOCKSIEVE_DEVICE void await_fill(uint32_t parity) { wait(filled_, parity); }
   BLOCKSIEVE_DEVICE void release() {
-    if (is_elected()) ptx::mbarrier_arrive(&released_);
+    asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; @p mbarrier.arrive.shared::cta.b64 _, [%0]; }"
+                 : : "r"(static_cast<uint32_t>(__cvta_generic_to_shared(&released_))) : "memory");
   }
 
  private:
   static BLOCKSIEVE_DEVICE void wait(uint64_t& barrier, uint32_t parity) {
-    while (!ptx::mbarrier_try_wait_parity(&barrier, parity)) {
-    }
+    asm volatile("{ .reg .pred p; again: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra again; }"
+                 : : "r"(static_cast<uint32_t>(__cvta_generic_to_shared(&barrier))), "r"(parity) : "memory");
   }
 
   uint64_t filled_;
