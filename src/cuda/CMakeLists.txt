@@ -1,4 +1,7 @@
-find_package(CUDAToolkit 12 REQUIRED)
+if(CMAKE_CUDA_COMPILER_VERSION VERSION_LESS 12)
+  message(FATAL_ERROR "nvcc is version ${CMAKE_CUDA_COMPILER_VERSION}, expected 12 or later. "
+                      "For a CPU-only library, set BLOCKSIEVE_CUDA=OFF.")
+endif()
 
 target_sources(blocksieve PRIVATE
   common/device.cpp
@@ -11,7 +14,8 @@ target_sources(blocksieve PRIVATE
   sm90/forward.cu
   sm90/plan.cu
   sm90/tensor_map.cpp)
-target_link_libraries(blocksieve PRIVATE CUDA::cudart_static)
+# The compiler's own headers and runtime: where two toolkits are installed, FindCUDAToolkit may mix them.
+target_include_directories(blocksieve SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
 # The core calls std::min and its kin on the device.
 target_compile_options(blocksieve PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr>)
 

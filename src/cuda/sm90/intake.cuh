@@ -17,7 +17,7 @@ class Intake {
 
   [[nodiscard]] BLOCKSIEVE_DEVICE int consumer() const { return static_cast<int>(consumer_); }
   [[nodiscard]] BLOCKSIEVE_DEVICE int warp_in_tile() const { return warp_; }
-  [[nodiscard]] BLOCKSIEVE_DEVICE auto& rows() const { return shared_.rows[consumer_]; }
+  [[nodiscard]] BLOCKSIEVE_DEVICE Panels<kConsumerRows, Config::kDim>& rows() const { return shared_.rows[consumer_]; }
   [[nodiscard]] BLOCKSIEVE_DEVICE Signals<Config>& signals() const { return shared_.signals[pipeline_]; }
 
   BLOCKSIEVE_DEVICE void await_task() { signals().task.await_fill(tasks_++ % 2); }
@@ -30,8 +30,8 @@ class Intake {
     signals().slots[slot].await_fill(parity);
     return slot;
   }
-  [[nodiscard]] BLOCKSIEVE_DEVICE const auto& panels(int slot) const { return shared_.slots[pipeline_][slot]; }
-  [[nodiscard]] BLOCKSIEVE_DEVICE const auto& edge(int slot) const { return signals().edges[slot]; }
+  [[nodiscard]] BLOCKSIEVE_DEVICE const Panels<Config::kKeys, Config::kDim>& panels(int slot) const { return shared_.slots[pipeline_][slot]; }
+  [[nodiscard]] BLOCKSIEVE_DEVICE const Edge<Config::kStageChunks>& edge(int slot) const { return signals().edges[slot]; }
   BLOCKSIEVE_DEVICE void release_slot(int slot) const { signals().slots[slot].release(); }
 
  private:
