@@ -107,7 +107,7 @@ def load_model(name: str, device: str) -> Any:
 
 
 class AttentionTap(TorchFunctionMode):
-    """Notes q, k and v of each attention call. The names of a model's modules change between releases; this does not."""
+    """Notes q, k and v of each attention call. Unlike module names, that call stays the same between releases."""
 
     def __init__(self) -> None:
         self.calls: list[Sequence[torch.Tensor]] = []

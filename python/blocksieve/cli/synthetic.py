@@ -59,4 +59,4 @@ def _things(rng: np.random.Generator, places: NDArray[Any]) -> NDArray[Any]:
 def _features(rng: np.random.Generator, points: NDArray[Any]) -> NDArray[Any]:
     """[points, dim]. The product of two rows is about dim * exp(-distance^2 / 2)."""
     angles = points @ rng.standard_normal((points.shape[1], _DIM // 2))
-    return math.sqrt(2) * np.concatenate([np.cos(angles), np.sin(angles)], axis=1)
+    return np.asarray(math.sqrt(2) * np.concatenate([np.cos(angles), np.sin(angles)], axis=1))

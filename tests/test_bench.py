@@ -1,0 +1,189 @@
+"""The benchmark's masks, checks and arithmetic, on shrunken workloads. No test depends on a real time."""
+
+import json
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import blocksieve as bs
+from blocksieve import _native, cli
+from blocksieve.cli import bench, pairs, timing
+from blocksieve.cli.benchmark import cases, runner, workloads
+from blocksieve.cli.benchmark.cases import Case, Kernel, Measure
+from blocksieve.cli.benchmark.masks import Pattern, make_blocks, real_density
+from blocksieve.cli.benchmark.workloads import Workload
+
+TINY = Workload("tiny", 2, 1, 500, 500, dim=64, dtype="float32", on_gpu=False)
+SPEEDUP = Case(TINY, Pattern(0.25), Measure.SPEEDUP, must=3, goal=5)
+
+
+@pytest.fixture
+def command(monkeypatch, capsys):
+    """The status, the output and the error lines of `bench` on these cases."""
+
+    def call(chosen, *arguments):
+        monkeypatch.setattr(cases, "CASES", chosen)
+        status = cli.main(["bench", "--burst-ms", "0.1", *arguments])
+        printed = capsys.readouterr()
+        return status, json.loads(printed.out) if "--json" in arguments else printed.out, printed.err.splitlines()
+
+    return call
+
+
+@pytest.fixture
+def _fixed_times(monkeypatch):
+    """Dense takes 4 s, select 1 s, a uniform mask 1 s and another mask 2 s."""
+
+    def seconds(entry):
+        return 4 if entry.pattern is None else 1 if entry.pattern.kind == "uniform" else 2
+
+    monkeypatch.setattr(
+        runner, "time_bursts", lambda entries, **_: {entry: timing.Timing((seconds(entry),)) for entry in entries}
+    )
+
+
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize(("q_tokens", "kv_tokens"), [(300, 300), (70, 333), (333, 70)])
+def test_pairs_are_counted_exactly(q_tokens, kv_tokens, causal):
+    visible = np.tri(q_tokens, kv_tokens, kv_tokens - q_tokens if causal else kv_tokens, dtype=int)
+    by_block = np.add.reduceat(np.add.reduceat(visible, range(0, q_tokens, 128)), range(0, kv_tokens, 64), axis=1)
+    assert np.array_equal(pairs.block_pairs(q_tokens, kv_tokens, (128, 64), causal), by_block)
+    assert pairs.dense_flops((2, 3, q_tokens, 16), kv_tokens, causal) == 2 * 3 * 4 * 16 * visible.sum()
+
+
+@pytest.mark.parametrize(
+    ("workload", "pattern"),
+    [
+        (workloads.WAN_480P, Pattern(0.1, (128, 128))),
+        (workloads.WAN_480P, Pattern(0.2, kind="skewed")),
+        (workloads.FLASHVSR, Pattern(0.125, (128, 128), "uneven")),
+        (workloads.LLM_PREFILL, Pattern(0.2)),
+    ],
+)
+def test_masks_have_their_density(workload, pattern):
+    blocks = make_blocks(workload, pattern)
+    assert real_density(workload, pattern, blocks) == pytest.approx(pattern.density, abs=0.004)
+    assert blocks.any(-1).all()
+    assert not np.array_equal(blocks[0, 0], blocks[0, 1])
+
+
+def test_a_skewed_mask_has_full_rows_and_tenfold_heads():
+    rows = make_blocks(workloads.WAN_480P, Pattern(0.2, kind="skewed"))[0].mean(-1)
+    assert (rows == 1).mean() == pytest.approx(1 / 50, abs=1e-3)
+    assert np.median(rows, -1).max() / np.median(rows, -1).min() == pytest.approx(10, rel=0.05)
+
+
+def test_text_is_dense():
+    blocks = make_blocks(replace(TINY, q_tokens=2048, kv_tokens=2048, text_tokens=128), Pattern(0.2))
+    assert blocks[:, :, -1].all()
+    assert blocks[..., -2:].all()
+
+
+def test_bursts_are_filled_and_taken_in_rounds():
+    order = []
+
+    def contender(name, seconds):
+        def clock(burst):
+            calls.clear()
+            burst()
+            order.append((name, len(calls)))
+            return len(calls) * seconds
+
+        calls = []
+        return timing.Contender(lambda: calls.append(name), clock)
+
+    timings = timing.time_bursts({"slow": contender("slow", 2), "fast": contender("fast", 1 / 64)}, 7, 1)
+    assert {name: found.samples for name, found in timings.items()} == {"slow": (2,) * 7, "fast": (1 / 64,) * 7}
+    assert [set(order[-14:][at : at + 2]) for at in range(0, 14, 2)] == [{("slow", 1), ("fast", 64)}] * 7
+
+
+@pytest.mark.usefixtures("_fixed_times")
+def test_figures_and_verdicts(command):
+    chosen = [
+        SPEEDUP,
+        Case(TINY, Pattern(0.25), must=2, goal=3),
+        Case(TINY, Pattern(0.25, kind="uneven"), Measure.AGAINST_UNIFORM, must=0.1, goal=0.2),
+        Case(TINY, Pattern(0.25), Measure.HOST_MICROSECONDS, must=50, goal=20),
+        Case(TINY, Pattern(0.25), Measure.SPEEDUP_WITH_SELECT, kernel=Kernel.SELECT),
+    ]
+    status, report, _ = command(chosen, "--json")
+    dense, speedup, efficiency, uneven, host, selecting = report["workloads"][0]["cases"]
+    assert (status, dense["kernel"]) == (0, "torch")
+    assert dense["tflops"] == pytest.approx(2 * 500 * 500 * 4 * 64 / 4 / 1e12)
+    assert (speedup["value"], speedup["must_met"], speedup["goal_met"]) == (4, True, False)
+    assert efficiency["value"] == pytest.approx(4 * efficiency["density"])
+    assert uneven["value"] == pytest.approx(uneven["density"] / speedup["density"] / 2)
+    assert (host["value"], host["must_met"], selecting["value"]) == (1e6, False, 2)
+    assert (report["summary"]["musts_met"], report["summary"]["musts_missed"]) == (2, 2)
+
+
+def test_without_torch_no_target_against_torch_is_judged(command, tmp_path):
+    status, table, _ = command([SPEEDUP], "--no-torch", "--out", str(tmp_path / "bench.json"))
+    assert status == 0
+    assert "Synthetic input. Musts: 0 met, 0 missed, 1 not judged." in table
+    assert json.loads((tmp_path / "bench.json").read_text())["workloads"][0]["dense_kernel"] == "blocksieve"
+
+
+@pytest.mark.parametrize("factor", [1.01, float("nan")])
+def test_a_wrong_result_is_not_timed(command, monkeypatch, factor):
+    attention = bs.attention
+    monkeypatch.setattr(bs, "attention", lambda *arguments, **options: attention(*arguments, **options) * factor)
+    status, report, _ = command([SPEEDUP], "--json")
+    row = report["workloads"][0]["cases"][-1]
+    assert (status, row["wrong_result"], row["seconds"], row["must_met"]) == (1, True, None, False)
+
+
+def test_a_failing_peer_loses_only_its_row(command, monkeypatch):
+    def fail(*_):
+        raise KeyError("no compiler")
+
+    monkeypatch.setattr("blocksieve.cli.benchmark.torch_platform._flex_call", fail)
+    status, report, _ = command([Case(TINY, Pattern(0.25, (128, 128)), kernel=Kernel.FLEX), SPEEDUP], "--json")
+    _, flex, ours = report["workloads"][0]["cases"]
+    assert (status, flex["value"], flex["note"]) == (0, None, "FlexAttention: KeyError: 'no compiler'")
+    assert ours["value"] > 0
+
+
+def test_a_failing_workload_loses_only_its_table(command, monkeypatch):
+    def run_cases(chosen, *others):
+        if chosen[0].workload.name == "huge":
+            raise MemoryError("too large")
+        return runner.run_cases(chosen, *others)
+
+    monkeypatch.setattr(bench, "run_cases", run_cases)
+    status, report, _ = command([replace(SPEEDUP, workload=replace(TINY, name="huge")), SPEEDUP], "--json")
+    assert (status, report["failures"]) == (1, ["huge, float32, dim 64 failed: too large"])
+    assert [group["name"] for group in report["workloads"]] == ["tiny"]
+
+
+def test_gpu_workloads_without_a_gpu(command, monkeypatch):
+    def no_gpu():
+        raise _native.UnsupportedError("no driver")
+
+    monkeypatch.setattr("blocksieve._gpu.describe", no_gpu)
+    chosen = [Case(workloads.SMALL, None), SPEEDUP]
+    assert command(chosen, "small") == (2, "", ["blocksieve: error: small needs a GPU: no driver"])
+    assert [group["name"] for group in command(chosen, "--json")[1]["workloads"]] == ["tiny"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [(["wan"], "expected one of tiny"), (["--burst-ms", "0"], "--burst-ms"), (["--block", "64x64"], "no case")],
+)
+def test_bad_arguments(command, arguments, cause):
+    status, printed, (line,) = command([SPEEDUP], *arguments)
+    assert (status, printed) == (2, "")
+    assert cause in line
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("options", [[], ["--no-torch"]], ids=["torch", "no-torch"])
+def test_every_measure_on_a_gpu(command, options):
+    workload = Workload("tiny", 4, 2, 1000, 1000, causal=True)
+    kernels = {Measure.SPEEDUP_WITH_SELECT: Kernel.SELECT}
+    chosen = [Case(workload, Pattern(0.5), measure, kernel=kernels.get(measure, Kernel.OURS)) for measure in Measure]
+    status, report, _ = command(chosen, "--json", *options)
+    assert status == 0, report
+    notes = [row["note"] for row in report["workloads"][0]["cases"] if row["value"] is None]
+    assert notes == ["extra memory, MiB: needs torch"] * len(options)

@@ -1,0 +1,283 @@
+"""`blocksieve run` and `blocksieve demo`, as a user calls them."""
+
+import json
+import pickle
+import sys
+
+import ml_dtypes
+import numpy as np
+import pytest
+import safetensors.numpy
+import safetensors.torch
+import torch
+
+import blocksieve as bs
+from blocksieve import _native, cli
+from blocksieve.cli import placement, synthetic, trial
+from blocksieve.cli.devices import Cpu
+from checkout import run_python
+
+SHAPE = 1, 2, 300, 64
+
+
+@pytest.fixture(autouse=True)
+def _scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(trial, "_BURST_SECONDS", 1e-4)
+
+
+@pytest.fixture
+def tensors():
+    return dict(zip("qkv", np.random.default_rng(0).standard_normal((3, *SHAPE), np.float32)))
+
+
+@pytest.fixture
+def run(capsys):
+    def report(*arguments, device="cpu"):
+        status = cli.main(["run", *arguments, "--json", "--device", device])
+        printed = capsys.readouterr()
+        assert status == 0, printed.err
+        return json.loads(printed.out)
+
+    return report
+
+
+@pytest.fixture
+def refusal(capsys, tmp_path):
+    """The one line of a refused `run`, which must leave the folder as it was."""
+
+    def line(*arguments):
+        (tmp_path / "old.npz").write_bytes(b"earlier result")
+        before = {path: path.is_file() and path.read_bytes() for path in tmp_path.iterdir()}
+        assert cli.main(["run", "--out", "old.npz", "--device", "cpu", *arguments]) == 2
+        assert {path: path.is_file() and path.read_bytes() for path in tmp_path.iterdir()} == before
+        printed = capsys.readouterr()
+        assert printed.out == ""
+        (only,) = printed.err.splitlines()
+        return only
+
+    return line
+
+
+def save(tensors, name="in.safetensors", **metadata):
+    if name.endswith(".npz"):
+        np.savez(name, **tensors)
+    else:
+        safetensors.numpy.save_file({key: np.array(x, order="C") for key, x in tensors.items()}, name, metadata or None)
+    return name
+
+
+def changed(tensors, change):
+    return {name: change(values) for name, values in tensors.items()}
+
+
+def stored(name="out.safetensors"):
+    (key, values), *others = (np.load(name) if name.endswith(".npz") else safetensors.numpy.load_file(name)).items()
+    assert (key, others) == ("out", [])
+    return values
+
+
+def formula(q, k, v, visible=True):
+    scores = np.where(visible, q.astype(np.float64) @ k.astype(np.float64).swapaxes(-1, -2) / 8, -np.inf)
+    return np.exp(scores) @ v.astype(np.float64) / np.exp(scores).sum(-1, keepdims=True)
+
+
+def distance(found, exact):
+    assert found.shape == exact.shape
+    return np.linalg.norm(found.astype(np.float64) - exact) / np.linalg.norm(exact)
+
+
+def test_the_report_and_the_output_follow_the_formula(run, tensors):
+    report = run(save(tensors), "--density", "0.4", "--out", "out.safetensors")
+    blocks = bs.select(tensors["q"], tensors["k"], 0.4).to_dense()
+    visible = blocks.repeat(128, 2).repeat(64, 3)[..., :300, :300]
+    sparse = formula(**tensors, visible=visible)
+    assert distance(stored(), sparse) < 1e-5
+    assert report["density"] == pytest.approx(visible.mean())
+    assert report["relative_error"] == pytest.approx(distance(sparse, formula(**tensors)), rel=1e-4)
+    assert report["speedup"] == report["seconds"]["dense"] / report["seconds"]["sparse"]
+    assert (report["backend"], report["dtype"], report["notes"]) == ("cpu", "float32", [])
+
+
+def test_causal_grouped_heads(run, tensors):
+    tensors.update(k=tensors["k"][:, :1], v=tensors["v"][:, :1])
+    report = run(save(tensors), "--causal", "--density", "1", "--block", "64x64", "--out", "out.npz")
+    assert distance(stored("out.npz"), formula(**tensors, visible=np.tri(300, dtype=bool))) < 1e-5
+    assert (report["density"], report["kv_heads"], report["block"]) == (1, 1, [64, 64])
+
+
+def test_long_calls_are_timed_once(run, tensors, monkeypatch):
+    monkeypatch.setattr(trial, "_LONG_SECONDS", 0)
+    assert run(save(tensors))["timings"] == 1
+
+
+@pytest.mark.parametrize("name", ["in.safetensors", "in.npz"])
+@pytest.mark.parametrize(
+    ("change", "options", "tolerance"),
+    [
+        pytest.param(lambda x: x.astype(ml_dtypes.bfloat16), [], 1e-2, id="bfloat16"),
+        pytest.param(lambda x: x.astype(np.float16), [], 2e-3, id="float16"),
+        pytest.param(lambda x: x.astype(np.float64), [], 1e-5, id="float64"),
+        pytest.param(lambda x: x.astype(">f4"), [], 1e-5, id="big-endian"),
+        pytest.param(np.asfortranarray, [], 1e-5, id="fortran-order"),
+        pytest.param(lambda x: x[0], [], 1e-5, id="no-batch"),
+        pytest.param(lambda x: x[0, 0], ["--layout", "bthd"], 1e-5, id="one-head"),
+        pytest.param(lambda x: x.swapaxes(1, 2), ["--layout", "BSHD"], 1e-5, id="tokens-first"),
+        pytest.param(lambda x: x[0].swapaxes(0, 1), ["--layout", "thd"], 1e-5, id="tokens-first-no-batch"),
+    ],
+)
+def test_the_output_is_laid_out_like_the_input(run, tensors, name, change, options, tolerance):
+    out = name.replace("in", "out")
+    run(save(changed(tensors, change), name), *options, "--density", "1", "--out", out)
+    assert distance(stored(out), change(formula(**tensors)).astype(np.float64)) < tolerance
+
+
+@pytest.mark.parametrize("names", ["QKV", ("Query", "key", "VALUE")])
+def test_other_names_and_further_tensors(run, tensors, names):
+    expected = run(save(tensors))["relative_error"]
+    renamed = dict(zip(names, tensors.values()))
+    np.savez_compressed("in.npz", **renamed, settings={"pickled": True}, step=3)
+    others = {"scales": torch.zeros(4, dtype=torch.float8_e4m3fn), "ids": torch.arange(3)}
+    safetensors.torch.save_file({**changed(renamed, torch.tensor), **others}, "no suffix", {"grid": "fine"})
+    assert run("in.npz")["relative_error"] == run("no suffix")["relative_error"] == expected
+
+
+def test_a_header_length_that_looks_like_a_pickle(run, tensors, tmp_path):
+    names = (save(tensors, padding="x" * length) for length in range(0, 512, 8))
+    name = next(name for name in names if (tmp_path / name).read_bytes()[0] == 0x80)
+    assert run(name)["q_tokens"] == 300
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (lambda t: {"q": t["q"], "k": t["k"]}, "the tensor v is missing; the file has k, q"),
+        (lambda t: {"Query": t["q"], "query": t["q"]}, "could be q"),
+        (lambda t: {**t, "q": t["q"].astype(np.int32)}, "q has dtype"),
+        (lambda t: {**t, "v": t["v"].astype(np.float16)}, "v has dtype float16, expected float32"),
+        (lambda t: {**t, "v": t["v"][:, :, :200]}, "v has shape [1, 2, 200, 64]"),
+        (lambda t: {**t, "q": t["q"][..., :32]}, "k has shape [1, 2, 300, 64]"),
+        (lambda t: {**t, "q": t["q"][:, :1]}, "a divisor of its 1 heads"),
+        (lambda t: {**t, "q": t["q"][0]}, "expected 3 axes"),
+        (lambda t: {**t, "k": t["k"] * np.float32("nan")}, "k[0, 0, 0, 0] is nan"),
+        (lambda t: changed(t, np.ravel), "q has shape [38400]"),
+        (lambda t: changed(t, lambda x: x[:, :, :0]), "no empty axis"),
+        (lambda t: changed(t, lambda x: x.swapaxes(1, 2)), "--layout bthd"),
+        (lambda t: changed(t, lambda x: x.reshape(1, 2, 64, 300)), "head size 300"),
+        (lambda t: changed(t, lambda x: x.astype(np.float64) * 1e60), "too large for float32"),
+    ],
+)
+@pytest.mark.parametrize("name", ["in.safetensors", "in.npz"])
+def test_bad_tensors(refusal, tensors, name, change, cause):
+    assert cause in refusal(save(change(tensors), name))
+
+
+@pytest.mark.parametrize("name", ["in.safetensors", "in.npz"])
+@pytest.mark.parametrize("length", [3, 9, 100, 200_000, -1])
+def test_truncated_files(refusal, tensors, tmp_path, name, length):
+    path = tmp_path / save(tensors, name)
+    path.write_bytes(path.read_bytes()[:length])
+    assert f"cannot read {name}: it is truncated" in refusal(name)
+
+
+class WritesWhenUnpickled:
+    def __reduce__(self):
+        return open, ("unpickled", "w")
+
+
+def test_nothing_is_unpickled(refusal, tensors, tmp_path):
+    content = {**tensors, "q": WritesWhenUnpickled()}
+    torch.save(content, "zipped.pt")
+    (tmp_path / "plain.safetensors").write_bytes(pickle.dumps(content))
+    np.savez("objects.npz", **content)
+    for name in "zipped.pt", "plain.safetensors", "objects.npz":
+        assert "pickle" in refusal(name)
+
+
+def test_other_files(refusal, tensors, tmp_path):
+    np.save("one.npy", tensors["q"])
+    (tmp_path / "empty.npz").touch()
+    (tmp_path / "page.safetensors").write_text("<html>Not found</html>")
+    assert "one array" in refusal("one.npy")
+    assert "it is empty" in refusal("empty.npz")
+    assert "neither" in refusal("page.safetensors")
+    assert "cannot read absent.npz: No such file" in refusal("absent.npz")
+    assert "cannot read ." in refusal(".")
+
+
+@pytest.mark.parametrize(
+    ("option", "value", "cause"),
+    [
+        *(("--density", value, "(0, 1]") for value in ("0", "-0.5", "20", "nan", "20%")),
+        ("--block", "100x64", "multiples of 64"),
+        ("--layout", "hbtd", "expected bhtd"),
+        ("--out", "out.pt", ".safetensors or .npz"),
+        ("--out", "absent/out.npz", "cannot write absent/out.npz"),
+        ("--out", "in.safetensors", "also the input"),
+        ("--plot", "plot.txt", ".png"),
+        ("--plot", "absent/plot.png", "cannot write absent/plot.png"),
+        ("--colour", "red", "unrecognized"),
+    ],
+)
+def test_bad_options(refusal, tensors, option, value, cause):
+    assert cause in refusal(save(tensors), option, value)
+
+
+def test_a_plot_without_matplotlib(refusal, tensors, monkeypatch):
+    monkeypatch.setitem(sys.modules, "blocksieve.cli.picture", None)
+    monkeypatch.delattr(cli, "picture", raising=False)
+    assert "blocksieve[plot]" in refusal(save(tensors), "--plot", "plot.png")
+
+
+def test_a_gpu_that_cannot_be_used(run, refusal, tensors, monkeypatch):
+    def no_gpu():
+        raise _native.UnsupportedError("no driver")
+
+    monkeypatch.setattr("blocksieve._gpu.describe", no_gpu)
+    assert run(save(tensors), device="auto")["notes"] == ["Ran on the CPU: no driver."]
+    assert "cannot run on a GPU: no driver" in refusal(save(tensors), "--device", "cuda")
+
+
+def test_the_cast_for_a_gpu_is_reported(run, tensors, monkeypatch):
+    monkeypatch.setattr(placement, "Gpu", type("PretendGpu", (Cpu,), {}))
+    report = run(save(tensors), device="auto")
+    assert report["dtype"] == "bfloat16"
+    assert report["notes"] == ["The input was cast from float32 to bfloat16 for the GPU."]
+
+
+@pytest.mark.gpu
+def test_run_on_a_gpu(run, tensors):
+    report = run(save(tensors), "--density", "1", "--out", "out.safetensors", device="auto")
+    assert report["backend"] != "cpu"
+    assert "cast from float32 to bfloat16" in report["notes"][0]
+    assert distance(stored(), formula(**tensors)) < 1e-2
+
+
+def test_plots(run, tensors, tmp_path):
+    run(save(tensors, grid="[3, 10, 10]", description="costs $\\x$"), "--plot", "clip.svg")
+    assert "frame 2" in (tmp_path / "clip.svg").read_text()
+    tensors.update(k=tensors["k"][:, :1, :40], v=tensors["v"][:, :1, :40])
+    run(save(tensors), "--causal", "--plot", "rows that see no key.PNG")
+    assert (tmp_path / "rows that see no key.PNG").read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_table_shows_a_description_as_plain_text(tensors, capsys):
+    assert cli.main(["run", save(tensors, description="[bold]\x1b[2J"), "--device", "cpu"]) == 0
+    assert r"[bold]\x1b[2J" in capsys.readouterr().out
+
+
+def test_the_demo_is_labelled_synthetic_and_needs_no_torch():
+    code = "import sys; sys.modules['torch'] = None; from blocksieve.cli import main; sys.exit(main(sys.argv[1:]))"
+    lines = run_python("-c", code, "demo", "--device", "cpu").splitlines()
+    fields = {line[:16].strip(): line[16:] for line in lines}
+    assert fields["Input"] == "synthetic clip"
+    assert fields["Density"].startswith("15.0%")
+    assert 0 < float(fields["Relative error"].split()[0]) < 0.25
+
+
+def test_the_demo_is_repeatable():
+    assert np.array_equal(synthetic.make_clip().q, synthetic.make_clip().q)
+
+
+def test_the_module_is_the_command():
+    assert run_python("-m", "blocksieve", "--version") == f"blocksieve {bs.__version__}\n"
