@@ -51,9 +51,10 @@ uint32_t saved_registers() {
 }
 
 Isa detect() {
-  constexpr uint32_t kFma = 1U << 12, kXgetbv = 1U << 27, kAvx = 1U << 28, kF16c = 1U << 29;  // leaf 1, ecx
-  constexpr uint32_t kAvx2Bit = 1U << 5, kAvx512Foundation = 1U << 16;                        // leaf 7, ebx
-  constexpr uint32_t kYmmRegisters = 0x06, kZmmRegisters = 0xE6;
+  enum Leaf1Ecx : uint32_t { kFma = 1U << 12, kXgetbv = 1U << 27, kAvx = 1U << 28, kF16c = 1U << 29 };
+  enum Leaf7Ebx : uint32_t { kAvx2Bit = 1U << 5, kAvx512Foundation = 1U << 16 };
+  constexpr uint32_t kYmmRegisters = 0x06;
+  constexpr uint32_t kZmmRegisters = 0xE6;
   const auto has = [](uint32_t bits, uint32_t wanted) { return (bits & wanted) == wanted; };
   if (cpuid(0).eax < 7 || !has(cpuid(1).ecx, kFma | kXgetbv | kAvx | kF16c)) return kPortable;
   const uint32_t features = cpuid(7).ebx;

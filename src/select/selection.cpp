@@ -1,5 +1,7 @@
 #include "select/selection.hpp"
 
+#include <cmath>
+
 #include "core/error.hpp"
 
 namespace blocksieve {
@@ -8,7 +10,7 @@ Selection make_selection(const blocksieve_select_args& args) {
   const double* scale = args.has_scale != 0 ? &args.scale : nullptr;
   const Selection selection{make_pairs(args.q, args.k, args.key_lengths, scale, args.causal != 0), args.mask,
                             args.budget, args.by_top_p != 0};
-  if (!(args.budget > 0 && args.budget <= 1)) {
+  if (std::isnan(args.budget) || args.budget <= 0 || args.budget > 1) {
     bad_value(selection.by_top_p ? "top_p" : "density", " is ", args.budget, ", expected a value in (0, 1]");
   }
   check_mask_fits(args.mask, selection);
