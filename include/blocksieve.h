@@ -118,8 +118,9 @@ typedef struct blocksieve_select_args {
   double scale;
   int32_t has_scale;
   int32_t causal;
-  double budget;    /* in (0, 1]: the share of each row's blocks to keep */
-  int64_t by_top_p; /* the budget is instead the share of each row's estimated attention to cover */
+  double budget;     /* in (0, 1]: the share of each row's blocks to keep */
+  int32_t by_top_p;  /* the budget is instead the share of each row's estimated attention to cover */
+  int32_t best_only; /* a density goes to the best blocks alone, and is not spread where attention is diffuse */
 } blocksieve_select_args;
 
 BLOCKSIEVE_API blocksieve_status blocksieve_select_query(const blocksieve_select_args* args, size_t* workspace_bytes);

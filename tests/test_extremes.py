@@ -92,3 +92,22 @@ def test_tiny_values(backend, dtype, climb):
     q, k, v = random_qkv(backend.device, dtype, keys=700)
     add_to_scores(q, k, torch.linspace(0, climb, 700))
     check_attention(backend, q, k, v * (1e-4 if dtype == torch.float16 else 1e-25))
+
+
+@pytest.mark.parametrize("height", [0, 3, 8, 30])
+def test_lse_has_the_precision_of_float32_and_leaves_the_output_alone(backend, dtype, height):
+    q, k, v = random_qkv(backend.device, dtype, keys=300)
+    add_to_scores(q, k, height * (torch.arange(300) == 200))
+    out, lse = backend.attention(q, k, v, return_lse=True)
+    exact = (q.double() @ k.double().mT * q.shape[3] ** -0.5).logsumexp(3)
+    assert (lse - exact).abs().max() < 5e-5
+    assert torch.equal(out, backend.attention(q, k, v))
+
+
+@pytest.mark.parametrize("step", [0.3, 2, 5.5, 9])
+@pytest.mark.parametrize("period", [8, 16, 24])
+def test_weights_in_a_regular_pattern_over_values_of_one_sign(backend, dtype, period, step):
+    """Rounding errors in the weights or their sum do not average out here."""
+    q, k, v = random_qkv(backend.device, dtype, keys=600)
+    add_to_scores(q, k, step * (torch.arange(600) // 8 * 8 % period == 0) + 0.7 * (torch.arange(600) >= 128))
+    check_attention(backend, q, 0.1 * k + 0.9 * k * (torch.arange(k.shape[3], device=k.device) == 0), v / 8 + 3)

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import blocksieve as bs
-from problems import assert_same, each_tuned_block, full_and_causal, hide_past, mask_shape, random_qkv
+from problems import add_to_scores, assert_same, each_tuned_block, full_and_causal, hide_past, mask_shape, random_qkv
 
 # What float32 sums may move a block's score, or a share of a row's attention, by.
 ROUNDING = 1e-4
@@ -41,7 +41,7 @@ def rows_by_the_rules(q, k, block, causal=False, scale=None, key_lengths=None):
 
 
 def check_selection(q, k, block, density=None, top_p=None, **options):
-    mask = bs.select(q, k, density=density, top_p=top_p, block=block, **options)
+    mask = bs.select(q, k, density=density, top_p=top_p, block=block, spread=False, **options)
     blocks = mask.to_dense()
     assert (mask.block, blocks.shape, blocks.device) == (block, mask_shape(q, k, block), q.device)
     blocks = blocks.cpu()
@@ -123,7 +123,7 @@ def test_the_defaults(device):
 @pytest.mark.parametrize("name", ["density", "top_p"])
 def test_equal_scores_go_to_the_lower_index(device, name):
     q, k, _ = random_qkv(device, keys=80 * 64)
-    blocks = bs.select(q, torch.zeros_like(k), **{name: 0.5}).to_dense()
+    blocks = bs.select(q, torch.zeros_like(k), spread=False, **{name: 0.5}).to_dense()
     assert (blocks.cpu() == (torch.arange(80) < 40)).all()
 
 
@@ -140,6 +140,53 @@ def test_nothing_to_choose_from(device, sizes):
     mask = bs.select(q, k)
     assert mask.to_dense().shape == mask.shape == mask_shape(q, k, (128, 64))
     assert mask.density() == 0
+
+
+def spread_scores(scores, is_pinned, kept_count, row, own_blocks):
+    shares = scores.softmax(0)
+    background = shares[~is_pinned].sort(descending=True).values[kept_count - is_pinned.sum() :].mean()
+    blocks = torch.arange(len(scores))
+    part = (blocks.double() * (5**0.5 - 1) / 2 + row * 0.7548776662) % 1
+    part[shares < 0.4 * background] = 0
+    part[(shares > 16 * background) | torch.isin(blocks, own_blocks)] = 1
+    return scores + 48 * background * len(scores) * part
+
+
+@full_and_causal
+@pytest.mark.parametrize("density", [0.1, 0.5])
+@pytest.mark.parametrize("queries", [700, 3000])
+def test_a_density_goes_to_the_best_spread_scores(device, queries, density, causal):
+    q, k = with_distinct_blocks(*random_qkv(device, heads=4, kv_heads=2, queries=queries, keys=3000)[:2])
+    blocks = bs.select(q, k, density, causal=causal).to_dense().cpu()
+    plain = bs.select(q, k, density, causal=causal, spread=False).to_dense().cpu()
+    assert_same(blocks.sum(3), plain.sum(3))
+    assert (blocks != plain).any()
+    for at, scores, is_pinned in rows_by_the_rules(q, k, (128, 64), causal=causal):
+        kept = blocks[at][: len(scores)]
+        assert kept[is_pinned].all(), at
+        if (kept & ~is_pinned).any() and not kept.all():
+            own_blocks = torch.arange(2 if queries == 3000 else 0) + 2 * at[2]
+            spread = spread_scores(scores, is_pinned, kept.sum(), at[2], own_blocks)
+            assert spread[kept & ~is_pinned].min() >= spread[~kept].max() - 10 * ROUNDING, at
+
+
+@pytest.mark.parametrize("count", [1, 7, 20])
+def test_spreading_keeps_every_block_that_stands_out(device, count):
+    q, k, _ = random_qkv(device, keys=100 * 64)
+    stands_out = torch.randperm(100) < count
+    add_to_scores(q, k, 3.5 * stands_out.repeat_interleave(64))
+    assert bs.select(q, k, density=0.2).to_dense().cpu()[..., stands_out].all()
+
+
+def test_spreading_removes_the_bias_of_diffuse_attention(backend):
+    """Scores and values both rise slowly along the keys, so the best fifth of the keys has values far too large."""
+    q, k, v = random_qkv(backend.device, keys=200 * 64)
+    slope = torch.linspace(0, 1, 200 * 64)
+    add_to_scores(q, k, slope)
+    v += slope[:, None].to(v)
+    dense = backend.attention(q, k, v).float()
+    spread, plain = (backend.attention(q, k, v, bs.select(q, k, 0.2, spread=on)) - dense for on in (True, False))
+    assert spread.norm() < plain.norm() / 3
 
 
 def test_selection_finds_the_keys_that_hold_the_attention(backend):

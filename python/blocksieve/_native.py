@@ -23,7 +23,7 @@ TENSOR = struct.Struct("Pii4q4q")
 MASK = struct.Struct("Pii4q2q")
 CONTEXT = struct.Struct("NPPNq")
 ATTENTION_ARGS = struct.Struct("N" + f"{TENSOR.size}s" * 6 + f"{MASK.size}s" + "diiP")
-SELECT_ARGS = struct.Struct("N" + f"{TENSOR.size}s" * 3 + f"{MASK.size}s" + "diidq")
+SELECT_ARGS = struct.Struct("N" + f"{TENSOR.size}s" * 3 + f"{MASK.size}s" + "diidii")
 ABSENT = b""  # packs as zeros
 
 WORK = ctypes.CFUNCTYPE(None, c_void_p)

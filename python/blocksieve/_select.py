@@ -22,6 +22,7 @@ def select(
     scale: float | None = None,
     key_lengths: Array | Sequence[int] | None = None,
     top_p: float | None = None,
+    spread: bool = True,
 ) -> BlockMask:
     """Chooses the blocks that matter, by the product of each block's mean query and mean key. Waits for no GPU.
 
@@ -31,6 +32,8 @@ def select(
             0.15 unless `top_p` is given.
         block: (queries, keys), multiples of 64.
         top_p: in (0, 1]: each row keeps the fewest blocks that hold this share of its estimated attention.
+        spread: where a row's attention is diffuse, spread its density evenly over the blocks that do not stand out,
+            since the best ones alone are then a biased sample. False keeps the best ones alone, as `top_p` does.
 
     Equal scores go to the lower index. With `causal`, the blocks on the diagonal are kept first.
     """
@@ -41,10 +44,11 @@ def select(
     else:
         budget = _arguments.real(top_p, "top_p")
     block = _arguments.block_size(block)
+    spread = _arguments.flag(spread, "spread")
     if is_compiling():
         from blocksieve import _torch_ops
 
-        return _torch_ops.select(q, k, budget, top_p is not None, block, causal, scale, key_lengths)
+        return _torch_ops.select(q, k, budget, top_p is not None, spread, block, causal, scale, key_lengths)
     inputs = describe(q, "q", Q_AXES), describe(k, "k", KV_AXES)
     _arguments.check_tokens(q, "q")
     _arguments.check_tokens(k, "k")
@@ -60,6 +64,7 @@ def select(
         _arguments.flag(causal, "causal"),
         budget,
         top_p is not None,
+        not spread,
     )
     workspace_bytes = ctypes.c_size_t()
     _native.check(_native.library.blocksieve_select_query(args, workspace_bytes))

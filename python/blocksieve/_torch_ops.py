@@ -44,6 +44,7 @@ def select(
     k: Tensor,
     budget: float,
     by_top_p: bool,
+    spread: bool,
     block: tuple[int, int],
     causal: bool,
     scale: float | None,
@@ -51,7 +52,7 @@ def select(
 ) -> BlockMask:
     _check_tensors((q, "q", Q_AXES), (k, "k", KV_AXES))
     options = _pair_options(k, causal, scale, key_lengths)
-    bits = torch.ops.blocksieve.select(q.detach(), k.detach(), budget, by_top_p, block, *options)
+    bits = torch.ops.blocksieve.select(q.detach(), k.detach(), budget, by_top_p, spread, block, *options)
     return BlockMask(bits, _select.mask_shape(q, k, block)[3], block)
 
 
@@ -125,9 +126,9 @@ def _fake_attention(q: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
     return torch.empty_like(q), q.new_empty(q.shape[:3] if return_lse else (0,), dtype=torch.float32)
 
 
-def _run_select(q: Tensor, k: Tensor, budget: float, by_top_p: bool, block: list[int], *options: Any) -> Any:
+def _run_select(q: Tensor, k: Tensor, budget: float, by_top_p: bool, spread: bool, block: list[int], *options: Any) -> Any:
     density, top_p = (None, budget) if by_top_p else (budget, None)
-    return _select.select(q, k, density, block, top_p=top_p, **_pair_keywords(*options))._bits
+    return _select.select(q, k, density, block, top_p=top_p, spread=spread, **_pair_keywords(*options))._bits
 
 
 def _fake_bits(like: Tensor, mask_shape: Sequence[int]) -> Tensor:
@@ -143,9 +144,9 @@ _define(
 )
 _define(
     "select",
-    f"(Tensor q, Tensor k, float budget, bool by_top_p, int[] block, {_PAIR_OPTIONS}) -> Tensor",
+    f"(Tensor q, Tensor k, float budget, bool by_top_p, bool spread, int[] block, {_PAIR_OPTIONS}) -> Tensor",
     _run_select,
-    lambda q, k, budget, by_top_p, block, *options: _fake_bits(q, _select.mask_shape(q, k, block)),
+    lambda q, k, budget, by_top_p, spread, block, *options: _fake_bits(q, _select.mask_shape(q, k, block)),
 )
 _define(
     "mask_from_dense",

@@ -9,7 +9,7 @@
 #include "cpu/isa.hpp"
 #include "cpu/mask_row.hpp"
 #include "cpu/thread_pool.hpp"
-#include "select/rules.hpp"
+#include "select/spread.hpp"
 
 namespace blocksieve::cpu {
 namespace {
@@ -96,6 +96,18 @@ std::vector<Candidate> score_candidates(const Selection& selection, const Kernel
   return candidates;
 }
 
+Spread spread_for(const Selection& selection, int row, std::span<const Candidate> all,
+                  std::span<const Candidate> skipped) {
+  const float best_score = std::ranges::max(all, {}, &Candidate::score).score;
+  const auto attention = [best_score](std::span<const Candidate> candidates) {
+    uint64_t sum = 0;
+    for (const Candidate& candidate : candidates) sum += attention_of(candidate.score, best_score);
+    return sum;
+  };
+  const float mean_attention = static_cast<float>(attention(all)) / static_cast<float>(all.size());
+  return {selection, row, best_score, mean_attention, {attention(skipped), static_cast<int>(skipped.size())}};
+}
+
 void select_row(const Selection& selection, const Kernels& kernels, const KeyMeans& means, int64_t flat) {
   MaskRow row(selection.result, flat);
   const RowIndex at = RowIndex::of(flat, selection.result);
@@ -109,7 +121,13 @@ void select_row(const Selection& selection, const Kernels& kernels, const KeyMea
   const uint64_t pinned_weight = total_weight(pinned);
   for (const Candidate& candidate : pinned) row.keep(candidate.block);
   if (pinned_weight >= target) return;
-  for (const Candidate& candidate : best_candidates(unpinned, target - pinned_weight)) row.keep(candidate.block);
+  std::span<Candidate> chosen = best_candidates(unpinned, target - pinned_weight);
+  if (selection.spreads && chosen.size() < unpinned.size()) {
+    const Spread spread = spread_for(selection, at.row, candidates, unpinned.subspan(chosen.size()));
+    for (Candidate& candidate : unpinned) candidate.score = spread.score(candidate.block, candidate.score);
+    chosen = best_candidates(unpinned, target - pinned_weight);
+  }
+  for (const Candidate& candidate : chosen) row.keep(candidate.block);
 }
 
 }  // namespace

@@ -2,7 +2,7 @@
 //
 // A block's score estimates the logarithm of the attention that its keys get from its queries: the scaled product of
 // their means, plus ln(keys). A row takes its pinned blocks, then others by falling score, the lower index first among
-// equals, until their weights add up to the target.
+// equals, until their weights add up to the target. A density is then chosen again, from scores that are spread.
 #pragma once
 
 #include <algorithm>
@@ -12,6 +12,13 @@
 #include "select/selection.hpp"
 
 namespace blocksieve {
+
+inline constexpr float kAttentionOfBest = 0x1p31F;
+
+// Integers, so that a sum does not depend on its order; at least 1, so that a top-p of 1 keeps every block.
+BLOCKSIEVE_HOST_DEVICE uint64_t attention_of(float score, float best_score) {
+  return 1 + static_cast<uint32_t>(expf(score - best_score) * kAttentionOfBest);
+}
 
 class RowRule {
  public:
@@ -38,14 +45,14 @@ class RowRule {
   [[nodiscard]] BLOCKSIEVE_HOST_DEVICE float score(int kv_block, float product_of_means) const {
     constexpr float kLimit = 1e38F;
     const int keys = range_.readable(kv_block * block_keys_, block_keys_);
-    const float short_block =
-        keys == block_keys_ ? 0 : logf(static_cast<float>(keys) / static_cast<float>(block_keys_));
+    // Compared as floats: ptxas 12.9 merges an integer comparison into the clamp before it, and gets it wrong.
+    const float share = static_cast<float>(keys) / static_cast<float>(block_keys_);
+    const float short_block = share < 1 ? logf(share) : 0;
     return fminf(fmaxf(scale_ * product_of_means + short_block, -kLimit), kLimit);
   }
 
-  // Integers, so that a sum does not depend on its order; at least 1, so that a budget of 1 keeps every block.
   [[nodiscard]] BLOCKSIEVE_HOST_DEVICE uint64_t weight(float score, float best_score) const {
-    return by_top_p_ ? 1 + static_cast<uint32_t>(expf(score - best_score) * 0x1p31F) : 1;
+    return by_top_p_ ? attention_of(score, best_score) : 1;
   }
 
   // `total` is the weight of all candidates.

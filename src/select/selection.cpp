@@ -9,7 +9,7 @@ namespace blocksieve {
 Selection make_selection(const blocksieve_select_args& args) {
   const double* scale = args.has_scale != 0 ? &args.scale : nullptr;
   const Selection selection{make_pairs(args.q, args.k, args.key_lengths, scale, args.causal != 0), args.mask,
-                            args.budget, args.by_top_p != 0};
+                            args.budget, args.by_top_p != 0, args.by_top_p == 0 && args.best_only == 0};
   if (std::isnan(args.budget) || args.budget <= 0 || args.budget > 1) {
     bad_value(selection.by_top_p ? "top_p" : "density", " is ", args.budget, ", expected a value in (0, 1]");
   }

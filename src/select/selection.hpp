@@ -11,6 +11,7 @@ struct Selection : Pairs {
   Mask result{};  // [batch, heads, q_blocks, kv_blocks]
   double budget = 1;
   bool by_top_p = false;
+  bool spreads = false;
 };
 
 Selection make_selection(const blocksieve_select_args& args);

@@ -32,6 +32,12 @@ struct Sums {
     for (int i = 0; i < kSize; ++i) at[i] = 0;
   }
 
+  // Adds this lane's part of each row.
+  BLOCKSIEVE_DEVICE void add_rows_to(float (&sum)[2]) const {
+#pragma unroll
+    for (int i = 0; i < kSize; ++i) sum[side(i)] += at[i];
+  }
+
   BLOCKSIEVE_DEVICE void scale_rows(const float (&factor)[2]) {
 #pragma unroll
     for (int i = 0; i < kSize; ++i) at[i] *= factor[side(i)];
@@ -42,6 +48,14 @@ BLOCKSIEVE_DEVICE int row_in_warp(int side) { return lane_index() / kQuad + side
 
 template <typename Element>
 inline constexpr bool kIsHalf = std::is_same_v<Element, __half>;
+
+BLOCKSIEVE_DEVICE float wide_sum(__half2 pair) { return __low2float(pair) + __high2float(pair); }
+
+// The toolkit's conversions take twice the instructions.
+BLOCKSIEVE_DEVICE float wide_sum(__nv_bfloat162 pair) {
+  const auto bits = reinterpret_cast<const uint32_t&>(pair);
+  return __uint_as_float(bits << 16) + __uint_as_float(bits & 0xffff0000);
+}
 
 // The left operand of a product: the same layout, with two 16-bit elements to a word.
 template <typename Element, int kColumns>
@@ -60,6 +74,19 @@ struct Operand {
         pair = __floats2bfloat162_rn(sums.at[2 * i], sums.at[2 * i + 1]);
       }
       at[i] = reinterpret_cast<const uint32_t&>(pair);
+    }
+  }
+
+  // Adds this lane's part of each row. Fours are added in 16 bits first: widening every element would cost the
+  // forward kernel 2 to 4% of its speed, and this errs only as much as the elements' own rounding.
+  BLOCKSIEVE_DEVICE void add_rows_to(float (&sum)[2]) const {
+#pragma unroll
+    for (int first = 0; first < kSize; first += 8) {
+#pragma unroll
+      for (int side = 0; side < 2; ++side) {
+        const auto pair = [&](int i) { return reinterpret_cast<const Pair&>(at[first + 2 * i + side]); };
+        sum[side] += wide_sum(__hadd2(__hadd2(pair(0), pair(2)), __hadd2(pair(1), pair(3))));
+      }
     }
   }
 

@@ -30,13 +30,14 @@ BLOCKSIEVE_DEVICE void raise_to_row_maxima(float (&top)[2], const Sums<kKeys>& s
 }
 
 struct RowTotals {
-  float sum[2];     // of the weights; 0 if the row saw no key
-  float offset[2];  // a weight is exp2(scale * score - offset)
-  bool sound;       // false: the rows must be done again with RunningMaximum
+  float sum[2];        // of the weights that the values got; 0 if the row saw no key
+  float exact_sum[2];  // of the weights before rounding, if lse is wanted
+  float offset[2];     // a weight is exp2(scale * score - offset)
+  bool sound;          // false: the rows must be done again with RunningMaximum
 
   [[nodiscard]] BLOCKSIEVE_DEVICE float inverse(int side) const { return sum[side] == 0 ? 0 : __fdividef(1, sum[side]); }
   [[nodiscard]] BLOCKSIEVE_DEVICE float lse(int side) const {
-    return sum[side] == 0 ? -INFINITY : (offset[side] + log2f(sum[side])) * std::numbers::ln2_v<float>;
+    return sum[side] == 0 ? -INFINITY : (offset[side] + log2f(exact_sum[side])) * std::numbers::ln2_v<float>;
   }
 };
 
@@ -44,22 +45,22 @@ struct RowTotals {
 //
 // The reference is one of the row's own scores, so the sum is at least 1 and nothing that matters underflows. Only
 // overflow can go wrong, and it shows at the end: in the sum, or in an output that is not finite.
+//
+// The largest weight is not exactly 1 here. So the sum is of the rounded weights: else the rounding of a weight that
+// dominates its row would go into the output whole.
 template <typename Element>
 class FixedReference {
  public:
   static constexpr bool kCanFail = true;
 
-  BLOCKSIEVE_DEVICE explicit FixedReference(float scale) : scale_(scale) {}
+  BLOCKSIEVE_DEVICE FixedReference(float scale, bool wants_lse) : scale_(scale), wants_lse_(wants_lse) {}
 
   template <int kKeys>
   BLOCKSIEVE_DEVICE void start(Sums<kKeys>& scores) {
     float top[2] = {-INFINITY, -INFINITY};
     raise_to_row_maxima(top, scores);
 #pragma unroll
-    for (int side = 0; side < 2; ++side) {
-      offset_[side] = top[side] == -INFINITY ? kNoKey : top[side] * scale_;
-      sum_[side] = 0;
-    }
+    for (int side = 0; side < 2; ++side) offset_[side] = top[side] == -INFINITY ? kNoKey : top[side] * scale_;
     update(scores);
   }
 
@@ -68,29 +69,38 @@ class FixedReference {
 #pragma unroll
     for (int i = 0; i < scores.kSize; ++i) {
       scores.at[i] = fast_exp2(fmaf(scores.at[i], scale_, -offset_[scores.side(i)]));
-      sum_[scores.side(i)] += scores.at[i];
     }
   }
 
   template <int kKeys, int kDim>
   BLOCKSIEVE_DEVICE void settle(Sums<kKeys>& scores, Operand<Element, kKeys>& weights, Sums<kDim>& out) {
+    const float before[2] = {sum_[0], sum_[1]};
     weights.round_from(scores);
-    if constexpr (kIsHalf<Element>) {
-      // No weight is larger than its lane's sum, so the sum tells for free when fp16's range is about to end.
-      if (any_lane(fmaxf(sum_[0], sum_[1]) > kLargestHalfSum)) [[unlikely]] {
-        const float factor[2] = {raise_offset(0), raise_offset(1)};
-        scores.scale_rows(factor);
-        out.scale_rows(factor);
-        weights.round_from(scores);
+    weights.add_rows_to(sum_);
+    // No weight is larger than its lane's sum, so the sum tells for free when fp16's range is about to end.
+    if (kIsHalf<Element> && any_lane(fmaxf(sum_[0], sum_[1]) > kLargestHalfSum)) [[unlikely]] {
+      float top[2] = {before[0], before[1]};
+      raise_to_row_maxima(top, scores);
+      const float factor[2] = {raise_offset(0, top[0]), raise_offset(1, top[1])};
+      scores.scale_rows(factor);
+      out.scale_rows(factor);
+#pragma unroll
+      for (int side = 0; side < 2; ++side) {
+        sum_[side] = before[side] * factor[side];
+        exact_sum_[side] *= factor[side];
       }
+      weights.round_from(scores);
+      weights.add_rows_to(sum_);
     }
+    if (wants_lse_) scores.add_rows_to(exact_sum_);
   }
 
   [[nodiscard]] BLOCKSIEVE_DEVICE RowTotals finish() const {
-    RowTotals totals{.sum = {}, .offset = {offset_[0], offset_[1]}, .sound = true};
+    RowTotals totals{.sum = {}, .exact_sum = {}, .offset = {offset_[0], offset_[1]}, .sound = true};
 #pragma unroll
     for (int side = 0; side < 2; ++side) {
       const float sum = totals.sum[side] = sum_over(kQuad, sum_[side]);
+      totals.exact_sum[side] = sum_over(kQuad, exact_sum_[side]);
       // A small sum means scores so large that rounding the offset moved it far from the reference.
       totals.sound &= (sum >= 0.25F && sum < 0x1p120F) || (sum == 0 && offset_[side] == kNoKey);
     }
@@ -102,18 +112,19 @@ class FixedReference {
   static constexpr float kNoKey = -FLT_MAX;
   static constexpr float kLargestHalfSum = 0x1p15F;
 
-  // Brings a row's sum down to 2^8, and gives the factor. Weights too small for fp16 are then under 2^-33 of the sum.
-  BLOCKSIEVE_DEVICE float raise_offset(int side) {
-    const float raised = offset_[side] + fmaxf(__log2f(sum_over(kQuad, sum_[side])) - 8, 0);
+  // Gives the factor that brings a row's largest term down to 2^6, which leaves room for a whole stage's sum.
+  BLOCKSIEVE_DEVICE float raise_offset(int side, float largest_term) {
+    const float raised = offset_[side] + fmaxf(__log2f(largest_term) - 6, 0);
     const float factor = fast_exp2(offset_[side] - raised);
     offset_[side] = raised;
-    sum_[side] *= factor;
     return factor;
   }
 
   float scale_;
+  bool wants_lse_;
   float offset_[2];
-  float sum_[2];
+  float sum_[2] = {};
+  float exact_sum_[2] = {};
 };
 
 // The textbook method, which is right for any finite scores.
@@ -122,7 +133,7 @@ class RunningMaximum {
  public:
   static constexpr bool kCanFail = false;
 
-  BLOCKSIEVE_DEVICE explicit RunningMaximum(float scale) : scale_(scale) {}
+  BLOCKSIEVE_DEVICE RunningMaximum(float scale, bool /*wants_lse*/) : scale_(scale) {}
 
   template <int kKeys>
   BLOCKSIEVE_DEVICE void start(Sums<kKeys>& scores) {
@@ -144,8 +155,8 @@ class RunningMaximum {
     for (int i = 0; i < scores.kSize; ++i) {
       // Subtracting before scaling is exact for the scores that matter, however large they are.
       scores.at[i] = fast_exp2(fmaf(scores.at[i] - top_[scores.side(i)], scale_, -kHeadroom));
-      sum_[scores.side(i)] += scores.at[i];
     }
+    scores.add_rows_to(sum_);
   }
 
   template <int kKeys, int kDim>
@@ -155,7 +166,9 @@ class RunningMaximum {
   }
 
   [[nodiscard]] BLOCKSIEVE_DEVICE RowTotals finish() const {
-    return {.sum = {sum_over(kQuad, sum_[0]), sum_over(kQuad, sum_[1])},
+    const float sum[2] = {sum_over(kQuad, sum_[0]), sum_over(kQuad, sum_[1])};
+    return {.sum = {sum[0], sum[1]},
+            .exact_sum = {sum[0], sum[1]},
             .offset = {fmaf(top_[0], scale_, kHeadroom), fmaf(top_[1], scale_, kHeadroom)},
             .sound = true};
   }

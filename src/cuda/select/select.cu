@@ -1,10 +1,10 @@
 // Chooses blocks by select/rules.hpp. A CTA scores a few rows of the mask at once, so that they share the loads of the
-// mean keys. Then a warp takes each row, and finds its threshold one bit at a time, which needs no sort.
+// mean keys. Then a warp takes each row.
 #include "core/workspace.hpp"
 #include "cuda/common/launch.cuh"
 #include "cuda/select/pool.hpp"
+#include "cuda/select/row.cuh"
 #include "cuda/select/select.hpp"
-#include "select/rules.hpp"
 
 namespace blocksieve::gpu {
 namespace {
@@ -38,58 +38,7 @@ struct Scratch {
   }
 };
 
-// Unsigned integers in the order of the scores.
-BLOCKSIEVE_DEVICE uint32_t rank_of(float score) {
-  const uint32_t bits = __float_as_uint(score);
-  return bits ^ (bits >> 31 != 0 ? ~0U : 1U << 31);
-}
-
-BLOCKSIEVE_DEVICE float score_of(uint32_t rank) { return __uint_as_float(rank ^ (rank >> 31 != 0 ? 1U << 31 : ~0U)); }
-
-// One warp. `scores` comes in as products of means.
-__device__ void choose_row(const RowRule& rule, float* scores, uint32_t* row, int words) {
-  const int lane = lane_index();
-  const int unpinned = rule.first_pinned();
-  float best = -INFINITY;
-  for (int block = lane; block < rule.candidates(); block += kWarp) {
-    scores[block] = rule.score(block, scores[block]);
-    best = fmaxf(best, scores[block]);
-  }
-  best = max_over(kWarp, best);
-  const auto weight_from = [&](uint32_t lowest_rank, int blocks) {
-    uint64_t sum = 0;
-#pragma unroll 4
-    for (int block = lane; block < blocks; block += kWarp) {
-      if (rank_of(scores[block]) >= lowest_rank) sum += rule.weight(scores[block], best);
-    }
-    return static_cast<int64_t>(sum_over(kWarp, sum));
-  };
-
-  const int64_t total = weight_from(0, rule.candidates());
-  const int64_t wanted = static_cast<int64_t>(rule.target(total)) - (total - weight_from(0, unpinned));
-  uint32_t threshold = ~0U;
-  int64_t ties = 0;
-  if (wanted > 0 && unpinned > 0) {
-    threshold = 0;
-    for (uint32_t bit = 1U << 31; bit != 0; bit >>= 1) {
-      if (weight_from(threshold | bit, unpinned) >= wanted) threshold |= bit;
-    }
-    ties = ceil_div(wanted - weight_from(threshold + 1, unpinned),
-                    static_cast<int64_t>(rule.weight(score_of(threshold), best)));
-  }
-
-  for (int word = 0; word < words; ++word) {
-    const int block = word * kWordBits + lane;
-    const uint32_t rank = block < unpinned ? rank_of(scores[block]) : 0;
-    const uint32_t tied = lanes_where(rank == threshold);
-    const bool chosen = rank > threshold || (rank == threshold && count_bits(tied & ((1U << lane) - 1)) < ties);
-    const uint32_t bits = lanes_where(block < unpinned ? chosen : block < rule.candidates());
-    if (lane == 0) row[word] = bits;
-    ties -= count_bits(tied);
-  }
-}
-
-__global__ __launch_bounds__(kThreads, kCtasPerSm) void choose_blocks(const Selection selection,
+__global__ __launch_bounds__(kThreads, kCtasPerSm) void choose_blocks(const __grid_constant__ Selection selection,
                                                                       const Scratch scratch) {
   __shared__ __align__(16) float queries[kMaxDim][kGroupRows];
   const Mask& mask = selection.result;
@@ -125,8 +74,8 @@ __global__ __launch_bounds__(kThreads, kCtasPerSm) void choose_blocks(const Sele
     __syncthreads();
 
     if (const int row = first_row + warp; row <= last_row) {
-      choose_row(RowRule(selection, batch, row), scores + warp * scratch.k.blocks,
-                 mask.bits + (plane * mask.shape[2] + row) * mask_words(mask), mask_words(mask));
+      RowChooser(selection, batch, row, scores + warp * scratch.k.blocks)
+          .choose(mask.bits + (plane * mask.shape[2] + row) * mask_words(mask));
     }
   }
 }

@@ -44,16 +44,16 @@ class Pass {
   // Attends the current task and all that are chained to it.
   BLOCKSIEVE_DEVICE void attend_chain(Queries& queries) {
     Scores scores;
-    score<0>(scores, queries, [] {});
+    score<0>(scores, queries, [](const auto& pass) { pass(); });
     bool chained = false;
     do {
-      Softmax softmax(args_.scale);
+      Softmax softmax(args_.scale, is_given(args_.lse));
       Weights weights;
       Output out;
       int values = 0;
-      const auto weigh = [&] {
+      const auto weigh = [&](const auto& pass) {
         values = intake_.await_slot();
-        start_weighing(out, weights, intake_.panels(values));
+        start_weighing(out, weights, intake_.panels(values), pass);
       };
       const auto finish_weighing = [&] {
         await_product<0>(out);
@@ -67,7 +67,9 @@ class Pass {
 #pragma unroll 1
       for (int stage = 1; stage < stages_; ++stage) {
         score<1>(scores, queries, weigh);
+#ifndef X_NOEXP
         softmax.update(scores);
+#endif
         wgmma::pin(scores);
 #ifdef X_LATE
         if (X_LATE) { while (stage == args_.scale_sign - 7) asm volatile("nanosleep.u32 1;"); }
@@ -81,7 +83,7 @@ class Pass {
         score<1>(scores, queries, weigh);
         finish_weighing();
       } else {
-        weigh();
+        weigh([] {});
         finish_weighing();
       }
       deliver(out, softmax.finish());
@@ -95,8 +97,7 @@ class Pass {
     const bool on_edge = intake_.edge(keys).present;
     if constexpr (kInTurns) turns_.take();
     start_scores(scores, queries, intake_.panels(keys));
-    start_later();
-    if constexpr (kInTurns) turns_.pass();
+    start_later([&] { if constexpr (kInTurns) turns_.pass(); });
     await_product<kLater>(scores);
     if (gpu::any_lane(on_edge)) [[unlikely]] {
       hide_keys(scores, intake_.edge(keys));

@@ -68,7 +68,7 @@ void launch_forward(const Problem& problem, const Plan& plan, const Context& con
       .heads_per_kv_head = static_cast<int>(problem.heads / problem.kv_heads),
       .scale = problem.scale == 0 ? 1 : std::abs(problem.scale) * std::numbers::log2e_v<float>,
       .scale_sign = static_cast<int>(problem.scale > 0) - static_cast<int>(problem.scale < 0),
-      .staggered = std::getenv("X_STAGGER") && !rules.causal && head_bytes > 0};
+      .staggered = (plan.tiling.rows == kConsumerRows || std::getenv("X_STAGGER")) && !rules.causal && 2 * head_bytes > device.l2_bytes};
   const Kernel kernel = problem.q.dtype == BLOCKSIEVE_FLOAT16
                             ? choose_kernel<__half>(problem.dim, plan.tiling.rows)
                             : choose_kernel<__nv_bfloat16>(problem.dim, plan.tiling.rows);

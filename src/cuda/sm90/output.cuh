@@ -42,10 +42,10 @@ BLOCKSIEVE_DEVICE void await_stored_rows() {
 }
 
 // Puts a job on its pipeline's list for the second pass, unless another warp has.
-BLOCKSIEVE_DEVICE void list_failure(const Plan& plan, int job_index, int warp, int& first_failed) {
-  Job& job = plan.jobs[job_index];
-  if (gpu::lane_index() == 0 && atomicOr(&job.failed_warps, 1U << warp) == 0) {
-    job.next_failed = atomicExch(&first_failed, job_index);
+BLOCKSIEVE_DEVICE void list_failure(const Plan& plan, int job, int warp, int& first_failed) {
+  Failure& failure = plan.failures[job];
+  if (gpu::lane_index() == 0 && atomicOr(&failure.warps, 1U << warp) == 0) {
+    failure.next_job = atomicExch(&first_failed, job);
   }
 }
 

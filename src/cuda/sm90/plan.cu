@@ -12,14 +12,12 @@ namespace {
 
 constexpr int kPlanCtas = 8;
 constexpr int kPlanThreads = 1024;
-constexpr int kCountingLanes = 4;
+constexpr int kCountingLanes = 2;
 constexpr int kBucketsPerThread = 4;
 constexpr int kBuckets = kBucketsPerThread * kPlanThreads;
 
 // What a tile costs beside its chunks, in chunks.
 constexpr int kTileOverhead = 2;
-// A tile starts while every worker still has this many times its cost ahead.
-constexpr float kLead = 4;
 
 struct Costs {
   float total;
@@ -55,21 +53,66 @@ struct Halving {
     } else if (2 * last_round <= plan.workers) {
       last = last_round;
     }
-#ifdef X_NO_HALVES
-    first = last = 0;
-#endif
   }
 
-  __device__ void write_jobs(const Plan& plan, int tile, int rank) const {
+  __device__ void write_jobs(const Plan& plan, int tile, int chunks, int rank) const {
     const int into_last = rank - (plan.tiles - last);
     Job* const job = plan.jobs + rank + std::min(rank, first) + std::max(into_last, 0);
     const bool halved = rank < first || into_last >= 0;
-    job[0] = {tile, plan.chunks[tile], halved ? Part::kFirstHalf : Part::kWhole, 0, kNoJob};
-    if (halved) job[1] = {tile, plan.chunks[tile], Part::kSecondHalf, 0, kNoJob};
+    job[0] = Job::of(tile, chunks, halved ? Part::kFirstHalf : Part::kWhole);
+    if (halved) job[1] = Job::of(tile, chunks, Part::kSecondHalf);
   }
 };
 
-// A counting sort, by one CTA. Each thread has a run of neighbouring tiles.
+// Says how early a tile must start, as a bucket of the sort.
+class Urgency {
+ public:
+  // A tile starts while each worker still has `lead` times its cost ahead. A long lead evens the end out better, but
+  // mixes the heads of that many rounds in the cache.
+  __device__ Urgency(const Plan& plan, const Costs& all)
+      : lead_work_(plan.workers * fminf(fmaxf(0.2F * plan.tiles / plan.workers, 1.25F), 4)),
+        buckets_per_unit_(kBuckets / measure(all.largest, all.total)) {}
+
+  // `remaining` is the cost of the tiles from this one on, in their natural order.
+  [[nodiscard]] __device__ int bucket(float cost, float remaining) const {
+    return std::clamp(kBuckets - 1 - static_cast<int>(measure(cost, remaining) * buckets_per_unit_), 0, kBuckets - 1);
+  }
+
+ private:
+  // The second term keeps tiles of equal cost in their natural order.
+  [[nodiscard]] __device__ float measure(float cost, float remaining) const {
+    return fmaxf(remaining, lead_work_ * cost) + remaining / 16;
+  }
+
+  float lead_work_;
+  float buckets_per_unit_;
+};
+
+// Each warp has a run of tiles. All its lanes call `visit(tile, cost)` together; past the last tile the cost is 0.
+template <typename Visit>
+__device__ void for_own_tiles(const Plan& plan, const Visit& visit) {
+  const int run = ceil_div(plan.tiles, kPlanThreads) * gpu::kWarp;
+  const int begin = gpu::warp_index() * run;
+  const int end = std::min(begin + run, plan.tiles);
+  const auto cost_of = [&](int tile) { return tile < end ? plan.chunks[tile] + kTileOverhead : 0; };
+  int next_cost = cost_of(begin + gpu::lane_index());
+  for (int first = begin; first < end; first += gpu::kWarp) {
+    const int tile = first + gpu::lane_index();
+    const int cost = next_cost;
+    next_cost = cost_of(tile + gpu::kWarp);
+    visit(tile, cost);
+  }
+}
+
+// Adds 1 to the lane's counter if it `counts`, and gives the value before. Lanes that share a counter add together.
+__device__ int count_in(int* counters, int index, bool counts) {
+  const uint32_t sharers = __match_any_sync(gpu::kAllLanes, counts ? index : -1);
+  const int before_lane = count_bits(sharers & ((1U << gpu::lane_index()) - 1));
+  const int before_warp = counts && before_lane == 0 ? atomicAdd(&counters[index], count_bits(sharers)) : 0;
+  return __shfl_sync(gpu::kAllLanes, before_warp, lowest_bit(sharers)) + before_lane;
+}
+
+// A counting sort, by one CTA.
 __device__ void order_tiles(const Plan& plan) {
   using CostScan = cub::BlockScan<Costs, kPlanThreads, cub::BLOCK_SCAN_WARP_SCANS>;
   using CountScan = cub::BlockScan<int, kPlanThreads, cub::BLOCK_SCAN_WARP_SCANS>;
@@ -78,43 +121,33 @@ __device__ void order_tiles(const Plan& plan) {
   __shared__ int buckets[kPlanThreads][kBucketsPerThread];
   __shared__ int long_tiles;
 
-  const int thread = static_cast<int>(threadIdx.x);
-  const int run = ceil_div(plan.tiles, kPlanThreads);
-  const int begin = std::min(thread * run, plan.tiles);
-  const int end = std::min(begin + run, plan.tiles);
-  const auto cost_of = [&](int tile) { return static_cast<float>(plan.chunks[tile] + kTileOverhead); };
-
-  for (int& count : buckets[thread]) count = 0;
-  if (thread == 0) long_tiles = 0;
+  for (int& count : buckets[threadIdx.x]) count = 0;
+  if (threadIdx.x == 0) long_tiles = 0;
   Costs own{};
-  for (int tile = begin; tile < end; ++tile) own = Costs::join(own, {cost_of(tile), cost_of(tile)});
+  for_own_tiles(plan, [&](int /*tile*/, float cost) { own = Costs::join(own, {cost, cost}); });
   Costs before{};
   Costs all{};
   CostScan(cost_storage).ExclusiveScan(own, before, Costs{}, [](auto a, auto b) { return Costs::join(a, b); }, all);
 
-  // The second term keeps tiles of equal cost in their natural order.
-  const auto urgency = [&](float cost, float remaining) {
-    return fmaxf(remaining, kLead * plan.workers * cost) + remaining / 16;
-  };
-  const float buckets_per_urgency = kBuckets / urgency(all.largest, all.total);
-  const auto for_own_tiles = [&](const auto& visit) {
-    float remaining = all.total - before.total;
-    for (int tile = begin; tile < end; remaining -= cost_of(tile++)) {
-      const int level = static_cast<int>(urgency(cost_of(tile), remaining) * buckets_per_urgency);
-      const int bucket = std::clamp(kBuckets - 1 - level, 0, kBuckets - 1);
-      visit(tile, atomicAdd(&buckets[bucket / kBucketsPerThread][bucket % kBucketsPerThread], 1));
-    }
+  const Urgency urgency(plan, all);
+  const auto place_tiles = [&](const auto& placed) {
+    float remaining = all.total - __shfl_sync(gpu::kAllLanes, before.total, 0);
+    for_own_tiles(plan, [&](int tile, int cost) {
+      const int place = count_in(&buckets[0][0], urgency.bucket(cost, remaining), cost > 0);
+      if (cost > 0) placed(tile, cost, place);
+      remaining -= __reduce_add_sync(gpu::kAllLanes, cost);
+    });
   };
 
-  for_own_tiles([&](int tile, int /*place_in_bucket*/) {
-    if (cost_of(tile) * plan.workers > 1.1F * all.total) atomicAdd(&long_tiles, 1);
+  place_tiles([&](int /*tile*/, float cost, int /*place_in_bucket*/) {
+    if (cost * plan.workers > 1.1F * all.total) atomicAdd(&long_tiles, 1);
   });
   __syncthreads();
-  CountScan(count_storage).ExclusiveSum(buckets[thread], buckets[thread]);
+  CountScan(count_storage).ExclusiveSum(buckets[threadIdx.x], buckets[threadIdx.x]);
   __syncthreads();
   const Halving halving(plan, long_tiles);
-  for_own_tiles([&](int tile, int rank) { halving.write_jobs(plan, tile, rank); });
-  if (thread == 0) *plan.queue = {.jobs = plan.tiles + halving.first + halving.last, .next = plan.workers};
+  place_tiles([&](int tile, int cost, int rank) { halving.write_jobs(plan, tile, cost - kTileOverhead, rank); });
+  if (threadIdx.x == 0) *plan.queue = {.jobs = plan.tiles + halving.first + halving.last, .next = plan.workers};
 }
 
 // One cluster, so that counting and ordering need only one launch.
@@ -122,6 +155,7 @@ __global__ void __cluster_dims__(kPlanCtas, 1, 1) __launch_bounds__(kPlanThreads
     plan_tiles(const Plan plan, const Visibility rules) {
   cudaTriggerProgrammaticLaunchCompletion();
   count_chunks(plan, rules);
+  gpu::for_each_thread(plan.most_jobs(), [&](int64_t job) { plan.failures[job] = {0, kNoJob}; });
   cooperative_groups::this_cluster().sync();
   if (blockIdx.x == 0) order_tiles(plan);
 }
@@ -140,7 +174,8 @@ Plan::Plan(const Problem& problem, Workspace& workspace)
                                               int64_t{tiles} * tiling.rows / kConsumerRows))),
       workers(ctas * pipelines_for(tiling.rows)),
       chunks(workspace.take<int>(tiles)),
-      jobs(workspace.take<Job>(tiles + workers / 2)),
+      jobs(workspace.take<Job>(most_jobs())),
+      failures(workspace.take<Failure>(most_jobs())),
       queue(workspace.take<Queue>(1)) {}
 
 void fill_plan(const Plan& plan, const Visibility& rules, const Context& context) {

@@ -12,13 +12,22 @@ inline constexpr int kNoJob = -1;
 
 enum class Part : uint8_t { kWhole, kFirstHalf, kSecondHalf };
 
-struct Job {
+// Small, because one CTA writes them all.
+struct alignas(8) Job {
   int tile;
-  int chunks;
-  Part part;
-  // The forward kernel writes these two, to list the jobs that it must do again.
-  uint32_t failed_warps;
-  int next_failed;
+  int chunks_and_part;
+
+  static BLOCKSIEVE_HOST_DEVICE Job of(int tile, int chunks, Part part) {
+    return {tile, chunks << 2 | static_cast<int>(part)};
+  }
+  [[nodiscard]] BLOCKSIEVE_HOST_DEVICE int chunks() const { return chunks_and_part >> 2; }
+  [[nodiscard]] BLOCKSIEVE_HOST_DEVICE Part part() const { return static_cast<Part>(chunks_and_part & 3); }
+};
+
+// The forward kernel lists the jobs that it must do again.
+struct alignas(8) Failure {
+  uint32_t warps;
+  int next_job;
 };
 
 struct Queue {
@@ -59,9 +68,11 @@ struct Plan {
   int workers;  // pipelines, over all CTAs. Each starts on the job of its own number, and then draws from the queue.
   int* chunks;  // of each tile
   Job* jobs;
+  Failure* failures;  // one for each job
   Queue* queue;
 
   Plan(const Problem& problem, Workspace& workspace);
+  [[nodiscard]] BLOCKSIEVE_HOST_DEVICE int most_jobs() const { return tiles + workers / 2; }
 };
 
 // Queues the kernel that fills the plan's arrays.

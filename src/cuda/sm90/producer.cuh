@@ -24,8 +24,8 @@ class Producer {
 
     // Consumers release the end of the pass after they have listed their last failure.
     signals_.task.await_release(tasks_ % 2);
-    for (int job = signals_.first_failed; job != kNoJob; job = __ldcg(&plan.jobs[job].next_failed)) {
-      feed(job, __ldcg(&plan.jobs[job].failed_warps));
+    for (int job = signals_.first_failed; job != kNoJob; job = __ldcg(&plan.failures[job].next_job)) {
+      feed(job, __ldcg(&plan.failures[job].warps));
     }
     end_pass();
   }
@@ -46,20 +46,20 @@ class Producer {
     Tiling::Tile tile = args_.plan.tiling.tile(job.tile, args_.rules.q_tokens);
     // A half walks as its whole tile would, so that the result does not depend on the plan.
     Walk walk = tile.walk(args_.rules);
-    if (job.part == Part::kFirstHalf) tile.rows = std::min(tile.rows, int{kConsumerRows});
-    if (job.part == Part::kSecondHalf) {
+    if (job.part() == Part::kFirstHalf) tile.rows = std::min(tile.rows, int{kConsumerRows});
+    if (job.part() == Part::kSecondHalf) {
       tile.first_query += kConsumerRows;
       tile.rows -= kConsumerRows;
       if (tile.rows <= 0) return;
     }
 
-    const bool occupies_all = job.chunks > 0 && tile.rows > Config::kRows - kConsumerRows;
+    const bool occupies_all = job.chunks() > 0 && tile.rows > Config::kRows - kConsumerRows;
     if (!occupies_all) load_owed_values();
-    publish({tile, ceil_div(job.chunks, kChunks), job_index, warps, owes_values_});
+    publish({tile, ceil_div(job.chunks(), kChunks), job_index, warps, owes_values_});
 
     Stage stage{{}, walk.range().length(), tile.head / args_.heads_per_kv_head, tile.batch};
     if (args_.staggered) walk.restart_near(first_chunk(job, walk));
-    for (int left = job.chunks; left > 0; left -= kChunks) {
+    for (int left = job.chunks(); left > 0; left -= kChunks) {
       bool on_edge = left < kChunks;
 #pragma unroll
       for (int i = 0; i < kChunks; ++i) {

@@ -89,17 +89,22 @@ BLOCKSIEVE_DEVICE void start_scores(gpu::Sums<kKeys>& scores, const gpu::Operand
 }
 
 // Starts out += weights times values.
-template <typename Element, int kKeys, int kDim>
+#ifndef X_PASS
+#define X_PASS 0
+#endif
+template <typename Element, int kKeys, int kDim, typename Hook>
 BLOCKSIEVE_DEVICE void start_weighing(gpu::Sums<kDim>& out, gpu::Operand<Element, kKeys>& weights,
-                                      const Panels<kKeys, kDim>& values) {
+                                      const Panels<kKeys, kDim>& values, const Hook& near_end) {
   wgmma::pin(out);
   wgmma::pin(weights);
   wgmma::fence();
 #pragma unroll
   for (int step = 0; step < kKeys / 16; ++step) {
+    if (step == kKeys / 16 - X_PASS) near_end();
     wgmma::step<Element, true, true>(out, &weights.at[4 * step], wgmma::describe(values, step * 16 * kPanelRowBytes));
   }
   wgmma::commit();
+  if (X_PASS == 0) near_end();
 }
 
 // Waits for the product into `sums`. `kLater` products were started after it.
