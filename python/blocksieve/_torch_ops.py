@@ -126,7 +126,9 @@ def _fake_attention(q: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
     return torch.empty_like(q), q.new_empty(q.shape[:3] if return_lse else (0,), dtype=torch.float32)
 
 
-def _run_select(q: Tensor, k: Tensor, budget: float, by_top_p: bool, spread: bool, block: list[int], *options: Any) -> Any:
+def _run_select(
+    q: Tensor, k: Tensor, budget: float, by_top_p: bool, spread: bool, block: list[int], *options: Any
+) -> Any:
     density, top_p = (None, budget) if by_top_p else (budget, None)
     return _select.select(q, k, density, block, top_p=top_p, spread=spread, **_pair_keywords(*options))._bits
 

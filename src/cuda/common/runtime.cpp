@@ -88,9 +88,10 @@ const DeviceFacts& facts(int32_t device) {
 DeviceScope::DeviceScope(int32_t device) {
   facts(device);
   context_functions().get(&outer_);
+  restore_ = context_functions().set;
   check(cudaSetDevice(device - BLOCKSIEVE_CUDA(0)), "choosing the GPU");
 }
 
-DeviceScope::~DeviceScope() { context_functions().set(outer_); }
+DeviceScope::~DeviceScope() { restore_(outer_); }
 
 }  // namespace blocksieve::gpu

@@ -11,7 +11,7 @@ namespace blocksieve::gpu {
 // Throws an Error that says what was being done.
 void check(cudaError_t status, const char* doing);
 
-// The library does not link the driver, so that it loads where there is none. Gives the function as of CUDA 12.0.
+// The library does not link the driver, so that it loads where there is none.
 void* driver_function(const char* name);
 
 struct DeviceFacts {
@@ -33,6 +33,7 @@ class DeviceScope {
   DeviceScope& operator=(const DeviceScope&) = delete;
 
  private:
+  decltype(&cuCtxSetCurrent) restore_;
   CUcontext outer_ = nullptr;
 };
 

@@ -35,7 +35,9 @@ struct RowTotals {
   float offset[2];     // a weight is exp2(scale * score - offset)
   bool sound;          // false: the rows must be done again with RunningMaximum
 
-  [[nodiscard]] BLOCKSIEVE_DEVICE float inverse(int side) const { return sum[side] == 0 ? 0 : __fdividef(1, sum[side]); }
+  [[nodiscard]] BLOCKSIEVE_DEVICE float inverse(int side) const {
+    return sum[side] == 0 ? 0 : __fdividef(1, sum[side]);
+  }
   [[nodiscard]] BLOCKSIEVE_DEVICE float lse(int side) const {
     return sum[side] == 0 ? -INFINITY : (offset[side] + log2f(exact_sum[side])) * std::numbers::ln2_v<float>;
   }

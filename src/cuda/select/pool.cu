@@ -52,9 +52,9 @@ void pool_as(const Tensor& tokens, const Visibility& rules, const Means& means, 
 }  // namespace
 
 void pool(const Tensor& tokens, const Visibility& rules, const Means& means, const Context& context) {
-  const auto run = tokens.dtype == BLOCKSIEVE_BFLOAT16  ? pool_as<__nv_bfloat16>
-                   : tokens.dtype == BLOCKSIEVE_FLOAT16 ? pool_as<__half>
-                                                        : pool_as<float>;
+  auto run = pool_as<float>;
+  if (tokens.dtype == BLOCKSIEVE_BFLOAT16) run = pool_as<__nv_bfloat16>;
+  if (tokens.dtype == BLOCKSIEVE_FLOAT16) run = pool_as<__half>;
   run(tokens, rules, means, context);
 }
 

@@ -58,7 +58,8 @@ __global__ __launch_bounds__(kThreads, kCtasPerSm) void choose_blocks(const __gr
     }
     __syncthreads();
 
-    const float* keys = scratch.k.data + (batch * selection.kv_heads + selection.kv_head(head)) * dim * scratch.k.blocks;
+    const float* keys =
+        scratch.k.data + (batch * selection.kv_heads + selection.kv_head(head)) * dim * scratch.k.blocks;
     const int candidates = RowRule(selection, batch, last_row).candidates();
     for (int block = thread; block < candidates; block += kThreads) {
       float products[kGroupRows] = {};

@@ -19,18 +19,12 @@ inline constexpr int kPanelRowBytes = 128;
 
 constexpr int pipelines_for(int tile_rows) { return kConsumers * kConsumerRows / tile_rows; }
 
-#ifndef X_CHUNKS64
-#define X_CHUNKS64 2
-#endif
-#ifndef X_TURNS64
-#define X_TURNS64 1
-#endif
-#ifndef X_TURNS
-#define X_TURNS 1
-#endif
-#ifndef X_RING
-#define X_RING 192
-#endif
+// A stage is the chunks of keys, adjacent or not, that go through one product.
+inline constexpr int kStageChunks = 2;
+inline constexpr int kStageKeys = kStageChunks * kChunk;
+
+// What the rings may take of an SM's 227 KiB. The rest holds the queries and the barriers.
+inline constexpr int kRingBytes = 192 * 1024;
 
 template <typename ElementType, int kHeadDim, int kTileRows>
 struct Config {
@@ -40,13 +34,8 @@ struct Config {
   static constexpr int kRows = kTileRows;
   static constexpr int kPipelines = pipelines_for(kRows);
   static constexpr int kSharers = kConsumers / kPipelines;
-
-  // A stage is the chunks, adjacent or not, that go through one product.
-  static constexpr int kStageChunks = kRows == 64 ? X_CHUNKS64 : 2;
-  static constexpr int kKeys = kStageChunks * kChunk;
-  static constexpr bool kTurns = kRows == 64 ? X_TURNS64 : X_TURNS;
-  // A slot holds a stage's keys or its values.
-  static constexpr int kSlots = (kRows == 64 ? 192 : X_RING) * 1024 / (kPipelines * kPanels * kKeys * kPanelRowBytes);
+  // A slot of a ring holds a stage's keys or its values.
+  static constexpr int kSlots = kRingBytes / (kPipelines * kPanels * kStageKeys * kPanelRowBytes);
 };
 
 }  // namespace blocksieve::sm90

@@ -7,13 +7,13 @@
 
 namespace blocksieve::sm90 {
 
-// Runs through the tasks up to the end of a pass. The matrices are not members, because the compiler would not keep an
-// object with so many uses in registers.
+// Runs through the tasks up to the end of a pass. With each stage's scores it starts the product of the stage before,
+// so that the tensor cores get both in one turn.
 template <typename Config, typename Softmax, bool kInTurns>
 class Pass {
   using Queries = gpu::Operand<typename Config::Element, Config::kDim>;
-  using Scores = gpu::Sums<Config::kKeys>;
-  using Weights = gpu::Operand<typename Config::Element, Config::kKeys>;
+  using Scores = gpu::Sums<kStageKeys>;
+  using Weights = gpu::Operand<typename Config::Element, kStageKeys>;
   using Output = gpu::Sums<Config::kDim>;
 
  public:
@@ -44,16 +44,16 @@ class Pass {
   // Attends the current task and all that are chained to it.
   BLOCKSIEVE_DEVICE void attend_chain(Queries& queries) {
     Scores scores;
-    score<0>(scores, queries, [](const auto& pass) { pass(); });
+    score<0>(scores, queries, [] {});
     bool chained = false;
     do {
       Softmax softmax(args_.scale, is_given(args_.lse));
       Weights weights;
       Output out;
       int values = 0;
-      const auto weigh = [&](const auto& pass) {
+      const auto weigh = [&] {
         values = intake_.await_slot();
-        start_weighing(out, weights, intake_.panels(values), pass);
+        start_weighing(out, weights, intake_.panels(values));
       };
       const auto finish_weighing = [&] {
         await_product<0>(out);
@@ -67,13 +67,8 @@ class Pass {
 #pragma unroll 1
       for (int stage = 1; stage < stages_; ++stage) {
         score<1>(scores, queries, weigh);
-#ifndef X_NOEXP
         softmax.update(scores);
-#endif
         wgmma::pin(scores);
-#ifdef X_LATE
-        if (X_LATE) { while (stage == args_.scale_sign - 7) asm volatile("nanosleep.u32 1;"); }
-#endif
         finish_weighing();
         softmax.settle(scores, weights, out);
       }
@@ -83,21 +78,23 @@ class Pass {
         score<1>(scores, queries, weigh);
         finish_weighing();
       } else {
-        weigh([] {});
+        weigh();
         finish_weighing();
       }
       deliver(out, softmax.finish());
     } while (chained);
   }
 
-  // Gives the next stage's scores. `start_later` starts `kLater` more products in the same turn, which are left running.
+  // Gives the next stage's scores. `start_later` starts `kLater` more products in the same turn, which are left
+  // running.
   template <int kLater, typename Start>
   BLOCKSIEVE_DEVICE void score(Scores& scores, const Queries& queries, const Start& start_later) {
     const int keys = intake_.await_slot();
     const bool on_edge = intake_.edge(keys).present;
     if constexpr (kInTurns) turns_.take();
     start_scores(scores, queries, intake_.panels(keys));
-    start_later([&] { if constexpr (kInTurns) turns_.pass(); });
+    start_later();
+    if constexpr (kInTurns) turns_.pass();
     await_product<kLater>(scores);
     if (gpu::any_lane(on_edge)) [[unlikely]] {
       hide_keys(scores, intake_.edge(keys));
@@ -105,13 +102,13 @@ class Pass {
     intake_.release_slot(keys);
   }
 
-  BLOCKSIEVE_DEVICE void hide_keys(Scores& scores, const Edge<Config::kStageChunks> edge) const {
+  BLOCKSIEVE_DEVICE void hide_keys(Scores& scores, const Edge edge) const {
     constexpr int kPerChunk = gpu::Sums<kChunk>::kSize;
     const int first_query = edge.first_query + intake_.warp_in_tile() * gpu::kWarpRows;
     const int end[2] = {edge.range.end(first_query + gpu::row_in_warp(0)),
                         edge.range.end(first_query + gpu::row_in_warp(1))};
 #pragma unroll
-    for (int chunk = 0; chunk < Config::kStageChunks; ++chunk) {
+    for (int chunk = 0; chunk < kStageChunks; ++chunk) {
       // A short chunk has its keys at the end: see map_chunks.
       const int first_column = kChunk - edge.range.readable(edge.first_key[chunk], kChunk);
 #pragma unroll
@@ -181,9 +178,9 @@ BLOCKSIEVE_DEVICE void consume(const Arguments& arguments, SharedMemory<Config>&
   using Element = Config::Element;
   Intake<Config> intake(shared, warp);
   const Turns turns(intake.consumer());
-  if (Config::kTurns && intake.consumer() == 1) turns.pass();
-  Pass<Config, gpu::FixedReference<Element>, Config::kTurns>(arguments, intake).run();
-  if constexpr (Config::kPipelines > 1 && Config::kTurns) turns.finish(shared.finished);
+  if (intake.consumer() == 1) turns.pass();
+  Pass<Config, gpu::FixedReference<Element>, true>(arguments, intake).run();
+  if constexpr (Config::kPipelines > 1) turns.finish(shared.finished);
   Pass<Config, gpu::RunningMaximum<Element>, false>(arguments, intake).run();
 }
 

@@ -6,7 +6,6 @@
 #include "cuda/sm90/producer.cuh"
 #include "cuda/sm90/tensor_map.hpp"
 
-
 namespace blocksieve::sm90 {
 namespace {
 
@@ -43,12 +42,8 @@ constexpr Kernel kKernel{attend<Config>, sizeof(SharedMemory<Config>)};
 
 template <typename Element>
 Kernel choose_kernel(int dim, int rows) {
-#ifdef X_ONLY
-  return X_ONLY;
-#else
   if (dim <= 64) return rows == 64 ? kKernel<Config<Element, 64, 64>> : kKernel<Config<Element, 64, 128>>;
   return rows == 64 ? kKernel<Config<Element, 128, 64>> : kKernel<Config<Element, 128, 128>>;
-#endif
 }
 
 }  // namespace
@@ -68,7 +63,7 @@ void launch_forward(const Problem& problem, const Plan& plan, const Context& con
       .heads_per_kv_head = static_cast<int>(problem.heads / problem.kv_heads),
       .scale = problem.scale == 0 ? 1 : std::abs(problem.scale) * std::numbers::log2e_v<float>,
       .scale_sign = static_cast<int>(problem.scale > 0) - static_cast<int>(problem.scale < 0),
-      .staggered = (plan.tiling.rows == kConsumerRows || std::getenv("X_STAGGER")) && !rules.causal && 2 * head_bytes > device.l2_bytes};
+      .staggered = plan.tiling.rows == kConsumerRows && !rules.causal && 2 * head_bytes > device.l2_bytes};
   const Kernel kernel = problem.q.dtype == BLOCKSIEVE_FLOAT16
                             ? choose_kernel<__half>(problem.dim, plan.tiling.rows)
                             : choose_kernel<__nv_bfloat16>(problem.dim, plan.tiling.rows);

@@ -30,8 +30,10 @@ class Intake {
     signals().slots[slot].await_fill(parity);
     return slot;
   }
-  [[nodiscard]] BLOCKSIEVE_DEVICE const Panels<Config::kKeys, Config::kDim>& panels(int slot) const { return shared_.slots[pipeline_][slot]; }
-  [[nodiscard]] BLOCKSIEVE_DEVICE const Edge<Config::kStageChunks>& edge(int slot) const { return signals().edges[slot]; }
+  [[nodiscard]] BLOCKSIEVE_DEVICE const Panels<kStageKeys, Config::kDim>& panels(int slot) const {
+    return shared_.slots[pipeline_][slot];
+  }
+  [[nodiscard]] BLOCKSIEVE_DEVICE const Edge& edge(int slot) const { return signals().edges[slot]; }
   BLOCKSIEVE_DEVICE void release_slot(int slot) const { signals().slots[slot].release(); }
 
  private:

@@ -17,25 +17,24 @@ struct Task {
   static constexpr int kEnd = -1;
 
   Tiling::Tile tile;
-  int stages;      // kEnd: the pass is over
+  int stages;  // kEnd: the pass is over
   int job;
   uint32_t warps;  // those that store their rows
   bool chained;
 };
 
 // What is needed to hide single keys of a stage.
-template <int kChunks>
 struct Edge {
   bool present;  // if not, the rest is stale
   int first_query;
   KeyRange range;
-  int first_key[kChunks];
+  int first_key[kStageChunks];
 };
 
 template <typename Config>
 struct Signals {
   Handover slots[Config::kSlots];
-  Edge<Config::kStageChunks> edges[Config::kSlots];
+  Edge edges[Config::kSlots];
   // Hands over a task and its queries. A warp releases it when it has read those and stored the task before, so that
   // two tasks are in use at a time.
   Handover task;
@@ -45,7 +44,7 @@ struct Signals {
 
 template <typename Config>
 struct SharedMemory {
-  Panels<Config::kKeys, Config::kDim> slots[Config::kPipelines][Config::kSlots];
+  Panels<kStageKeys, Config::kDim> slots[Config::kPipelines][Config::kSlots];
   // A consumer's queries come in here, and its output goes out.
   Panels<kConsumerRows, Config::kDim> rows[kConsumers];
   Signals<Config> signals[Config::kPipelines];

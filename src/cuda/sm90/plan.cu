@@ -1,6 +1,7 @@
-// Tiles go in their natural order, head after head, so that those running together share keys in the L2 cache. A tile
-// moves forward only if it would otherwise start too late to end with the rest, which at the end is longest-first.
+// Tiles go head after head, so that those running together share keys in the L2 cache, and within a head the longest
+// first, so that its tiles end together. A tile leaves its head only if it would start too late to end with the rest.
 #include <cooperative_groups.h>
+#include <cooperative_groups/scan.h>
 
 #include <cub/block/block_scan.cuh>
 
@@ -10,11 +11,14 @@
 namespace blocksieve::sm90 {
 namespace {
 
+namespace cg = cooperative_groups;
+
 constexpr int kPlanCtas = 8;
 constexpr int kPlanThreads = 1024;
 constexpr int kCountingLanes = 2;
 constexpr int kBucketsPerThread = 4;
 constexpr int kBuckets = kBucketsPerThread * kPlanThreads;
+constexpr int kNoBucket = -1;
 
 // What a tile costs beside its chunks, in chunks.
 constexpr int kTileOverhead = 2;
@@ -64,28 +68,35 @@ struct Halving {
   }
 };
 
-// Says how early a tile must start, as a bucket of the sort.
+// Says how early a tile must start, as a bucket of the sort. Time is measured in the cost that is still to be started.
 class Urgency {
  public:
-  // A tile starts while each worker still has `lead` times its cost ahead. A long lead evens the end out better, but
-  // mixes the heads of that many rounds in the cache.
+  // A tile starts while each worker still has 1 to 4 times its cost ahead. A long lead evens the end out better, but
+  // mixes the heads of that many rounds in the cache, so it is held to a fifth of the rounds.
   __device__ Urgency(const Plan& plan, const Costs& all)
-      : lead_work_(plan.workers * fminf(fmaxf(0.2F * plan.tiles / plan.workers, 1.25F), 4)),
-        buckets_per_unit_(kBuckets / measure(all.largest, all.total)) {}
+      : plan_(plan),
+        largest_(all.largest),
+        lead_(fminf(fmaxf(0.2F * plan.tiles, plan.workers), 4.0F * plan.workers)),
+        buckets_per_cost_(kBuckets / measure(all.total, all.largest, all.total)) {}
 
   // `remaining` is the cost of the tiles from this one on, in their natural order.
-  [[nodiscard]] __device__ int bucket(float cost, float remaining) const {
-    return std::clamp(kBuckets - 1 - static_cast<int>(measure(cost, remaining) * buckets_per_unit_), 0, kBuckets - 1);
+  [[nodiscard]] __device__ int bucket(int tile, float cost, float remaining) const {
+    const float* const head = plan_.cost_from_head + tile / plan_.tiling.per_head;
+    const float in_head = head[1] + (head[0] - head[1]) * __fdividef(cost, largest_);
+    return std::clamp(kBuckets - 1 - static_cast<int>(measure(in_head, cost, remaining) * buckets_per_cost_), 0,
+                      kBuckets - 1);
   }
 
  private:
-  // The second term keeps tiles of equal cost in their natural order.
-  [[nodiscard]] __device__ float measure(float cost, float remaining) const {
-    return fmaxf(remaining, lead_work_ * cost) + remaining / 16;
+  // The last term keeps tiles of equal cost in their natural order.
+  [[nodiscard]] __device__ float measure(float in_head, float cost, float remaining) const {
+    return fmaxf(in_head, lead_ * cost) + remaining / 16;
   }
 
-  float lead_work_;
-  float buckets_per_unit_;
+  const Plan& plan_;
+  float largest_;
+  float lead_;
+  float buckets_per_cost_;
 };
 
 // Each warp has a run of tiles. All its lanes call `visit(tile, cost)` together; past the last tile the cost is 0.
@@ -104,11 +115,11 @@ __device__ void for_own_tiles(const Plan& plan, const Visit& visit) {
   }
 }
 
-// Adds 1 to the lane's counter if it `counts`, and gives the value before. Lanes that share a counter add together.
-__device__ int count_in(int* counters, int index, bool counts) {
-  const uint32_t sharers = __match_any_sync(gpu::kAllLanes, counts ? index : -1);
+// Adds 1 to the lane's bucket, if it has one, and gives the count before. Lanes that share a bucket add together.
+__device__ int count_in(int* counts, int bucket) {
+  const uint32_t sharers = __match_any_sync(gpu::kAllLanes, bucket);
   const int before_lane = count_bits(sharers & ((1U << gpu::lane_index()) - 1));
-  const int before_warp = counts && before_lane == 0 ? atomicAdd(&counters[index], count_bits(sharers)) : 0;
+  const int before_warp = bucket != kNoBucket && before_lane == 0 ? atomicAdd(&counts[bucket], count_bits(sharers)) : 0;
   return __shfl_sync(gpu::kAllLanes, before_warp, lowest_bit(sharers)) + before_lane;
 }
 
@@ -129,34 +140,46 @@ __device__ void order_tiles(const Plan& plan) {
   Costs all{};
   CostScan(cost_storage).ExclusiveScan(own, before, Costs{}, [](auto a, auto b) { return Costs::join(a, b); }, all);
 
-  const Urgency urgency(plan, all);
-  const auto place_tiles = [&](const auto& placed) {
+  const auto with_remaining = [&](const auto& visit) {
     float remaining = all.total - __shfl_sync(gpu::kAllLanes, before.total, 0);
     for_own_tiles(plan, [&](int tile, int cost) {
-      const int place = count_in(&buckets[0][0], urgency.bucket(cost, remaining), cost > 0);
-      if (cost > 0) placed(tile, cost, place);
+      visit(tile, cost, remaining - cg::exclusive_scan(cg::tiled_partition<gpu::kWarp>(cg::this_thread_block()), cost));
       remaining -= __reduce_add_sync(gpu::kAllLanes, cost);
     });
   };
+  with_remaining([&](int tile, int cost, float remaining) {
+    if (cost > 0 && tile % plan.tiling.per_head == 0) plan.cost_from_head[tile / plan.tiling.per_head] = remaining;
+  });
+  if (threadIdx.x == 0) plan.cost_from_head[plan.tiles / plan.tiling.per_head] = 0;
+  __syncthreads();
 
-  place_tiles([&](int /*tile*/, float cost, int /*place_in_bucket*/) {
-    if (cost * plan.workers > 1.1F * all.total) atomicAdd(&long_tiles, 1);
+  const Urgency urgency(plan, all);
+  int* const counts = &buckets[0][0];
+  with_remaining([&](int tile, int cost, float remaining) {
+    const int bucket = cost > 0 ? urgency.bucket(tile, cost, remaining) : kNoBucket;
+    const int place = count_in(counts, bucket);
+    if (cost > 0) plan.places[tile] = {bucket, place};
+    if (static_cast<float>(cost) * plan.workers > 1.1F * all.total) atomicAdd(&long_tiles, 1);
   });
   __syncthreads();
   CountScan(count_storage).ExclusiveSum(buckets[threadIdx.x], buckets[threadIdx.x]);
   __syncthreads();
   const Halving halving(plan, long_tiles);
-  place_tiles([&](int tile, int cost, int rank) { halving.write_jobs(plan, tile, cost - kTileOverhead, rank); });
+#pragma unroll 2
+  for (int tile = static_cast<int>(threadIdx.x); tile < plan.tiles; tile += kPlanThreads) {
+    const Place place = plan.places[tile];
+    halving.write_jobs(plan, tile, plan.chunks[tile], counts[place.bucket] + place.in_bucket);
+  }
   if (threadIdx.x == 0) *plan.queue = {.jobs = plan.tiles + halving.first + halving.last, .next = plan.workers};
 }
 
 // One cluster, so that counting and ordering need only one launch.
 __global__ void __cluster_dims__(kPlanCtas, 1, 1) __launch_bounds__(kPlanThreads)
-    plan_tiles(const Plan plan, const Visibility rules) {
+    plan_tiles(const __grid_constant__ Plan plan, const Visibility rules) {
   cudaTriggerProgrammaticLaunchCompletion();
   count_chunks(plan, rules);
   gpu::for_each_thread(plan.most_jobs(), [&](int64_t job) { plan.failures[job] = {0, kNoJob}; });
-  cooperative_groups::this_cluster().sync();
+  cg::cluster_group::sync();
   if (blockIdx.x == 0) order_tiles(plan);
 }
 
@@ -174,6 +197,8 @@ Plan::Plan(const Problem& problem, Workspace& workspace)
                                               int64_t{tiles} * tiling.rows / kConsumerRows))),
       workers(ctas * pipelines_for(tiling.rows)),
       chunks(workspace.take<int>(tiles)),
+      cost_from_head(workspace.take<float>(problem.batch * problem.heads + 1)),
+      places(workspace.take<Place>(tiles)),
       jobs(workspace.take<Job>(most_jobs())),
       failures(workspace.take<Failure>(most_jobs())),
       queue(workspace.take<Queue>(1)) {}

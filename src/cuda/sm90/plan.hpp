@@ -30,6 +30,12 @@ struct alignas(8) Failure {
   int next_job;
 };
 
+// Where a tile falls in the sort.
+struct alignas(8) Place {
+  int bucket;
+  int in_bucket;
+};
+
 struct Queue {
   int jobs;
   int next;
@@ -66,7 +72,12 @@ struct Plan {
   int tiles;
   int ctas;
   int workers;  // pipelines, over all CTAs. Each starts on the job of its own number, and then draws from the queue.
-  int* chunks;  // of each tile
+
+  // Scratch of the planning kernel.
+  int* chunks;            // of each tile
+  float* cost_from_head;  // of all tiles from each head's first on
+  Place* places;          // of each tile
+
   Job* jobs;
   Failure* failures;  // one for each job
   Queue* queue;

@@ -31,11 +31,9 @@ class Producer {
   }
 
  private:
-  static constexpr int kChunks = Config::kStageChunks;
-
   // Where a stage's keys and values lie.
   struct Stage {
-    int first_key[kChunks];
+    int first_key[kStageChunks];
     int length;
     int kv_head;
     int batch;
@@ -55,14 +53,14 @@ class Producer {
 
     const bool occupies_all = job.chunks() > 0 && tile.rows > Config::kRows - kConsumerRows;
     if (!occupies_all) load_owed_values();
-    publish({tile, ceil_div(job.chunks(), kChunks), job_index, warps, owes_values_});
+    publish({tile, ceil_div(job.chunks(), kStageChunks), job_index, warps, owes_values_});
 
     Stage stage{{}, walk.range().length(), tile.head / args_.heads_per_kv_head, tile.batch};
     if (args_.staggered) walk.restart_near(first_chunk(job, walk));
-    for (int left = job.chunks(); left > 0; left -= kChunks) {
-      bool on_edge = left < kChunks;
+    for (int left = job.chunks(); left > 0; left -= kStageChunks) {
+      bool on_edge = left < kStageChunks;
 #pragma unroll
-      for (int i = 0; i < kChunks; ++i) {
+      for (int i = 0; i < kStageChunks; ++i) {
         stage.first_key[i] = stage.length;
         if (i >= left) continue;
         int chunk = 0;
@@ -71,12 +69,12 @@ class Producer {
         on_edge |= walk.is_edge(chunk);
       }
       const int slot = claim_slot();
-      Edge<kChunks>& edge = signals_.edges[slot];
+      Edge& edge = signals_.edges[slot];
       edge.present = on_edge;
       if (on_edge) {
         edge.first_query = tile.first_query;
         edge.range = walk.range();
-        for (int i = 0; i < kChunks; ++i) edge.first_key[i] = stage.first_key[i];
+        for (int i = 0; i < kStageChunks; ++i) edge.first_key[i] = stage.first_key[i];
       }
       load(args_.k, stage, slot);
       load_owed_values();
@@ -86,8 +84,9 @@ class Producer {
     if (!occupies_all) load_owed_values();
   }
 
-  // When a head's keys outgrow the L2 cache, all workers should be among the same keys at the same time. Tiles start
-  // one after another, so each starts a little further along its row, and wraps round.
+  // When a head's keys outgrow the L2 cache, all workers should be among the same keys at the same time. With tiles of
+  // 128 rows they stay in step by themselves. Tiles of 64 are bound by loads and drift apart, until they start one
+  // after another: so each starts a little further along its row, and wraps round.
   [[nodiscard]] BLOCKSIEVE_DEVICE int first_chunk(const Job& job, const Walk& walk) const {
     return job.tile % args_.plan.workers * walk.end() / args_.plan.workers;
   }
@@ -129,7 +128,7 @@ class Producer {
     auto& panels = shared_.slots[pipeline_][slot];
     uint64_t* const filled = signals_.slots[slot].fill(sizeof(panels));
 #pragma unroll
-    for (int i = 0; i < kChunks; ++i) {
+    for (int i = 0; i < kStageChunks; ++i) {
       const int first_row = std::min(stage.length - stage.first_key[i] - kChunk, 0);
 #pragma unroll
       for (int panel = 0; panel < Config::kPanels; ++panel) {

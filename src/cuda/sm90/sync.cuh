@@ -3,8 +3,7 @@
 
 #include <cuda/ptx>
 
-#include "cuda/common/warp.cuh"
-#include "cuda/sm90/config.hpp"
+#include "cuda/sm90/panels.cuh"
 
 namespace blocksieve::sm90 {
 
@@ -32,17 +31,22 @@ class Handover {
     return &filled_;
   }
 
-  // The side of a consumer's warp.
+  // The side of a consumer's warp. Both are single pieces of PTX: behind a branch in C++, ptxas would take the warp
+  // for divergent, and keep the matrix descriptors out of uniform registers.
   BLOCKSIEVE_DEVICE void await_fill(uint32_t parity) { wait(filled_, parity); }
   BLOCKSIEVE_DEVICE void release() {
     asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; @p mbarrier.arrive.shared::cta.b64 _, [%0]; }"
-                 : : "r"(static_cast<uint32_t>(__cvta_generic_to_shared(&released_))) : "memory");
+                 :
+                 : "r"(shared_address(&released_))
+                 : "memory");
   }
 
  private:
   static BLOCKSIEVE_DEVICE void wait(uint64_t& barrier, uint32_t parity) {
     asm volatile("{ .reg .pred p; again: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra again; }"
-                 : : "r"(static_cast<uint32_t>(__cvta_generic_to_shared(&barrier))), "r"(parity) : "memory");
+                 :
+                 : "r"(shared_address(&barrier)), "r"(parity)
+                 : "memory");
   }
 
   uint64_t filled_;

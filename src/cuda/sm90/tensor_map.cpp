@@ -7,10 +7,6 @@
 #include "cuda/common/runtime.hpp"
 #include "cuda/sm90/config.hpp"
 
-#ifndef X_PROMO
-#define X_PROMO CU_TENSOR_MAP_L2_PROMOTION_L2_128B
-#endif
-
 namespace blocksieve::sm90 {
 namespace {
 
@@ -41,13 +37,14 @@ CUtensorMap encode(const Tensor& tensor, std::initializer_list<Axis> outer_axes)
     stride_bytes[rank++ - 1] = axis.stride * sizeof(uint16_t);
   }
   CUtensorMap map;
-  const CUresult status = encode_tiled(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, rank, tensor.data, sizes.data(),
-                                       stride_bytes.data(), box.data(), kEveryElement.data(),
-                                       CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-                                       X_PROMO, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  const CUresult status =
+      encode_tiled(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, rank, tensor.data, sizes.data(), stride_bytes.data(),
+                   box.data(), kEveryElement.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+                   CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (status != CUDA_SUCCESS) {
-    throw Error(BLOCKSIEVE_CUDA_ERROR, text("the driver refused a tensor of shape ", shape_text(tensor.shape),
-                                            " and strides ", shape_text(tensor.strides), ", with status ", int{status}));
+    throw Error(BLOCKSIEVE_CUDA_ERROR,
+                text("the driver refused a tensor of shape ", shape_text(tensor.shape), " and strides ",
+                     shape_text(tensor.strides), ", with status ", int{status}));
   }
   return map;
 }

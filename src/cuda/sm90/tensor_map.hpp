@@ -1,4 +1,5 @@
-// Describes tensors to the tensor memory accelerator (TMA). Each has 16-bit vector rows, and is moved a panel at a time.
+// Describes tensors to the tensor memory accelerator (TMA). Each has 16-bit vector rows, and is moved a panel at a
+// time.
 #pragma once
 
 #include <cuda.h>

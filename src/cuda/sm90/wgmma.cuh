@@ -12,19 +12,21 @@ namespace wgmma {
   BLOCKSIEVE_SUMS_4(i), BLOCKSIEVE_SUMS_4((i) + 4), BLOCKSIEVE_SUMS_4((i) + 8), BLOCKSIEVE_SUMS_4((i) + 12)
 #define BLOCKSIEVE_SUMS_32(i) BLOCKSIEVE_SUMS_16(i), BLOCKSIEVE_SUMS_16((i) + 16)
 #define BLOCKSIEVE_INPUTS "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(int{kAdd}), "n"(int{kTransposed})
-#define BLOCKSIEVE_FIRST_32 \
+#define BLOCKSIEVE_FIRST_32                                                \
   "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, " \
   "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
-#define BLOCKSIEVE_WGMMA_64(type) \
+#define BLOCKSIEVE_WGMMA_64(type)                                                                   \
   asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32." type "." type " {" BLOCKSIEVE_FIRST_32 \
-               "}, {%32, %33, %34, %35}, %36, %37, 1, 1, %38;" \
-               : BLOCKSIEVE_SUMS_32(0) : BLOCKSIEVE_INPUTS)
-#define BLOCKSIEVE_WGMMA_128(type) \
+               "}, {%32, %33, %34, %35}, %36, %37, 1, 1, %38;"                                      \
+               : BLOCKSIEVE_SUMS_32(0)                                                              \
+               : BLOCKSIEVE_INPUTS)
+#define BLOCKSIEVE_WGMMA_128(type)                                                                   \
   asm volatile("wgmma.mma_async.sync.aligned.m64n128k16.f32." type "." type " {" BLOCKSIEVE_FIRST_32 \
-               ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47" \
-               ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63" \
-               "}, {%64, %65, %66, %67}, %68, %69, 1, 1, %70;" \
-               : BLOCKSIEVE_SUMS_32(0), BLOCKSIEVE_SUMS_32(32) : BLOCKSIEVE_INPUTS)
+               ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47"    \
+               ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"    \
+               "}, {%64, %65, %66, %67}, %68, %69, 1, 1, %70;"                                       \
+               : BLOCKSIEVE_SUMS_32(0), BLOCKSIEVE_SUMS_32(32)                                       \
+               : BLOCKSIEVE_INPUTS)
 
 // One instruction: 16 columns of the left operand.
 template <typename Element, bool kAdd, bool kTransposed, int kColumns>
@@ -89,22 +91,17 @@ BLOCKSIEVE_DEVICE void start_scores(gpu::Sums<kKeys>& scores, const gpu::Operand
 }
 
 // Starts out += weights times values.
-#ifndef X_PASS
-#define X_PASS 0
-#endif
-template <typename Element, int kKeys, int kDim, typename Hook>
+template <typename Element, int kKeys, int kDim>
 BLOCKSIEVE_DEVICE void start_weighing(gpu::Sums<kDim>& out, gpu::Operand<Element, kKeys>& weights,
-                                      const Panels<kKeys, kDim>& values, const Hook& near_end) {
+                                      const Panels<kKeys, kDim>& values) {
   wgmma::pin(out);
   wgmma::pin(weights);
   wgmma::fence();
 #pragma unroll
   for (int step = 0; step < kKeys / 16; ++step) {
-    if (step == kKeys / 16 - X_PASS) near_end();
     wgmma::step<Element, true, true>(out, &weights.at[4 * step], wgmma::describe(values, step * 16 * kPanelRowBytes));
   }
   wgmma::commit();
-  if (X_PASS == 0) near_end();
 }
 
 // Waits for the product into `sums`. `kLater` products were started after it.

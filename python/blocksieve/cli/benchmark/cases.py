@@ -84,6 +84,8 @@ CASES = (
     Case(HUNYUAN_720P, Pattern(0.2)),
     Case(FLASHVSR, Pattern(0.125, _SQUARE, "uneven"), Measure.AGAINST_UNIFORM, must=0.93, goal=0.98),
     Case(FLASHVSR, Pattern(0.5, _SQUARE, "uneven"), Measure.AGAINST_UNIFORM, must=0.93, goal=0.98),
+    # Both at once: a full row is longer here than a multiprocessor's whole share of the work.
+    Case(FLASHVSR, Pattern(0.125, _SQUARE, "skewed"), Measure.AGAINST_UNIFORM),
     Case(LLM_PREFILL, Pattern(0.2), must=0.85, goal=1.05),
     Case(SMALL, Pattern(0.8), Measure.SPEEDUP, must=1.2, goal=1.35),
     Case(SMALL, Pattern(0.2), Measure.SPEEDUP, must=4, goal=5),
