@@ -1,8 +1,8 @@
 """Measure selection and the kernel on files of real q, k and v, such as capture.py writes.
 
-At each density: the relative error of `select` beside a random mask and a diagonal band that keep as many blocks in
-each row; the speed-up over dense attention; and the kernel's time on these values over its time on normal random
-values under the same mask.
+At each density: the relative error of `select`, with and without its spread, beside a random mask and a diagonal band
+that keep as many blocks in each row; the speed-up over dense attention; and the kernel's time on these values over its
+time on normal random values under the same mask.
 """
 
 from __future__ import annotations
@@ -32,6 +32,7 @@ from blocksieve.cli.trial import relative_errors
 COLUMNS = {
     "density": ("density", ".1%"),
     "select_error": ("error:\nselect", ".4f"),
+    "best_only_error": ("error:\nno spread", ".4f"),
     "random_error": ("error:\nrandom", ".4f"),
     "band_error": ("error:\nband", ".4f"),
     "sparse_ms": ("attention\nms", ".3f"),
@@ -109,7 +110,9 @@ def measure(path: Path, options: argparse.Namespace) -> dict[str, Any]:
         row = {"requested_density": density}
         row["density"] = pairs.kept_share(blocks, pairs.block_pairs(q.shape[2], k.shape[2], block, causal=False))
         shape = blocks.sum(-1), blocks.shape[-1]
-        for name, kept in ("select", blocks), ("random", random_blocks(*shape)), ("band", band_blocks(*shape)):
+        best = device.download(select(spread=False).to_dense())
+        masks = {"select": blocks, "best_only": best, "random": random_blocks(*shape), "band": band_blocks(*shape)}
+        for name, kept in masks.items():
             out = blocksieve.attention(q, k, v, blocksieve.BlockMask.from_dense(device.upload(kept), block))
             row[f"{name}_error"] = relative_errors(device.download(out), dense)[0]
         rows[density] = row

@@ -147,9 +147,9 @@ def spread_scores(scores, is_pinned, kept_count, row, own_blocks):
     background = shares[~is_pinned].sort(descending=True).values[kept_count - is_pinned.sum() :].mean()
     blocks = torch.arange(len(scores))
     part = (blocks.double() * (5**0.5 - 1) / 2 + row * 0.7548776662) % 1
-    part[shares < 0.4 * background] = 0
-    part[(shares > 16 * background) | torch.isin(blocks, own_blocks)] = 1
-    return scores + 48 * background * len(scores) * part
+    part[shares < 0.15 * background] = 0
+    part[(shares > min(64 * background, 4 / max(kept_count, 64))) | torch.isin(blocks, own_blocks)] = 1
+    return scores + 64 * background * len(scores) ** 2 / (len(scores) - kept_count) * part
 
 
 @full_and_causal
@@ -170,11 +170,11 @@ def test_a_density_goes_to_the_best_spread_scores(device, queries, density, caus
             assert spread[kept & ~is_pinned].min() >= spread[~kept].max() - 10 * ROUNDING, at
 
 
-@pytest.mark.parametrize("count", [1, 7, 20])
-def test_spreading_keeps_every_block_that_stands_out(device, count):
+@pytest.mark.parametrize(("count", "height"), [(1, 2.2), (7, 3), (20, 4.5)])
+def test_spreading_keeps_every_block_that_stands_out(device, count, height):
     q, k, _ = random_qkv(device, keys=100 * 64)
     stands_out = torch.randperm(100) < count
-    add_to_scores(q, k, 3.5 * stands_out.repeat_interleave(64))
+    add_to_scores(q, k, height * stands_out.repeat_interleave(64))
     assert bs.select(q, k, density=0.2).to_dense().cpu()[..., stands_out].all()
 
 

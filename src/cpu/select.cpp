@@ -99,13 +99,12 @@ std::vector<Candidate> score_candidates(const Selection& selection, const Kernel
 Spread spread_for(const Selection& selection, int row, std::span<const Candidate> all,
                   std::span<const Candidate> skipped) {
   const float best_score = std::ranges::max(all, {}, &Candidate::score).score;
-  const auto attention = [best_score](std::span<const Candidate> candidates) {
-    uint64_t sum = 0;
-    for (const Candidate& candidate : candidates) sum += attention_of(candidate.score, best_score);
+  const auto totals = [best_score](std::span<const Candidate> candidates) {
+    BlockTotals sum{0, static_cast<int>(candidates.size())};
+    for (const Candidate& candidate : candidates) sum.attention += attention_of(candidate.score, best_score);
     return sum;
   };
-  const float mean_attention = static_cast<float>(attention(all)) / static_cast<float>(all.size());
-  return {selection, row, best_score, mean_attention, {attention(skipped), static_cast<int>(skipped.size())}};
+  return {selection, row, best_score, totals(all), totals(skipped)};
 }
 
 void select_row(const Selection& selection, const Kernels& kernels, const KeyMeans& means, int64_t flat) {

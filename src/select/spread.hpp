@@ -10,20 +10,28 @@
 
 namespace blocksieve {
 
-// What a row's best blocks leave out, in the units of `attention_of`.
-struct Skipped {
+// Some of a row's blocks, and the sum of their `attention_of`.
+struct BlockTotals {
   uint64_t attention;
   int blocks;
+
+  [[nodiscard]] BLOCKSIEVE_HOST_DEVICE float mean() const {
+    return static_cast<float>(attention) / static_cast<float>(blocks);
+  }
 };
 
 class Spread {
  public:
-  BLOCKSIEVE_HOST_DEVICE Spread(const Selection& selection, int q_block, float best_score, float mean_attention,
-                                const Skipped& skipped)
+  // `skipped` is what the best blocks leave out.
+  BLOCKSIEVE_HOST_DEVICE Spread(const Selection& selection, int q_block, float best_score, const BlockTotals& all,
+                                const BlockTotals& skipped)
       : row_phase_(static_cast<uint32_t>(q_block) * kRowStep) {
-    const float background = static_cast<float>(skipped.attention) / static_cast<float>(skipped.blocks);
-    bonus_ = kLargestBonus * background / mean_attention;
-    standing_out_ = best_score + logf(kStandsOut * background / kAttentionOfBest);
+    const float background = skipped.mean();
+    bonus_ = kBonus * background / all.mean() * static_cast<float>(all.blocks) / static_cast<float>(skipped.blocks);
+    // Without the second bound, a short row could lose a block that holds much of its attention.
+    const float large_share = 4 / fmaxf(static_cast<float>(all.blocks - skipped.blocks), 64);
+    const float standing_out = fminf(kStandsOut * background, large_share * static_cast<float>(all.attention));
+    standing_out_ = best_score + logf(standing_out / kAttentionOfBest);
     faint_ = best_score + logf(kFaint * background / kAttentionOfBest);
     if (selection.visibility.q_tokens == selection.visibility.kv_tokens) {
       const auto queries = static_cast<int>(selection.result.block[0]);
@@ -42,9 +50,9 @@ class Spread {
 
  private:
   // Tuned on real input: see docs/performance.md. The last two are ratios to the mean skipped block.
-  static constexpr float kLargestBonus = 48;
-  static constexpr float kStandsOut = 16;
-  static constexpr float kFaint = 0.4F;
+  static constexpr float kBonus = 64;
+  static constexpr float kStandsOut = 64;
+  static constexpr float kFaint = 0.15F;
   // 2^32 over the golden ratio, and over the plastic ratio.
   static constexpr uint32_t kColumnStep = 0x9E3779B9;
   static constexpr uint32_t kRowStep = 0xC13FA9A9;

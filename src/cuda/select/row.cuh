@@ -99,8 +99,7 @@ class RowChooser {
       all += attention;
       skipped += kept ? 0 : attention;
     });
-    const Spread spread(selection_, row_, best_,
-                        static_cast<float>(sum_over(kWarp, all)) / static_cast<float>(rule_.candidates()),
+    const Spread spread(selection_, row_, best_, {sum_over(kWarp, all), rule_.candidates()},
                         {sum_over(kWarp, skipped), rule_.first_pinned() - static_cast<int>(wanted)});
     for (int block = lane_index(); block < rule_.first_pinned(); block += kWarp) {
       scores_[block] = spread.score(block, scores_[block]);
