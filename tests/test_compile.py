@@ -115,7 +115,7 @@ def test_fake_results_are_like_the_real_ones():
     for operator, arguments in [
         (operators.attention, (q, k, v, bits, 5, (64, 64), True, None, lengths, None, True, None)),
         (operators.attention, (q, k, v, None, 0, (0, 0), False, 0.5, None, [3, 4], False, "cpu")),
-        (operators.select, (q, k, 0.5, False, (128, 64), False, None, None, None)),
+        (operators.select, (q, k, 0.5, False, True, (128, 64), False, None, None, None)),
         (operators.mask_from_dense, (blocks, (64, 64))),
         (operators.mask_from_indices, (indices, counts, 40, (64, 64))),
         (operators.mask_to_dense, (bits, 5, (64, 64))),
