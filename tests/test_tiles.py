@@ -153,3 +153,15 @@ def test_every_run_gives_the_same_bits(backend, dtype, kind, block):
     first, *others = (backend.attention(q, k, v, mask, return_lse=True) for _ in range(10))
     assert_same(others, [first] * 9)
     assert_same(backend.attention(q, k, v, mask), first[0])
+
+
+@each_tile_height
+def test_heads_that_outgrow_the_cache(backend, block):
+    """Here a GPU's tiles start in the middle of their rows, and wrap round."""
+    keys, lengths = 70_001, [70_001, 40_000, 30]
+    queries = 3000 if backend.device == "cuda" else 130
+    q, k, v = random_qkv(backend.device, batch=len(lengths), heads=1, queries=queries, keys=keys, dim=128)
+    key_lengths = hide_past(lengths, k, v)
+    blocks = blocks_with_counts(q, k, block, [0, 1, 2, 5, 100, 2000])
+    check_attention(backend, q, k, v, blocks, block, rows=range(0, queries, 7), key_lengths=key_lengths)
+    check_each_key_counts_once(backend, q, k, blocks, block, key_lengths=key_lengths)
