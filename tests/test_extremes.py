@@ -111,3 +111,28 @@ def test_weights_in_a_regular_pattern_over_values_of_one_sign(backend, dtype, pe
     q, k, v = random_qkv(backend.device, dtype, keys=600)
     add_to_scores(q, k, step * (torch.arange(600) // 8 * 8 % period == 0) + 0.7 * (torch.arange(600) >= 128))
     check_attention(backend, q, 0.1 * k + 0.9 * k * (torch.arange(k.shape[3], device=k.device) == 0), v / 8 + 3)
+
+
+@pytest.mark.parametrize("gaps", [(6.28, 5.5625), (8.33, 7.63)], ids=str)
+def test_weights_just_under_half_a_last_place_of_their_neighbours(backend, dtype, gaps):
+    """Any sum in 16 bits loses them."""
+    q, k, v = random_qkv(backend.device, dtype, heads=1, queries=128, keys=512)
+    k.zero_()
+    add_to_scores(q, k, -torch.tensor([0, gaps[0], gaps[1], gaps[0]])[torch.arange(512) // 8 % 4])
+    check_attention(backend, q, k, v / 50 + 1.9)
+
+
+@each_tile_height
+@pytest.mark.parametrize("keys", [2**17, 2**17 + 1, 2**20, 2**22])
+def test_very_long_rows_over_values_of_one_sign(backend, dtype, keys, block):
+    """A sum that rounds toward zero drifts here. Every other row of blocks is short, so that both kinds meet."""
+    queries = 3 * block[0] + 20 if backend.device == "cuda" else 2
+    q, k, v = random_qkv(backend.device, dtype, heads=1, queries=queries, keys=keys, dim=8)
+    v = v / 10 + 1.9
+    blocks = random_blocks(q, k, block, 1.0)
+    blocks[:, :, 1::2, 100:] = False
+    rows = torch.arange(0, queries, 31)
+    out, _ = check_attention(backend, q, k, v, blocks, block, rows=rows)
+    long_rows = rows[rows // block[0] % 2 == 0]
+    exact = (q[:, :, long_rows].double() @ k.double().mT / 8**0.5).softmax(3) @ v.double()
+    assert (out[:, :, long_rows] - exact).abs().max() <= torch.finfo(dtype).eps * (8 if dtype == torch.float32 else 1)

@@ -32,10 +32,18 @@ struct Sums {
     for (int i = 0; i < kSize; ++i) at[i] = 0;
   }
 
-  // Adds this lane's part of each row.
-  BLOCKSIEVE_DEVICE void add_rows_to(float (&sum)[2]) const {
+  BLOCKSIEVE_DEVICE void add(const Sums& other) {
 #pragma unroll
-    for (int i = 0; i < kSize; ++i) sum[side(i)] += at[i];
+    for (int i = 0; i < kSize; ++i) at[i] += other.at[i];
+  }
+
+  // Adds this lane's part of each row, as one term: a long row's sum would swallow single elements.
+  BLOCKSIEVE_DEVICE void add_rows_to(float (&sum)[2]) const {
+    float part[2] = {at[0] + at[1], at[2] + at[3]};
+#pragma unroll
+    for (int i = 4; i < kSize; ++i) part[side(i)] += at[i];
+    sum[0] += part[0];
+    sum[1] += part[1];
   }
 
   BLOCKSIEVE_DEVICE void scale_rows(const float (&factor)[2]) {
@@ -49,12 +57,12 @@ BLOCKSIEVE_DEVICE int row_in_warp(int side) { return lane_index() / kQuad + side
 template <typename Element>
 inline constexpr bool kIsHalf = std::is_same_v<Element, __half>;
 
-BLOCKSIEVE_DEVICE float wide_sum(__half2 pair) { return __low2float(pair) + __high2float(pair); }
+BLOCKSIEVE_DEVICE float2 widen(__half2 pair) { return __half22float2(pair); }
 
-// The toolkit's conversions take twice the instructions.
-BLOCKSIEVE_DEVICE float wide_sum(__nv_bfloat162 pair) {
+// The toolkit's conversion takes twice the instructions.
+BLOCKSIEVE_DEVICE float2 widen(__nv_bfloat162 pair) {
   const auto bits = reinterpret_cast<const uint32_t&>(pair);
-  return __uint_as_float(bits << 16) + __uint_as_float(bits & 0xffff0000);
+  return {__uint_as_float(bits << 16), __uint_as_float(bits & 0xffff0000)};
 }
 
 // The left operand of a product: the same layout, with two 16-bit elements to a word.
@@ -77,17 +85,15 @@ struct Operand {
     }
   }
 
-  // Adds this lane's part of each row. Fours are added in 16 bits first: widening every element would cost the
-  // forward kernel 2 to 4% of its speed, and this errs only as much as the elements' own rounding.
-  BLOCKSIEVE_DEVICE void add_rows_to(float (&sum)[2]) const {
+  [[nodiscard]] BLOCKSIEVE_DEVICE Sums<kColumns> widened() const {
+    Sums<kColumns> sums;
 #pragma unroll
-    for (int first = 0; first < kSize; first += 8) {
-#pragma unroll
-      for (int side = 0; side < 2; ++side) {
-        const auto pair = [&](int i) { return reinterpret_cast<const Pair&>(at[first + 2 * i + side]); };
-        sum[side] += wide_sum(__hadd2(__hadd2(pair(0), pair(2)), __hadd2(pair(1), pair(3))));
-      }
+    for (int i = 0; i < kSize; ++i) {
+      const float2 pair = widen(reinterpret_cast<const Pair&>(at[i]));
+      sums.at[2 * i] = pair.x;
+      sums.at[2 * i + 1] = pair.y;
     }
+    return sums;
   }
 
   // Of this lane's elements.

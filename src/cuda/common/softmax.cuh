@@ -1,8 +1,7 @@
-// Two ways to take a softmax over keys that come a stage at a time, with one interface:
+// Two ways to take a softmax over keys that come a stage at a time: a fast one that may fail, and one that cannot.
 //
-//   start(scores) on the first stage and update(scores) on the others turn scores into weights, in place;
-//   settle(scores, weights, out) rounds them for the next product, and rescales `out` if the reference has moved;
-//   finish() gives each row's result.
+// Both divide by the sum of the weights as they were rounded for the tensor cores, so that the output is a true mean of
+// the values. Else the rounding of a weight that dominates its row would go into the output whole.
 //
 // `scale` is positive, and includes log2(e). A hidden key has the score -inf.
 #pragma once
@@ -45,16 +44,13 @@ struct RowTotals {
 
 // The first stage's maximum serves the whole row, which saves a tenth of the time on an H100.
 //
-// The reference is one of the row's own scores, so the sum is at least 1 and nothing that matters underflows. Only
-// overflow can go wrong, and it shows at the end: in the sum, or in an output that is not finite.
+// The reference is one of the row's own scores, so the sum is about 1 or more and nothing that matters underflows.
+// What can go wrong shows at the end: in the sum, or in an output that is not finite.
 //
-// The largest weight is not exactly 1 here. So the sum is of the rounded weights: else the rounding of a weight that
-// dominates its row would go into the output whole.
+// `start` on the first stage, and `update` on the others, turn scores into weights in place. `settle` rounds them.
 template <typename Element>
 class FixedReference {
  public:
-  static constexpr bool kCanFail = true;
-
   BLOCKSIEVE_DEVICE FixedReference(float scale, bool wants_lse) : scale_(scale), wants_lse_(wants_lse) {}
 
   template <int kKeys>
@@ -78,7 +74,7 @@ class FixedReference {
   BLOCKSIEVE_DEVICE void settle(Sums<kKeys>& scores, Operand<Element, kKeys>& weights, Sums<kDim>& out) {
     const float before[2] = {sum_[0], sum_[1]};
     weights.round_from(scores);
-    weights.add_rows_to(sum_);
+    weights.widened().add_rows_to(sum_);
     // No weight is larger than its lane's sum, so the sum tells for free when fp16's range is about to end.
     if (kIsHalf<Element> && any_lane(fmaxf(sum_[0], sum_[1]) > kLargestHalfSum)) [[unlikely]] {
       float top[2] = {before[0], before[1]};
@@ -92,7 +88,7 @@ class FixedReference {
         exact_sum_[side] *= factor[side];
       }
       weights.round_from(scores);
-      weights.add_rows_to(sum_);
+      weights.widened().add_rows_to(sum_);
     }
     if (wants_lse_) scores.add_rows_to(exact_sum_);
   }
@@ -110,7 +106,7 @@ class FixedReference {
   }
 
  private:
-  // For a row that sees no key in the first stage. If it sees one later, that overflows and is noticed.
+  // For a row that sees no key in the first stage. A key in a later stage would overflow, and be noticed.
   static constexpr float kNoKey = -FLT_MAX;
   static constexpr float kLargestHalfSum = 0x1p15F;
 
@@ -133,56 +129,46 @@ class FixedReference {
 template <typename Element>
 class RunningMaximum {
  public:
-  static constexpr bool kCanFail = false;
+  BLOCKSIEVE_DEVICE explicit RunningMaximum(float scale) : scale_(scale) {}
 
-  BLOCKSIEVE_DEVICE RunningMaximum(float scale, bool /*wants_lse*/) : scale_(scale) {}
-
-  template <int kKeys>
-  BLOCKSIEVE_DEVICE void start(Sums<kKeys>& scores) {
-    top_[0] = top_[1] = -FLT_MAX;
-    sum_[0] = sum_[1] = 0;
-    update(scores);
-  }
-
-  template <int kKeys>
-  BLOCKSIEVE_DEVICE void update(Sums<kKeys>& scores) {
+  // Turns a stage's scores into weights, and rescales `out` to match them.
+  template <int kKeys, int kDim>
+  BLOCKSIEVE_DEVICE void take(Sums<kKeys>& scores, Operand<Element, kKeys>& weights, Sums<kDim>& out) {
     const float old_top[2] = {top_[0], top_[1]};
     raise_to_row_maxima(top_, scores);
+    float factor[2];
 #pragma unroll
     for (int side = 0; side < 2; ++side) {
-      factor_[side] = fast_exp2((old_top[side] - top_[side]) * scale_);
-      sum_[side] *= factor_[side];
+      factor[side] = fast_exp2((old_top[side] - top_[side]) * scale_);
+      sum_[side] *= factor[side];
+      exact_sum_[side] *= factor[side];
     }
+    out.scale_rows(factor);
 #pragma unroll
     for (int i = 0; i < scores.kSize; ++i) {
       // Subtracting before scaling is exact for the scores that matter, however large they are.
-      scores.at[i] = fast_exp2(fmaf(scores.at[i] - top_[scores.side(i)], scale_, -kHeadroom));
+      scores.at[i] = fast_exp2(fmaf(scores.at[i] - top_[scores.side(i)], scale_, kTopExponent));
     }
-    scores.add_rows_to(sum_);
-  }
-
-  template <int kKeys, int kDim>
-  BLOCKSIEVE_DEVICE void settle(const Sums<kKeys>& scores, Operand<Element, kKeys>& weights, Sums<kDim>& out) const {
+    scores.add_rows_to(exact_sum_);
     weights.round_from(scores);
-    out.scale_rows(factor_);
+    weights.widened().add_rows_to(sum_);
   }
 
   [[nodiscard]] BLOCKSIEVE_DEVICE RowTotals finish() const {
-    const float sum[2] = {sum_over(kQuad, sum_[0]), sum_over(kQuad, sum_[1])};
-    return {.sum = {sum[0], sum[1]},
-            .exact_sum = {sum[0], sum[1]},
-            .offset = {fmaf(top_[0], scale_, kHeadroom), fmaf(top_[1], scale_, kHeadroom)},
+    return {.sum = {sum_over(kQuad, sum_[0]), sum_over(kQuad, sum_[1])},
+            .exact_sum = {sum_over(kQuad, exact_sum_[0]), sum_over(kQuad, exact_sum_[1])},
+            .offset = {fmaf(top_[0], scale_, -kTopExponent), fmaf(top_[1], scale_, -kTopExponent)},
             .sound = true};
   }
 
  private:
-  // In bits: lets 2^24 values at the top of bf16's range add up within float.
-  static constexpr float kHeadroom = kIsHalf<Element> ? 0 : 25;
+  // Of the largest weight. In fp16 it keeps small weights in range; in bf16 it lets 2^24 huge values add up in float.
+  static constexpr float kTopExponent = kIsHalf<Element> ? 14 : -25;
 
   float scale_;
-  float top_[2];
-  float sum_[2];
-  float factor_[2];
+  float top_[2] = {-FLT_MAX, -FLT_MAX};
+  float sum_[2] = {};
+  float exact_sum_[2] = {};
 };
 
 }  // namespace blocksieve::gpu

@@ -14,7 +14,7 @@ std::string objection(const Problem& problem) {
     return text("the GPU has compute capability ", capability / 10, ".", capability % 10, ", not 9.0");
   }
   if (problem.q.dtype == BLOCKSIEVE_FLOAT32) return "q is float32, not bfloat16 or float16";
-  if (problem.dim > kMaxHeadDim) return text("the head size is ", problem.dim, ", over ", kMaxHeadDim);
+  if (problem.dim > kWidestKernel) return text("the head size is ", problem.dim, ", over ", kWidestKernel);
   const double tiles = static_cast<double>(problem.batch) * problem.heads * Tiling(problem).per_head;
   if (tiles > kMaxTiles) return text("q has ", tiles, " tiles of queries, over ", kMaxTiles);
   return {};

@@ -7,9 +7,9 @@
 
 namespace blocksieve::sm90 {
 
-// Runs through the tasks up to the end of a pass. With each stage's scores it starts the product of the stage before,
-// so that the tensor cores get both in one turn.
-template <typename Config, typename Softmax, bool kInTurns>
+// Runs through the tasks up to the end of a pass. The first pass is fast. The second is careful, and nearly always
+// empty: it has the tasks that failed in the first, and those that are too long for it.
+template <typename Config, bool kFast>
 class Pass {
   using Queries = gpu::Operand<typename Config::Element, Config::kDim>;
   using Scores = gpu::Sums<kStageKeys>;
@@ -33,21 +33,24 @@ class Pass {
         Output zeros;
         zeros.clear();
         deliver(zeros, {.sound = true});
-      } else {
+      } else if constexpr (kFast) {
         attend_chain(queries);
+      } else {
+        attend_chain_carefully(queries);
       }
     }
     release_task();
   }
 
  private:
-  // Attends the current task and all that are chained to it.
+  // Attends the current task and all that are chained to it. With each stage's scores it starts the product of the
+  // stage before, so that the tensor cores get both in one turn.
   BLOCKSIEVE_DEVICE void attend_chain(Queries& queries) {
     Scores scores;
-    score<0>(scores, queries, [] {});
+    score<0>(intake_.await_slot(), scores, queries, [] {});
     bool chained = false;
     do {
-      Softmax softmax(args_.scale, is_given(args_.lse));
+      gpu::FixedReference<typename Config::Element> softmax(args_.scale, is_given(args_.lse));
       Weights weights;
       Output out;
       int values = 0;
@@ -66,7 +69,7 @@ class Pass {
       release_task();
 #pragma unroll 1
       for (int stage = 1; stage < stages_; ++stage) {
-        score<1>(scores, queries, weigh);
+        score<1>(intake_.await_slot(), scores, queries, weigh);
         softmax.update(scores);
         wgmma::pin(scores);
         finish_weighing();
@@ -75,7 +78,7 @@ class Pass {
       receive_task(queries);
       chained = gpu::any_lane(intake_.task().chained);
       if (chained) {
-        score<1>(scores, queries, weigh);
+        score<1>(intake_.await_slot(), scores, queries, weigh);
         finish_weighing();
       } else {
         weigh();
@@ -85,16 +88,48 @@ class Pass {
     } while (chained);
   }
 
-  // Gives the next stage's scores. `start_later` starts `kLater` more products in the same turn, which are left
-  // running.
+  // One product at a time, and each stage's apart from the output: see kLongestFastRow.
+  BLOCKSIEVE_DEVICE void attend_chain_carefully(Queries& queries) {
+    int keys = intake_.await_slot();
+    bool chained = false;
+    do {
+      gpu::RunningMaximum<typename Config::Element> softmax(args_.scale);
+      Output out;
+      out.clear();
+#pragma unroll 1
+      for (int stage = 0, last = stages_ - 1; stage <= last; ++stage) {
+        Scores scores;
+        Weights weights;
+        scores.clear();
+        score<0>(keys, scores, queries, [] {});
+        softmax.take(scores, weights, out);
+        if (stage == 0) release_task();
+        if (stage == last) {
+          receive_task(queries);
+          chained = gpu::any_lane(intake_.task().chained);
+        }
+        if (stage < last || chained) keys = intake_.await_slot();
+        const int values = intake_.await_slot();
+        Output part;
+        part.clear();
+        start_weighing(part, weights, intake_.panels(values));
+        await_product<0>(part);
+        intake_.release_slot(values);
+        out.add(part);
+      }
+      deliver(out, softmax.finish());
+    } while (chained);
+  }
+
+  // Gives the scores of the keys in a slot. `start_later` starts `kLater` more products in the same turn, which are
+  // left running.
   template <int kLater, typename Start>
-  BLOCKSIEVE_DEVICE void score(Scores& scores, const Queries& queries, const Start& start_later) {
-    const int keys = intake_.await_slot();
+  BLOCKSIEVE_DEVICE void score(int keys, Scores& scores, const Queries& queries, const Start& start_later) {
     const bool on_edge = intake_.edge(keys).present;
-    if constexpr (kInTurns) turns_.take();
+    if constexpr (kFast) turns_.take();
     start_scores(scores, queries, intake_.panels(keys));
     start_later();
-    if constexpr (kInTurns) turns_.pass();
+    if constexpr (kFast) turns_.pass();
     await_product<kLater>(scores);
     if (gpu::any_lane(on_edge)) [[unlikely]] {
       hide_keys(scores, intake_.edge(keys));
@@ -126,7 +161,7 @@ class Pass {
 #pragma unroll 1
     for (int stage = 0; stage < stages_; ++stage) {
       intake_.release_slot(intake_.await_slot());
-      if constexpr (kInTurns) {
+      if constexpr (kFast) {
         turns_.take();
         turns_.pass();
       }
@@ -141,7 +176,7 @@ class Pass {
     out.scale_rows({totals.inverse(0), totals.inverse(1)});
     Queries rows;
     rows.round_from(out);
-    if (Softmax::kCanFail && gpu::any_lane(!totals.sound || !rows.is_finite())) [[unlikely]] {
+    if (kFast && gpu::any_lane(!totals.sound || !rows.is_finite())) [[unlikely]] {
       list_failure(args_.plan, done.job, warp, intake_.signals().first_failed);
     } else if (gpu::any_lane((done.warps >> warp & 1) != 0)) {
       store_rows(args_, done.tile, warp, rows, totals, intake_.rows());
@@ -172,16 +207,14 @@ class Pass {
   int stages_ = 0;  // of the current task
 };
 
-// The second pass has only the tasks that overflowed in the first, and nearly always none.
 template <typename Config>
 BLOCKSIEVE_DEVICE void consume(const Arguments& arguments, SharedMemory<Config>& shared, int warp) {
-  using Element = Config::Element;
   Intake<Config> intake(shared, warp);
   const Turns turns(intake.consumer());
   if (intake.consumer() == 1) turns.pass();
-  Pass<Config, gpu::FixedReference<Element>, true>(arguments, intake).run();
+  Pass<Config, true>(arguments, intake).run();
   if constexpr (Config::kPipelines > 1) turns.finish(shared.finished);
-  Pass<Config, gpu::RunningMaximum<Element>, false>(arguments, intake).run();
+  Pass<Config, false>(arguments, intake).run();
 }
 
 }  // namespace blocksieve::sm90

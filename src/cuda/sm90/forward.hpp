@@ -7,7 +7,7 @@
 
 namespace blocksieve::sm90 {
 
-inline constexpr int kMaxHeadDim = 128;
+inline constexpr int kWidestKernel = 128;
 
 struct Arguments {
   CUtensorMap q;

@@ -170,7 +170,8 @@ __device__ void order_tiles(const Plan& plan) {
     const Place place = plan.places[tile];
     halving.write_jobs(plan, tile, plan.chunks[tile], counts[place.bucket] + place.in_bucket);
   }
-  if (threadIdx.x == 0) *plan.queue = {.jobs = plan.tiles + halving.first + halving.last, .next = plan.workers};
+  if (threadIdx.x == 0)
+    *plan.queue = {.jobs = plan.tiles + halving.first + halving.last, .next = plan.workers, .next_careful = 0};
 }
 
 // One cluster, so that counting and ordering need only one launch.

@@ -39,6 +39,7 @@ struct alignas(8) Place {
 struct Queue {
   int jobs;
   int next;
+  int next_careful;  // the second pass goes through the jobs again, for the very long ones
 };
 
 // How the queries are cut.
@@ -60,6 +61,7 @@ struct Tiling {
     }
   };
 
+  // Not RowIndex::of, whose 64-bit divisions would hold the producer up.
   [[nodiscard]] BLOCKSIEVE_HOST_DEVICE Tile tile(int index, int q_tokens) const {
     const int plane = index / per_head;
     const int first_query = index % per_head * rows;

@@ -18,7 +18,7 @@ class Producer {
     const int jobs = plan.queue->jobs;
     for (int job = static_cast<int>(pipeline_ * gridDim.x + blockIdx.x); job < jobs;
          job = atomicAdd(&plan.queue->next, 1)) {
-      feed(job, ~0U);
+      if (!is_long(job)) feed(job, kAllWarps);
     }
     end_pass();
 
@@ -27,10 +27,20 @@ class Producer {
     for (int job = signals_.first_failed; job != kNoJob; job = __ldcg(&plan.failures[job].next_job)) {
       feed(job, __ldcg(&plan.failures[job].warps));
     }
+    if (args_.rules.kv_tokens > kLongestFastRow) {
+      for (int job = 0; (job = atomicAdd(&plan.queue->next_careful, 1)) < jobs;) {
+        if (is_long(job)) feed(job, kAllWarps);
+      }
+    }
     end_pass();
   }
 
  private:
+  static constexpr uint32_t kAllWarps = ~0U;
+  // In keys. The tensor cores round their running sums toward zero, so a row that is summed there alone shrinks as it
+  // grows. Up to this length that stays under the output's own rounding.
+  static constexpr int kLongestFastRow = gpu::kIsHalf<typename Config::Element> ? 1 << 17 : 1 << 20;
+
   // Where a stage's keys and values lie.
   struct Stage {
     int first_key[kStageChunks];
@@ -38,6 +48,10 @@ class Producer {
     int kv_head;
     int batch;
   };
+
+  [[nodiscard]] BLOCKSIEVE_DEVICE bool is_long(int job) const {
+    return args_.plan.jobs[job].chunks() > kLongestFastRow / kChunk;
+  }
 
   BLOCKSIEVE_DEVICE void feed(int job_index, uint32_t warps) {
     const Job job = args_.plan.jobs[job_index];
@@ -58,14 +72,16 @@ class Producer {
     Stage stage{{}, walk.range().length(), tile.head / args_.heads_per_kv_head, tile.batch};
     if (args_.staggered) walk.restart_near(first_chunk(job, walk));
     for (int left = job.chunks(); left > 0; left -= kStageChunks) {
-      bool on_edge = left < kStageChunks;
+      bool on_edge = false;
 #pragma unroll
       for (int i = 0; i < kStageChunks; ++i) {
-        stage.first_key[i] = stage.length;
-        if (i >= left) continue;
-        int chunk = 0;
-        while ((chunk = walk.next()) == walk.end()) walk.restart_near(0);
-        stage.first_key[i] = chunk * kChunk;
+        // The walk is not trusted to match the plan's count: a caller's race on the mask must not hang the GPU.
+        int chunk = i < left ? walk.next() : walk.end();
+        if (args_.staggered && i < left && chunk == walk.end()) {
+          walk.restart_near(0);
+          chunk = walk.next();
+        }
+        stage.first_key[i] = chunk < walk.end() ? chunk * kChunk : stage.length;
         on_edge |= walk.is_edge(chunk);
       }
       const int slot = claim_slot();
