@@ -102,6 +102,23 @@ def test_cupy_calls_run_on_the_current_stream(cupy):
 
 
 @pytest.mark.gpu
+def test_a_cupy_graph_keeps_its_workspaces_and_masks(cupy):
+    q, k, v = (cupy.asarray(to_numpy(tensor)) for tensor in random_qkv("cuda", torch.float16))
+    expected = cupy.asnumpy(bs.attention(q, k, v, bs.select(q, k, 0.5)))
+    pool = cupy.cuda.MemoryPool()
+    with cupy.cuda.using_allocator(pool.malloc), cupy.cuda.Stream(non_blocking=True) as stream:
+        stream.begin_capture()
+        out = bs.attention(q, k, v, bs.select(q, k, 0.5))
+        graph = stream.end_capture()
+        # The pool hands out its free memory before it asks for more, so these take all that the capture gave back.
+        bystanders = [cupy.full(512, 255, np.uint8) for _ in range(pool.free_bytes() // 512 + 1)]
+        graph.launch(stream)
+        stream.synchronize()
+    np.testing.assert_array_equal(cupy.asnumpy(out), expected)
+    assert all((cupy.asnumpy(array) == 255).all() for array in bystanders)
+
+
+@pytest.mark.gpu
 def test_the_command_lines_gpu_array():
     check_kind("cuda", torch.bfloat16, GpuArray, GpuArray.from_numpy, GpuArray.to_numpy)
 

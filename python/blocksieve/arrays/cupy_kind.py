@@ -12,6 +12,11 @@ from numpy.typing import NDArray
 from blocksieve.arrays.kind import Array
 from blocksieve.arrays.numpy_kind import ByteStridedKind
 
+# A graph replays with the addresses that it captured, but CuPy's pool, unlike torch's, hands freed memory out again
+# while the graph lives. The caller cannot hold a workspace, and seldom holds a mask, and nothing tells us when a graph
+# is destroyed. So these stay until the process ends. Only `out`, which is large, is left for the caller to hold.
+_captured: list[Array] = []
+
 
 class CupyKind(ByteStridedKind):
     def locate(self, array: Array) -> tuple[int, int]:
@@ -19,7 +24,10 @@ class CupyKind(ByteStridedKind):
 
     def empty(self, like: Array, shape: Sequence[int], dtype: str) -> Array:
         with like.device:
-            return cupy.empty(shape, dtype)
+            array = cupy.empty(shape, dtype)
+            if self.is_capturing(like):
+                _captured.append(array)
+        return array
 
     def empty_like(self, like: Array) -> Array:
         with like.device:
