@@ -6,6 +6,7 @@ import re
 import numpy as np
 import pytest
 import torch
+from torch.autograd import forward_ad
 
 import blocksieve as bs
 from problems import assert_same, random_qkv
@@ -47,6 +48,10 @@ BAD_VALUES = {
     "mask has shape [1, 1, 0, 0], expected [1, 1, 2, 2]": lambda *qkv: bs.attention(*qkv, mask_of(qkv[0], 1, 1, 0, 0)),
     "scale is nan, expected a finite number": lambda *qkv: bs.attention(*qkv, scale=math.nan),
     "scale is inf, expected a finite number": lambda q, k, v: bs.select(q, k, scale=math.inf),
+    "scale is beyond the range of a float, expected a finite": lambda *qkv: bs.attention(*qkv, scale=10**400),
+    "top_p is beyond the range of a float, expected a finite": lambda q, k, v: bs.select(q, k, top_p=-(10**400)),
+    "v has its negative bit set, expected a plain tensor": lambda q, k, v: bs.attention(q, k, torch._neg_view(v)),
+    "k has its negative bit set, expected a plain tensor": lambda q, k, v: bs.select(q, torch._neg_view(k)),
     "key_lengths has shape [3], expected [2]": lambda *qkv: bs.attention(*qkv, key_lengths=[1, 2, 3]),
     "key_lengths[1] is 201, expected 0 to 200": lambda *qkv: bs.attention(*qkv, key_lengths=[0, 201]),
     "precision is 'half', expected 'full'": lambda *qkv: bs.attention(*qkv, precision="half"),
@@ -73,6 +78,8 @@ BAD_TYPES = {
     "k is float16, expected bfloat16 like q": lambda q, k, v: bs.attention(q, k.half(), v),
     "v is a sparse or nested tensor, expected a strided one": lambda q, k, v: bs.attention(q, k, v.cpu().to_sparse()),
     "mask is a Tensor, expected a BlockMask": lambda q, k, v: bs.attention(q, k, v, q > 0),
+    "mask is an int, expected a BlockMask": lambda *qkv: bs.attention(*qkv, 1),
+    "key_lengths is an int, expected a list of integers, a torch": lambda *qkv: bs.attention(*qkv, key_lengths=5),
     "causal is 'no', expected True or False": lambda *qkv: bs.attention(*qkv, causal="no"),
     "return_lse is 'no', expected True or False": lambda *qkv: bs.attention(*qkv, return_lse="no"),
     "scale is '0.1', expected a number": lambda *qkv: bs.attention(*qkv, scale="0.1"),
@@ -153,3 +160,23 @@ def test_nothing_detaches_silently(device, position):
     for mode in torch.no_grad, torch.inference_mode:
         with mode():
             assert_same(bs.attention(*inputs, mask), expected)
+
+
+@pytest.mark.parametrize("position", range(3), ids=["q", "k", "v"])
+def test_a_tensor_among_numpy_arrays_does_not_detach_silently(position):
+    tensors = random_qkv("cpu", torch.float32)
+    inputs = [tensor.numpy() for tensor in tensors]
+    inputs[position] = tensors[position].requires_grad_()
+    with pytest.raises(NotImplementedError, match="no backward pass"):
+        bs.attention(*inputs)
+
+
+@pytest.mark.parametrize("name", "qkv")
+def test_no_tangent_is_dropped_silently(device, name):
+    inputs = dict(zip("qkv", random_qkv(device)))
+    expected = bs.attention(**inputs)
+    with forward_ad.dual_level(), torch.no_grad():
+        dual = forward_ad.make_dual(inputs[name], torch.ones_like(inputs[name]))
+        with pytest.raises(NotImplementedError, match=f"no forward-mode derivative, and {name} has a tangent"):
+            bs.attention(**{**inputs, name: dual})
+        assert_same(bs.attention(**{**inputs, name: dual.detach()}), expected)

@@ -1,8 +1,12 @@
-"""Inside torch.compile, every function gives the eager result, bit for bit, with no graph break."""
+"""Under torch.compile and other tracers, every function gives the eager result, bit for bit, with no graph break."""
 
 import numpy as np
 import pytest
 import torch
+from torch.autograd import forward_ad
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils._mode_utils import no_dispatch
+from torch.utils.flop_counter import FlopCounterMode
 
 import blocksieve as bs
 from checkout import run_python
@@ -144,3 +148,80 @@ def test_bad_input_keeps_its_message():
 def test_numpy_arrays_break_the_graph_and_stay_right():
     q, k, v = (tensor.numpy() for tensor in random_qkv("cpu", torch.float32))
     np.testing.assert_array_equal(compiled(bs.attention, fullgraph=False)(q, k, v), bs.attention(q, k, v))
+
+
+class Layer(torch.nn.Module):
+    def forward(self, qkv, lengths, blocks, indices, counts):
+        return layer(qkv, lengths, blocks, indices, counts)
+
+
+needs_jit_trace = pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no torch.jit.trace")
+TRACERS = {
+    "jit.trace": lambda inputs: torch.jit.trace(layer, inputs, check_trace=False),
+    "make_fx": lambda inputs: make_fx(layer)(*inputs),
+    "make_fx-symbolic": lambda inputs: make_fx(layer, tracing_mode="symbolic")(*inputs),
+    "make_fx-pre_dispatch": lambda inputs: make_fx(layer, pre_dispatch=True)(*inputs),
+    "export": lambda inputs: torch.export.export(Layer(), inputs, strict=False).module(),
+}
+
+
+@pytest.mark.parametrize(
+    "tracer", [pytest.param(name, marks=[needs_jit_trace] * (name == "jit.trace")) for name in TRACERS]
+)
+def test_other_tracers_record_every_function(device, tracer):
+    graph = TRACERS[tracer](tuple(layer_inputs(device, 300)))
+    inputs = layer_inputs(device, 300)
+    assert_same(graph(*inputs), layer(*inputs))
+
+
+@needs_jit_trace
+def test_a_frozen_size_never_reads_past_a_mask():
+    graph = torch.jit.trace(lambda blocks: bs.BlockMask.from_dense(blocks).to_dense(), torch.ones(1, 1, 2, 99).bool())
+    with pytest.raises(RuntimeError, match="mask does not have the 99 key blocks that it was traced with"):
+        graph(torch.ones(1, 1, 2, 5).bool())
+
+
+def test_symbolic_sizes_are_not_frozen():
+    graph = TRACERS["make_fx-symbolic"](tuple(layer_inputs("cpu", 300)))
+    inputs = layer_inputs("cpu", 450)
+    assert_same(graph(*inputs), layer(*inputs))
+
+
+def test_modes_change_no_result():
+    inputs = layer_inputs("cpu", 300)
+    arrays = [tensor.numpy() for tensor in random_qkv("cpu", torch.float32)]
+    expected, expected_array = layer(*inputs), bs.attention(*arrays)
+    for mode in FlopCounterMode(display=False), torch.device("cpu"):
+        with mode:
+            results, array = layer(*inputs), bs.attention(*arrays, bs.select(*arrays[:2], density=1))
+            with no_dispatch():
+                unseen = layer(*inputs)
+        assert_same((results, unseen), (expected, expected))
+        np.testing.assert_allclose(array, expected_array, atol=1e-6)
+
+
+def test_a_tracer_refuses_tensors_among_numpy_arrays():
+    q, k, v = random_qkv("cpu", torch.float32)
+    array, mask = q.numpy(), bs.select(q.numpy(), k.numpy())
+    with pytest.raises(TypeError, match="q is not a torch tensor"):
+        make_fx(lambda k: torch.from_numpy(bs.attention(array, k, v)))(k)
+    with pytest.raises(TypeError, match="mask is not a torch tensor"):
+        make_fx(lambda k: bs.attention(q, k, v, mask))(k)
+
+
+def test_a_graph_drops_no_tangent():
+    q, k, v = random_qkv("cpu")
+    expected = bs.attention(q, k, v)
+    for graph in make_fx(lambda q: bs.attention(q, k, v))(q), compiled(lambda q: bs.attention(q, k, v)):
+        with forward_ad.dual_level():
+            assert_same(graph(q), expected)
+            with pytest.raises(Exception, match="no forward-mode derivative"):
+                graph(forward_ad.make_dual(q, v))
+
+
+@pytest.mark.parametrize("transform", [torch.vmap, torch.func.jacfwd, torch.func.grad, torch.func.functionalize])
+def test_function_transforms_are_refused(transform):
+    q = torch.randn(1, 1, 2, 4)
+    for function in (lambda q: bs.attention(q, q, q)), (lambda q: bs.select(q, q).to_dense()):
+        with pytest.raises(NotImplementedError, match=r"does not run under torch\.vmap or another"):
+            transform(function)(q)

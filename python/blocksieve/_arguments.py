@@ -17,7 +17,10 @@ KV_AXES = ("batch", "kv_heads", "kv_tokens", "dim")
 def real(value: object, name: str) -> float:
     if isinstance(value, bool) or not isinstance(value, (float, numbers.Real)):
         raise TypeError(f"{name} is {value!r}, expected a number")
-    return float(value)
+    try:
+        return float(value)
+    except OverflowError:
+        raise ValueError(f"{name} is beyond the range of a float, expected a finite number") from None
 
 
 def integer(value: object, name: str, lowest: int, highest: int) -> int:
@@ -39,6 +42,10 @@ def block_size(block: Sequence[int]) -> tuple[int, int]:
         raise TypeError(f"block is {block!r}, expected a pair (queries, keys)")
     queries, keys = (integer(side, "a side of block", _native.BLOCK_UNIT, _native.MAX_TOKENS) for side in block)
     return queries, keys
+
+
+def block_count(kv_blocks: object) -> int:
+    return integer(kv_blocks, "kv_blocks", 0, _native.MAX_TOKENS // _native.BLOCK_UNIT)
 
 
 def check_tokens(array: Array, name: str) -> None:

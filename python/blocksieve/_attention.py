@@ -9,9 +9,7 @@ from typing import Any
 from blocksieve import _arguments, _native
 from blocksieve._arguments import KV_AXES, Q_AXES
 from blocksieve._mask import BlockMask
-from blocksieve.arrays import Array, describe, is_compiling, kind_of
-
-NO_BACKWARD = "attention has no backward pass: call it under torch.no_grad(), or detach q, k and v"
+from blocksieve.arrays import Array, describe, describe_constant, is_traced, kind_of, type_text
 
 
 def attention(
@@ -45,19 +43,17 @@ def attention(
     if precision != "full":
         raise ValueError(f"precision is {precision!r}, expected 'full'")
     if mask is not None and not isinstance(mask, BlockMask):
-        raise TypeError(f"mask is a {type(mask).__name__}, expected a BlockMask (see BlockMask.from_dense) or None")
+        raise TypeError(f"mask is {type_text(type(mask))}, expected a BlockMask (see BlockMask.from_dense) or None")
     if backend is not None and not isinstance(backend, str):
         raise TypeError(f"backend is {backend!r}, expected a name or None")
     return_lse = _arguments.flag(return_lse, "return_lse")
-    if is_compiling():
+    if is_traced(type(q), type(k), type(v)):
         from blocksieve import _torch_ops
 
         return _torch_ops.attention(q, k, v, mask, causal, scale, key_lengths, return_lse, backend)
-    inputs = describe(q, "q", Q_AXES), describe(k, "k", KV_AXES), describe(v, "v", KV_AXES)
+    inputs = describe_constant(q, "q", Q_AXES), describe_constant(k, "k", KV_AXES), describe_constant(v, "v", KV_AXES)
     _arguments.check_tokens(q, "q")
     kind = kind_of(q, "q")
-    if kind.needs_gradient(q, k, v):
-        raise NotImplementedError(NO_BACKWARD)
     lengths, _held_lengths = _arguments.key_lengths_field(key_lengths, kind, k)
     out = kind.empty_like(q)
     lse = kind.empty(q, q.shape[:3], "float32") if return_lse else None

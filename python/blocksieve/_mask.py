@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from blocksieve import _arguments, _native
-from blocksieve.arrays import Array, describe, is_compiling, kind_of
+from blocksieve.arrays import Array, describe, is_traced, kind_of
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -41,7 +41,7 @@ class BlockMask:
     def from_dense(cls, blocks: Array, block: Sequence[int] = (128, 128)) -> BlockMask:
         """From bool [batch or 1, heads or 1, q_blocks, kv_blocks]. `block` is (queries, keys), multiples of 64."""
         block = _arguments.block_size(block)
-        if is_compiling():
+        if is_traced(type(blocks)):
             from blocksieve import _torch_ops
 
             return _torch_ops.mask_from_dense(blocks, block)
@@ -59,12 +59,12 @@ class BlockMask:
 
         They may come in any order and may repeat. What follows them in a list is not read.
         """
-        kv_blocks = _arguments.integer(kv_blocks, "kv_blocks", 0, _native.MAX_TOKENS // _native.BLOCK_UNIT)
         block = _arguments.block_size(block)
-        if is_compiling():
+        if is_traced(type(indices), type(counts)):
             from blocksieve import _torch_ops
 
             return _torch_ops.mask_from_indices(indices, counts, kv_blocks, block)
+        kv_blocks = _arguments.block_count(kv_blocks)
         lists = describe(indices, "indices", LIST_AXES), describe(counts, "counts", ROW_AXES)
         mask = cls._empty(indices, (*indices.shape[:3], kv_blocks), block)
         context, _ = kind_of(indices, "indices").context(indices)
@@ -83,7 +83,7 @@ class BlockMask:
 
     def to_dense(self) -> Array:
         """A bool array of `shape`, of the kind and on the device that the mask was made from."""
-        if is_compiling():
+        if is_traced(type(self._bits)):
             from blocksieve import _torch_ops
 
             return _torch_ops.mask_to_dense(self)

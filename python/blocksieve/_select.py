@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from blocksieve import _arguments, _native
 from blocksieve._arguments import KV_AXES, Q_AXES
 from blocksieve._mask import BlockMask
-from blocksieve.arrays import Array, describe, is_compiling, kind_of
+from blocksieve.arrays import Array, describe, is_traced, kind_of
 
 DEFAULT_DENSITY = 0.15
 
@@ -45,7 +45,7 @@ def select(
         budget = _arguments.real(top_p, "top_p")
     block = _arguments.block_size(block)
     spread = _arguments.flag(spread, "spread")
-    if is_compiling():
+    if is_traced(type(q), type(k)):
         from blocksieve import _torch_ops
 
         return _torch_ops.select(q, k, budget, top_p is not None, spread, block, causal, scale, key_lengths)

@@ -1,8 +1,8 @@
-"""The API as torch operators, for torch.compile, which cannot trace a call through ctypes.
+"""The API as torch operators, for torch's tracers and dispatch modes, none of which sees a call through ctypes.
 
-While torch.compile traces, each public function hands over to its namesake here, which records an operator. When the
-graph runs, that operator calls the public function again. Eager calls never come here: an operator's dispatch would
-double their host time.
+While one is active, each public function hands over to its namesake here, which calls an operator. The operator's
+kernel, which torch runs with them all suspended, calls the public function again. Plain eager calls never come here: an
+operator's dispatch would double their host time.
 """
 
 from __future__ import annotations
@@ -17,6 +17,7 @@ from blocksieve import _arguments, _attention, _select
 from blocksieve._arguments import KV_AXES, Q_AXES
 from blocksieve._mask import BLOCK_AXES, LIST_AXES, ROW_AXES, BlockMask, bits_shape
 from blocksieve.arrays import check_axes
+from blocksieve.arrays.torch_kind import TorchKind
 
 
 def attention(
@@ -31,8 +32,10 @@ def attention(
     backend: str | None,
 ) -> Any:
     _check_tensors((q, "q", Q_AXES), (k, "k", KV_AXES), (v, "v", KV_AXES))
-    if torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad):
-        raise NotImplementedError(_attention.NO_BACKWARD)
+    for tensor, name in (q, "q"), (k, "k"), (v, "v"):
+        TorchKind().check_constant(tensor, name)
+    if mask is not None:
+        _check_tensors((mask._bits, "mask", BLOCK_AXES))
     mask_fields = (None, 0, (0, 0)) if mask is None else (mask._bits, mask.shape[3], mask.block)
     options = _pair_options(k, causal, scale, key_lengths)
     out, lse = torch.ops.blocksieve.attention(q, k, v, *mask_fields, *options, return_lse, backend)
@@ -63,6 +66,8 @@ def mask_from_dense(blocks: Tensor, block: tuple[int, int]) -> BlockMask:
 
 def mask_from_indices(indices: Tensor, counts: Tensor, kv_blocks: int, block: tuple[int, int]) -> BlockMask:
     _check_tensors((indices, "indices", LIST_AXES), (counts, "counts", ROW_AXES))
+    if not isinstance(kv_blocks, (torch.SymInt, Tensor)):  # A traced size, which the kernel checks.
+        kv_blocks = _arguments.block_count(kv_blocks)
     return BlockMask(torch.ops.blocksieve.mask_from_indices(indices, counts, kv_blocks, block), kv_blocks, block)
 
 
@@ -75,7 +80,7 @@ def _check_tensors(*arguments: tuple[object, str, tuple[str, ...]]) -> None:
     """Only what the shapes of the results depend on. The rest is checked when the graph runs."""
     for value, name, axes in arguments:
         if not isinstance(value, Tensor):
-            raise TypeError(f"{name} is not a torch tensor, which is all that torch.compile can trace")
+            raise TypeError(f"{name} is not a torch tensor, which is all that torch can trace")
         check_axes(value, name, axes)
 
 
@@ -87,7 +92,7 @@ def _pair_options(
     if isinstance(key_lengths, (list, tuple)):
         return (*common, None, _arguments.length_list(key_lengths, k))
     if key_lengths is not None and not isinstance(key_lengths, Tensor):
-        raise TypeError("key_lengths is neither a list nor a torch tensor, which is all that torch.compile can trace")
+        raise TypeError("key_lengths is neither a list nor a torch tensor, which is all that torch can trace")
     return (*common, key_lengths, None)
 
 
@@ -103,6 +108,9 @@ def _define(name: str, schema: str, run: Callable[..., Any], fake: Callable[...,
 
 
 def _mask(bits: Tensor, kv_blocks: int, block: Sequence[int]) -> BlockMask:
+    # torch.jit.trace freezes kv_blocks, and the core cannot see where the bits end.
+    if bits.shape != bits_shape((*bits.shape[:3], kv_blocks)):
+        raise ValueError(f"mask does not have the {kv_blocks} key blocks that it was traced with")
     return BlockMask(bits.contiguous(), kv_blocks, (block[0], block[1]))
 
 

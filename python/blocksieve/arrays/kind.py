@@ -45,18 +45,28 @@ class Kind(ABC):
         """Whether work on this array is being recorded into a CUDA graph."""
         return False
 
-    def needs_gradient(self, *arrays: Array) -> bool:
-        return False
+    def check_constant(self, array: Array, name: str) -> None:  # noqa: B027 (only torch has derivatives)
+        """Raises if the caller expects a derivative with respect to this array."""
+
+    def workspace(self, like: Array, size: int) -> tuple[int, Array]:
+        """The address of `size` new bytes, and the array that owns them."""
+        array = self.empty(like, (size,), "uint8")
+        return self.locate(array)[0], array
 
     def context(self, like: Array, workspace_bytes: int = 0) -> tuple[bytes, Array]:
         """A blocksieve_context, and its workspace, which the caller holds until the call has been queued."""
         stream, threads = self.queue(like)
-        workspace = self.empty(like, (workspace_bytes,), "uint8") if workspace_bytes else None
-        address = self.locate(workspace)[0] if workspace_bytes else 0
+        address, workspace = self.workspace(like, workspace_bytes) if workspace_bytes else (0, None)
         return _native.CONTEXT.pack(_native.CONTEXT.size, stream, address, workspace_bytes, threads), workspace
 
 
 def pack_tensor(address: int, dtype: int, device: int, shape: Sequence[int], strides: Sequence[int]) -> bytes:
+    if len(shape) == 4:  # Nearly always; naming the fields takes half the time of splicing them in.
+        batch, heads, tokens, dim = shape
+        by_batch, by_head, by_token, by_dim = strides
+        return _native.TENSOR.pack(
+            address, dtype, device, batch, heads, tokens, dim, by_batch, by_head, by_token, by_dim
+        )
     unused = (0,) * (4 - len(shape))
     return _native.TENSOR.pack(address, dtype, device, *shape, *unused, *strides, *unused)
 
