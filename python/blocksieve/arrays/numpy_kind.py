@@ -12,14 +12,17 @@ from numpy.typing import NDArray
 from blocksieve import _native
 from blocksieve.arrays.kind import Array, Kind, pack_tensor, unknown_dtype
 
-_DTYPES = {np.dtype(ml_dtypes.bfloat16 if name == "bfloat16" else name): code for name, code in _native.DTYPES.items()}
+NUMPY_DTYPES: dict[str, np.dtype[Any]] = {
+    name: np.dtype(ml_dtypes.bfloat16 if name == "bfloat16" else name) for name in _native.DTYPES
+}
+_CODES = {NUMPY_DTYPES[name]: code for name, code in _native.DTYPES.items()}
 
 
 class ByteStridedKind(Kind):
     """Arrays that have a NumPy dtype, and strides in bytes."""
 
     def describe(self, array: Array, name: str) -> bytes:
-        dtype = _DTYPES.get(array.dtype)
+        dtype = _CODES.get(array.dtype)
         if dtype is None:
             raise unknown_dtype(name, array.dtype)
         size = array.dtype.itemsize

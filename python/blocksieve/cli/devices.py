@@ -9,7 +9,6 @@ import time
 from abc import ABC, abstractmethod
 from typing import Any, Callable
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -17,12 +16,9 @@ import blocksieve
 from blocksieve import _gpu, _native
 from blocksieve.arrays import Array
 from blocksieve.arrays.gpu_array import GpuArray
+from blocksieve.arrays.numpy_kind import NUMPY_DTYPES
 
-DTYPES: dict[str, np.dtype[Any]] = {
-    "bfloat16": np.dtype(ml_dtypes.bfloat16),
-    "float16": np.dtype(np.float16),
-    "float32": np.dtype(np.float32),
-}
+DTYPES = {name: NUMPY_DTYPES[name] for name in ("bfloat16", "float16", "float32")}
 
 # A prime, so that a tensor filled by repeating the pool has no two equal rows within this many.
 _RANDOM_POOL = 4_194_301
