@@ -1,7 +1,10 @@
 """`blocksieve run` and `blocksieve demo`, as a user calls them."""
 
 import json
+import os
 import pickle
+import signal
+import subprocess
 import sys
 
 import ml_dtypes
@@ -178,6 +181,74 @@ def test_truncated_files(refusal, tensors, tmp_path, name, length):
     path = tmp_path / save(tensors, name)
     path.write_bytes(path.read_bytes()[:length])
     assert f"cannot read {name}: it is truncated" in refusal(name)
+
+
+@pytest.mark.parametrize(
+    ("intact", "damaged"),
+    [(b"64), }", b"64 , }"), (b"'<f4'", b"'<,4'"), (b"{'descr'", b"{'desc\n'"), (b"'descr'", b"[1,2,3]")],
+)
+def test_a_damaged_array_header(refusal, tensors, tmp_path, intact, damaged):
+    path = tmp_path / save(tensors, "in.npz")
+    path.write_bytes(path.read_bytes().replace(intact, damaged, 1))
+    assert "cannot read in.npz: q is not a readable array" in refusal("in.npz")
+
+
+@pytest.mark.parametrize("offset", [6, 8, 10], ids=["version", "flags", "compression"])
+def test_a_damaged_zip_directory(refusal, tensors, tmp_path, offset):
+    path = tmp_path / save(tensors, "in.npz")
+    content = bytearray(path.read_bytes())
+    content[content.rindex(b"PK\x01\x02") + offset] = 255
+    path.write_bytes(content)
+    assert "cannot read in.npz: " in refusal("in.npz")
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs named pipes")
+def test_a_pipe_is_refused_without_waiting_for_it(refusal):
+    os.mkfifo("pipe")
+    assert "not a regular file" in refusal("pipe")
+
+
+@pytest.mark.parametrize("grid", ["9" * 5000 + "x1x1", "3x100", "3x10x10x1"], ids=["huge", "two", "four"])
+def test_a_grid_that_means_something_else_is_ignored(run, tensors, grid):
+    assert run(save(tensors, grid=grid))["q_tokens"] == 300
+
+
+@pytest.mark.parametrize("options", [[], ["--causal"]], ids=["full", "causal"])
+@pytest.mark.parametrize("sign", [1, -1])
+def test_scores_that_overflow(tensors, capsys, sign, options):
+    tensors["q"][0, 1, 7] = 1e25
+    tensors["k"] = np.abs(tensors["k"]) * np.float32(sign * 1e20)
+    assert cli.main(["run", save(tensors), "--device", "cpu", *options]) == 2
+    assert "float32 overflows" in capsys.readouterr().err
+
+
+def test_true_zeros_are_no_overflow(run, tensors):
+    tensors.update(k=tensors["k"][:, :, :40], v=np.zeros_like(tensors["v"][:, :, :40]))
+    assert run(save(tensors), "--causal")["relative_error"] == 0
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
+@pytest.mark.parametrize(
+    ("during", "name"),
+    [
+        ("blocksieve.select", "SIGTERM"),
+        ("blocksieve.select", "SIGKILL"),
+        ("shutil.copyfileobj", "SIGTERM"),
+        ("shutil.copyfileobj", "SIGHUP"),
+    ],
+)
+def test_a_signal_leaves_the_folder_as_it_was(tensors, tmp_path, during, name):
+    program = f"""
+import shutil, signal, blocksieve.cli
+signal.signal(signal.SIGHUP, signal.SIG_DFL)  # The tests may run under nohup.
+{during} = lambda *arguments, **options: signal.raise_signal(signal.{name})
+blocksieve.cli.main(["run", "{save(tensors)}", "--out", "old.npz", "--device", "cpu"])
+"""
+    (tmp_path / "old.npz").write_bytes(b"earlier result")
+    number = getattr(signal, name)
+    assert subprocess.run([sys.executable, "-c", program], check=False).returncode in (-number, 128 + number)
+    assert sorted(os.listdir()) == ["in.safetensors", "old.npz"]
+    assert (tmp_path / "old.npz").read_bytes() == b"earlier result"
 
 
 class WritesWhenUnpickled:

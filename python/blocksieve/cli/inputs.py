@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import math
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -112,5 +111,8 @@ def _check_alike(names: list[str], saved: list[NDArray[Any]]) -> None:
 
 def _grid(text: str, tokens: int) -> tuple[int, int, int] | None:
     """Only a plot uses it, so a `grid` that means something else to the file's author is no error."""
-    sides = [int(side) for side in re.findall("[0-9]+", text)]
-    return (sides[0], sides[1], sides[2]) if len(sides) == 3 and math.prod(sides) == tokens else None
+    try:
+        frames, rows, columns = map(int, re.findall("[0-9]+", text))
+    except ValueError:  # not three numbers, or one with more digits than Python converts
+        return None
+    return (frames, rows, columns) if frames * rows * columns == tokens else None

@@ -6,10 +6,16 @@ import argparse
 import os
 import secrets
 import shutil
+import signal
+import sys
+import tempfile
+import threading
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import BinaryIO, Callable
+from typing import IO, BinaryIO, Callable, cast
+
+_TERMINATING_SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
 
 
 def path_option(suffixes: Sequence[str]) -> Callable[[str], Path]:
@@ -25,7 +31,7 @@ def path_option(suffixes: Sequence[str]) -> Callable[[str], Path]:
 
 @contextmanager
 def replacing(path: Path, inputs: Iterable[Path] = ()) -> Iterator[BinaryIO]:
-    """A file beside `path` that takes its place if the block succeeds. Enter it before long work, to fail early."""
+    """A file whose content replaces `path` if the block succeeds. Enter it before long work, to fail early."""
     target = Path(os.path.realpath(path))
     if target.exists():
         if not target.is_file():
@@ -34,16 +40,38 @@ def replacing(path: Path, inputs: Iterable[Path] = ()) -> Iterator[BinaryIO]:
             raise ValueError(f"cannot write {path}: it is also the input")
         if not os.access(target, os.W_OK):
             raise ValueError(f"cannot write {path}: it is read-only")
+    with ExitStack() as stack:
+        try:
+            # It has no name, so nothing is left behind however the process ends. A signal handler could not do that:
+            # it would have to wait for a native call, which may take minutes.
+            content = stack.enter_context(tempfile.TemporaryFile(dir=target.parent))
+        except OSError as error:
+            raise ValueError(f"cannot write {path}: {error.strerror}") from error
+        yield cast(BinaryIO, content)
+        content.seek(0)
+        _publish(content, target)
+
+
+def _publish(content: IO[bytes], target: Path) -> None:
     draft = target.with_name(f".blocksieve-{secrets.token_hex(8)}")
-    try:
-        file = draft.open("xb")
-    except OSError as error:
-        raise ValueError(f"cannot write {path}: {error.strerror}") from error
-    try:
-        with file:
-            yield file
-        if target.exists():
-            shutil.copymode(target, draft)
-        draft.replace(target)
-    finally:
-        draft.unlink(missing_ok=True)
+    with _unwinding_on_termination():
+        try:
+            with draft.open("xb") as file:
+                shutil.copyfileobj(content, file)
+            if target.exists():
+                shutil.copymode(target, draft)
+            draft.replace(target)
+        finally:
+            draft.unlink(missing_ok=True)
+
+
+@contextmanager
+def _unwinding_on_termination() -> Iterator[None]:
+    """By default these signals end the process without running any `finally`."""
+    with ExitStack() as stack:
+        if threading.current_thread() is threading.main_thread():  # No other may set a handler.
+            for number in _TERMINATING_SIGNALS:
+                if signal.getsignal(number) is signal.SIG_DFL:
+                    stack.callback(signal.signal, number, signal.SIG_DFL)
+                    signal.signal(number, lambda received, _frame: sys.exit(128 + received))
+        yield

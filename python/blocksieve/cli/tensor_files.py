@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import stat
 import zipfile
 import zlib
 from collections.abc import Iterator, Mapping
@@ -20,6 +21,8 @@ from blocksieve.cli.devices import DTYPES
 SUFFIXES = ".safetensors", ".npz"
 
 _PICKLED = "it is a pickle (as from torch.save), which could run code; save the tensors as .safetensors or .npz"
+# zipfile takes a damaged version or compression field for a feature that it has not implemented.
+_DAMAGE = safetensors.SafetensorError, zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError
 _SAFETENSORS_HEADER_AT = 8
 _SAFETENSORS_FLOATS = "BF16", "F16", "F32", "F64"
 
@@ -37,11 +40,13 @@ class TensorFile:
 def reading(path: Path) -> Iterator[TensorFile]:
     """Knows the format by the content. A ValueError from here or from the block is given the file's name."""
     try:
+        if not stat.S_ISREG(path.stat().st_mode):  # Both formats are read out of order.
+            raise ValueError("it is a pipe, a device or a folder, not a regular file")
         with path.open("rb") as file:
             start = file.read(_SAFETENSORS_HEADER_AT + 1)
         with _opener(start)(path) as tensors:
             yield tensors
-    except (safetensors.SafetensorError, zipfile.BadZipFile, zlib.error, EOFError) as error:
+    except _DAMAGE as error:
         raise ValueError(f"cannot read {path}: it is truncated or damaged ({error})") from error
     except OSError as error:
         raise ValueError(f"cannot read {path}: {error.strerror or error}") from error
@@ -98,7 +103,9 @@ def _open_npz(path: Path) -> Iterator[TensorFile]:
         def read(name: str) -> NDArray[Any]:
             try:
                 values = np.asarray(archive[name])
-            except (ValueError, RuntimeError) as error:  # the latter from zipfile, for a password
+            except (*_DAMAGE, MemoryError):
+                raise
+            except Exception as error:  # NumPy parses the header as Python, and passes on whatever that raises.
                 cause = "it holds pickled objects" if "allow_pickle" in str(error) else error
                 raise ValueError(f"{name} is not a readable array: {cause}") from error
             # NumPy saves ml_dtypes' bfloat16, its only type of that size, as two bytes of no type.

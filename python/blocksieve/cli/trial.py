@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 import blocksieve
+from blocksieve.arrays import Array
 from blocksieve.cli import pairs
 from blocksieve.cli.devices import Device
 from blocksieve.cli.inputs import Inputs
@@ -21,6 +22,7 @@ from blocksieve.cli.timing import BURSTS, Contender, time_bursts
 # Calls that take longer than this in all are timed once: warming up changes little, and repeats would be a long wait.
 _LONG_SECONDS = 1.0
 _BURST_SECONDS = 0.04
+_OVERFLOW = "q, k or v is so large that float32 overflows"
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,7 @@ def run_trial(
     mask = stopwatch.run("select", partial(blocksieve.select, q, k, density, block, causal))
     out = device.download(stopwatch.run("sparse", partial(blocksieve.attention, q, k, v, mask, causal)))
     dense = device.download(stopwatch.run("dense", partial(blocksieve.attention, q, k, v, None, causal)))
+    _check_no_row_overflowed(device, q, k, v, dense, causal)
     error, head_errors = relative_errors(out, dense)
     seconds, timings = stopwatch.medians()
     blocks = device.download(mask.to_dense())
@@ -75,12 +78,21 @@ def relative_errors(found: NDArray[Any], exact: NDArray[Any]) -> tuple[float, li
         # Not BLAS, whose threads would still be spinning when the timing starts.
         squares[head] += np.einsum("i,i", miss, miss), np.einsum("i,i", wanted, wanted)
     if not np.isfinite(squares).all():
-        raise ValueError("the result is not finite: q, k or v is so large that float32 overflows")
+        raise ValueError(f"the result is not finite: {_OVERFLOW}")
 
     def ratio(miss: float, size: float) -> float:
         return float(np.sqrt(miss / size)) if size else float(miss > 0)
 
     return ratio(*squares.sum(0)), [ratio(*head) for head in squares]
+
+
+def _check_no_row_overflowed(device: Device, q: Array, k: Array, v: Array, dense: NDArray[Any], causal: bool) -> None:
+    """A query whose scores all overflow to -inf gets zeros, as if it saw no key. Its lse shows the difference."""
+    first_seeing = max(q.shape[2] - k.shape[2], 0) if causal else 0
+    if not (dense[:, :, first_seeing:] != 0).any(axis=3).all():
+        _, lse = blocksieve.attention(q, k, v, causal=causal, return_lse=True)
+        if not np.isfinite(device.download(lse)[:, :, first_seeing:]).all():
+            raise ValueError(f"the scores are not finite: {_OVERFLOW}")
 
 
 class _Stopwatch:
