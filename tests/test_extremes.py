@@ -123,7 +123,7 @@ def test_weights_just_under_half_a_last_place_of_their_neighbours(backend, dtype
 
 
 @each_tile_height
-@pytest.mark.parametrize("keys", [2**17, 2**17 + 1, 2**20, 2**22])
+@pytest.mark.parametrize("keys", [81_920, 81_921, 2**17, 655_360, 2**20, 2**22])
 def test_very_long_rows_over_values_of_one_sign(backend, dtype, keys, block):
     """A sum that rounds toward zero drifts here. Every other row of blocks is short, so that both kinds meet."""
     queries = 3 * block[0] + 20 if backend.device == "cuda" else 2

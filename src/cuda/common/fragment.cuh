@@ -57,14 +57,6 @@ BLOCKSIEVE_DEVICE int row_in_warp(int side) { return lane_index() / kQuad + side
 template <typename Element>
 inline constexpr bool kIsHalf = std::is_same_v<Element, __half>;
 
-BLOCKSIEVE_DEVICE float2 widen(__half2 pair) { return __half22float2(pair); }
-
-// The toolkit's conversion takes twice the instructions.
-BLOCKSIEVE_DEVICE float2 widen(__nv_bfloat162 pair) {
-  const auto bits = reinterpret_cast<const uint32_t&>(pair);
-  return {__uint_as_float(bits << 16), __uint_as_float(bits & 0xffff0000)};
-}
-
 // The left operand of a product: the same layout, with two 16-bit elements to a word.
 template <typename Element, int kColumns>
 struct Operand {
@@ -72,7 +64,10 @@ struct Operand {
   static constexpr int kSize = kColumns / 4;
   uint32_t at[kSize];
 
-  BLOCKSIEVE_DEVICE void round_from(const Sums<kColumns>& sums) {
+  // From the first columns.
+  template <int kAllColumns>
+  BLOCKSIEVE_DEVICE void round_from(const Sums<kAllColumns>& sums) {
+    static_assert(kAllColumns >= kColumns);
 #pragma unroll
     for (int i = 0; i < kSize; ++i) {
       Pair pair;
@@ -85,15 +80,12 @@ struct Operand {
     }
   }
 
-  [[nodiscard]] BLOCKSIEVE_DEVICE Sums<kColumns> widened() const {
-    Sums<kColumns> sums;
+  // The bits of this lane's largest element. None is negative, so that their bits have their order.
+  [[nodiscard]] BLOCKSIEVE_DEVICE uint32_t largest_bits() const {
+    uint32_t pair = 0;
 #pragma unroll
-    for (int i = 0; i < kSize; ++i) {
-      const float2 pair = widen(reinterpret_cast<const Pair&>(at[i]));
-      sums.at[2 * i] = pair.x;
-      sums.at[2 * i + 1] = pair.y;
-    }
-    return sums;
+    for (int i = 0; i < kSize; i += 2) pair = __vimax3_u16x2(pair, at[i], at[i + 1]);
+    return max(pair >> 16, pair & 0xffff);
   }
 
   // Of this lane's elements.

@@ -1,7 +1,7 @@
 // Two ways to take a softmax over keys that come a stage at a time: a fast one that may fail, and one that cannot.
 //
-// Both divide by the sum of the weights as they were rounded for the tensor cores, so that the output is a true mean of
-// the values. Else the rounding of a weight that dominates its row would go into the output whole.
+// The values are followed by kSumColumns of ones, so `out` ends with the sum of the weights. That spares the additions,
+// and makes the output a true mean of the values: its divisor has the same rounded weights, and is summed the same way.
 //
 // `scale` is positive, and includes log2(e). A hidden key has the score -inf.
 #pragma once
@@ -13,6 +13,13 @@
 #include "cuda/common/fragment.cuh"
 
 namespace blocksieve::gpu {
+
+inline constexpr int kSumColumns = 8;
+
+template <int kColumns>
+BLOCKSIEVE_DEVICE float sum_of_weights(const Sums<kColumns>& out, int side) {
+  return out.at[out.kSize - 4 + 2 * side];
+}
 
 BLOCKSIEVE_DEVICE float fast_exp2(float x) {
   float result;
@@ -70,34 +77,26 @@ class FixedReference {
     }
   }
 
-  template <int kKeys, int kDim>
-  BLOCKSIEVE_DEVICE void settle(Sums<kKeys>& scores, Operand<Element, kKeys>& weights, Sums<kDim>& out) {
-    const float before[2] = {sum_[0], sum_[1]};
+  template <int kKeys, int kColumns>
+  BLOCKSIEVE_DEVICE void settle(Sums<kKeys>& scores, Operand<Element, kKeys>& weights, Sums<kColumns>& out) {
     weights.round_from(scores);
-    weights.widened().add_rows_to(sum_);
-    // No weight is larger than its lane's sum, so the sum tells for free when fp16's range is about to end.
-    if (kIsHalf<Element> && any_lane(fmaxf(sum_[0], sum_[1]) > kLargestHalfSum)) [[unlikely]] {
-      float top[2] = {before[0], before[1]};
+    if (kIsHalf<Element> && any_lane(weights.largest_bits() == kHalfInfinity)) [[unlikely]] {
+      float top[2] = {0, 0};
       raise_to_row_maxima(top, scores);
       const float factor[2] = {raise_offset(0, top[0]), raise_offset(1, top[1])};
       scores.scale_rows(factor);
       out.scale_rows(factor);
-#pragma unroll
-      for (int side = 0; side < 2; ++side) {
-        sum_[side] = before[side] * factor[side];
-        exact_sum_[side] *= factor[side];
-      }
       weights.round_from(scores);
-      weights.widened().add_rows_to(sum_);
     }
     if (wants_lse_) scores.add_rows_to(exact_sum_);
   }
 
-  [[nodiscard]] BLOCKSIEVE_DEVICE RowTotals finish() const {
+  template <int kColumns>
+  [[nodiscard]] BLOCKSIEVE_DEVICE RowTotals finish(const Sums<kColumns>& out) const {
     RowTotals totals{.sum = {}, .exact_sum = {}, .offset = {offset_[0], offset_[1]}, .sound = true};
 #pragma unroll
     for (int side = 0; side < 2; ++side) {
-      const float sum = totals.sum[side] = sum_over(kQuad, sum_[side]);
+      const float sum = totals.sum[side] = sum_of_weights(out, side);
       totals.exact_sum[side] = sum_over(kQuad, exact_sum_[side]);
       // A small sum means scores so large that rounding the offset moved it far from the reference.
       totals.sound &= (sum >= 0.25F && sum < 0x1p120F) || (sum == 0 && offset_[side] == kNoKey);
@@ -108,20 +107,20 @@ class FixedReference {
  private:
   // For a row that sees no key in the first stage. A key in a later stage would overflow, and be noticed.
   static constexpr float kNoKey = -FLT_MAX;
-  static constexpr float kLargestHalfSum = 0x1p15F;
+  static constexpr uint32_t kHalfInfinity = 0x7C00;
 
-  // Gives the factor that brings a row's largest term down to 2^6, which leaves room for a whole stage's sum.
-  BLOCKSIEVE_DEVICE float raise_offset(int side, float largest_term) {
-    const float raised = offset_[side] + fmaxf(__log2f(largest_term) - 6, 0);
+  // Gives the factor that brings a row's largest weight down to 2^4: small weights stay in range, and it can grow.
+  BLOCKSIEVE_DEVICE float raise_offset(int side, float largest_weight) {
+    const float raised = offset_[side] + fmaxf(__log2f(largest_weight) - 4, 0);
     const float factor = fast_exp2(offset_[side] - raised);
     offset_[side] = raised;
+    exact_sum_[side] *= factor;
     return factor;
   }
 
   float scale_;
   bool wants_lse_;
   float offset_[2];
-  float sum_[2] = {};
   float exact_sum_[2] = {};
 };
 
@@ -132,15 +131,14 @@ class RunningMaximum {
   BLOCKSIEVE_DEVICE explicit RunningMaximum(float scale) : scale_(scale) {}
 
   // Turns a stage's scores into weights, and rescales `out` to match them.
-  template <int kKeys, int kDim>
-  BLOCKSIEVE_DEVICE void take(Sums<kKeys>& scores, Operand<Element, kKeys>& weights, Sums<kDim>& out) {
+  template <int kKeys, int kColumns>
+  BLOCKSIEVE_DEVICE void take(Sums<kKeys>& scores, Operand<Element, kKeys>& weights, Sums<kColumns>& out) {
     const float old_top[2] = {top_[0], top_[1]};
     raise_to_row_maxima(top_, scores);
     float factor[2];
 #pragma unroll
     for (int side = 0; side < 2; ++side) {
       factor[side] = fast_exp2((old_top[side] - top_[side]) * scale_);
-      sum_[side] *= factor[side];
       exact_sum_[side] *= factor[side];
     }
     out.scale_rows(factor);
@@ -151,11 +149,11 @@ class RunningMaximum {
     }
     scores.add_rows_to(exact_sum_);
     weights.round_from(scores);
-    weights.widened().add_rows_to(sum_);
   }
 
-  [[nodiscard]] BLOCKSIEVE_DEVICE RowTotals finish() const {
-    return {.sum = {sum_over(kQuad, sum_[0]), sum_over(kQuad, sum_[1])},
+  template <int kColumns>
+  [[nodiscard]] BLOCKSIEVE_DEVICE RowTotals finish(const Sums<kColumns>& out) const {
+    return {.sum = {sum_of_weights(out, 0), sum_of_weights(out, 1)},
             .exact_sum = {sum_over(kQuad, exact_sum_[0]), sum_over(kQuad, exact_sum_[1])},
             .offset = {fmaf(top_[0], scale_, -kTopExponent), fmaf(top_[1], scale_, -kTopExponent)},
             .sound = true};
@@ -167,7 +165,6 @@ class RunningMaximum {
 
   float scale_;
   float top_[2] = {-FLT_MAX, -FLT_MAX};
-  float sum_[2] = {};
   float exact_sum_[2] = {};
 };
 

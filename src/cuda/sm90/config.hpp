@@ -19,13 +19,6 @@ inline constexpr int kPanelRowBytes = 128;
 
 constexpr int pipelines_for(int tile_rows) { return kConsumers * kConsumerRows / tile_rows; }
 
-// A stage is the chunks of keys, adjacent or not, that go through one product.
-inline constexpr int kStageChunks = 2;
-inline constexpr int kStageKeys = kStageChunks * kChunk;
-
-// What the rings may take of an SM's 227 KiB. The rest holds the queries and the barriers.
-inline constexpr int kRingBytes = 192 * 1024;
-
 template <typename ElementType, int kHeadDim, int kTileRows>
 struct Config {
   using Element = ElementType;
@@ -34,8 +27,10 @@ struct Config {
   static constexpr int kRows = kTileRows;
   static constexpr int kPipelines = pipelines_for(kRows);
   static constexpr int kSharers = kConsumers / kPipelines;
-  // A slot of a ring holds a stage's keys or its values.
-  static constexpr int kSlots = kRingBytes / (kPipelines * kPanels * kStageKeys * kPanelRowBytes);
+  // A stage is the chunks of keys, adjacent or not, that go through one product. It has as many keys as a tile has
+  // rows.
+  static constexpr int kStageChunks = kRows / kChunk;
+  static constexpr int kStageKeys = kRows;
 };
 
 }  // namespace blocksieve::sm90

@@ -12,9 +12,9 @@ namespace blocksieve::sm90 {
 template <typename Config, bool kFast>
 class Pass {
   using Queries = gpu::Operand<typename Config::Element, Config::kDim>;
-  using Scores = gpu::Sums<kStageKeys>;
-  using Weights = gpu::Operand<typename Config::Element, kStageKeys>;
-  using Output = gpu::Sums<Config::kDim>;
+  using Scores = gpu::Sums<Config::kStageKeys>;
+  using Weights = gpu::Operand<typename Config::Element, Config::kStageKeys>;
+  using Output = gpu::Sums<Config::kDim + gpu::kSumColumns>;
 
  public:
   BLOCKSIEVE_DEVICE Pass(const Arguments& arguments, Intake<Config>& intake)
@@ -56,7 +56,7 @@ class Pass {
       int values = 0;
       const auto weigh = [&] {
         values = intake_.await_slot();
-        start_weighing(out, weights, intake_.panels(values));
+        start_weighing(out, weights, intake_.matrix(values));
       };
       const auto finish_weighing = [&] {
         await_product<0>(out);
@@ -84,7 +84,7 @@ class Pass {
         weigh();
         finish_weighing();
       }
-      deliver(out, softmax.finish());
+      deliver(out, softmax.finish(out));
     } while (chained);
   }
 
@@ -112,12 +112,12 @@ class Pass {
         const int values = intake_.await_slot();
         Output part;
         part.clear();
-        start_weighing(part, weights, intake_.panels(values));
+        start_weighing(part, weights, intake_.matrix(values));
         await_product<0>(part);
         intake_.release_slot(values);
         out.add(part);
       }
-      deliver(out, softmax.finish());
+      deliver(out, softmax.finish(out));
     } while (chained);
   }
 
@@ -127,7 +127,7 @@ class Pass {
   BLOCKSIEVE_DEVICE void score(int keys, Scores& scores, const Queries& queries, const Start& start_later) {
     const bool on_edge = intake_.edge(keys).present;
     if constexpr (kFast) turns_.take();
-    start_scores(scores, queries, intake_.panels(keys));
+    start_scores(scores, queries, intake_.matrix(keys));
     start_later();
     if constexpr (kFast) turns_.pass();
     await_product<kLater>(scores);
@@ -137,13 +137,13 @@ class Pass {
     intake_.release_slot(keys);
   }
 
-  BLOCKSIEVE_DEVICE void hide_keys(Scores& scores, const Edge edge) const {
+  BLOCKSIEVE_DEVICE void hide_keys(Scores& scores, const Edge<Config::kStageChunks> edge) const {
     constexpr int kPerChunk = gpu::Sums<kChunk>::kSize;
     const int first_query = edge.first_query + intake_.warp_in_tile() * gpu::kWarpRows;
     const int end[2] = {edge.range.end(first_query + gpu::row_in_warp(0)),
                         edge.range.end(first_query + gpu::row_in_warp(1))};
 #pragma unroll
-    for (int chunk = 0; chunk < kStageChunks; ++chunk) {
+    for (int chunk = 0; chunk < Config::kStageChunks; ++chunk) {
       // A short chunk has its keys at the end: see map_chunks.
       const int first_column = kChunk - edge.range.readable(edge.first_key[chunk], kChunk);
 #pragma unroll
@@ -187,7 +187,7 @@ class Pass {
   BLOCKSIEVE_DEVICE void receive_task(Queries& queries) {
     intake_.await_task();
     stages_ = gpu::uniform(intake_.task().stages);
-    intake_.rows().read(intake_.warp_in_tile() % kConsumerWarps * gpu::kWarpRows, queries);
+    intake_.rows().read(intake_.warp_in_tile() * gpu::kWarpRows, queries);
     if (args_.scale_sign <= 0) [[unlikely]] {
       constexpr uint32_t kSignBits = 0x80008000;
 #pragma unroll

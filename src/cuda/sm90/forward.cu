@@ -18,8 +18,7 @@ template <typename Config>
 __global__ void __launch_bounds__(kThreads, 1) attend(const __grid_constant__ Arguments arguments) {
   extern __shared__ __align__(1024) std::byte memory[];
   auto& shared = *reinterpret_cast<SharedMemory<Config>*>(memory);
-  if (threadIdx.x == 0) shared.init();
-  __syncthreads();
+  shared.init();
   const int warp = gpu::warp_index();
   if (warp < kConsumerWarps) {
     asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" : : "n"(kProducerRegisters));
@@ -53,7 +52,7 @@ void launch_forward(const Problem& problem, const Plan& plan, const Context& con
   const Visibility& rules = problem.visibility;
   const int64_t head_bytes = int64_t{rules.kv_tokens} * problem.dim * 2 * element_bytes(problem.k.dtype);
   const Arguments arguments{
-      .q = map_rows(problem.q, kConsumerRows),
+      .q = map_rows(problem.q, plan.tiling.rows),
       .k = rules.kv_tokens > 0 ? map_chunks(problem.k) : CUtensorMap{},
       .v = rules.kv_tokens > 0 ? map_chunks(problem.v) : CUtensorMap{},
       .out = map_rows(problem.out, gpu::kWarpRows),

@@ -17,7 +17,7 @@ class Intake {
 
   [[nodiscard]] BLOCKSIEVE_DEVICE int consumer() const { return static_cast<int>(consumer_); }
   [[nodiscard]] BLOCKSIEVE_DEVICE int warp_in_tile() const { return warp_; }
-  [[nodiscard]] BLOCKSIEVE_DEVICE Panels<kConsumerRows, Config::kDim>& rows() const { return shared_.rows[consumer_]; }
+  [[nodiscard]] BLOCKSIEVE_DEVICE Matrix rows() const { return shared_.arenas[pipeline_].rows(); }
   [[nodiscard]] BLOCKSIEVE_DEVICE Signals<Config>& signals() const { return shared_.signals[pipeline_]; }
 
   BLOCKSIEVE_DEVICE void await_task() { signals().task.await_fill(tasks_++ % 2); }
@@ -30,10 +30,10 @@ class Intake {
     signals().slots[slot].await_fill(parity);
     return slot;
   }
-  [[nodiscard]] BLOCKSIEVE_DEVICE const Panels<kStageKeys, Config::kDim>& panels(int slot) const {
-    return shared_.slots[pipeline_][slot];
+  [[nodiscard]] BLOCKSIEVE_DEVICE Matrix matrix(int slot) const { return shared_.arenas[pipeline_].slot(slot); }
+  [[nodiscard]] BLOCKSIEVE_DEVICE const Edge<Config::kStageChunks>& edge(int slot) const {
+    return signals().edges[slot];
   }
-  [[nodiscard]] BLOCKSIEVE_DEVICE const Edge& edge(int slot) const { return signals().edges[slot]; }
   BLOCKSIEVE_DEVICE void release_slot(int slot) const { signals().slots[slot].release(); }
 
  private:
@@ -41,7 +41,7 @@ class Intake {
   uint32_t consumer_;
   uint32_t pipeline_;
   int warp_;
-  Cursor<Config::kSlots> ring_;
+  Cursor<Arena<Config>::kSlots> ring_;
   uint32_t tasks_ = 0;  // received so far
 };
 

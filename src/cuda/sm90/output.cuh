@@ -11,17 +11,17 @@ namespace blocksieve::sm90 {
 template <typename Element, int kDim>
 BLOCKSIEVE_DEVICE void store_rows(const Arguments& args, const Tiling::Tile& tile, int warp,
                                   const gpu::Operand<Element, kDim>& rows, const gpu::RowTotals& totals,
-                                  Panels<kConsumerRows, kDim>& buffer) {
-  const int first_row = warp % kConsumerWarps * gpu::kWarpRows;
-  const int first_query = tile.first_query + warp * gpu::kWarpRows;
+                                  const Matrix& buffer) {
+  const int first_row = warp * gpu::kWarpRows;
+  const int first_query = tile.first_query + first_row;
   buffer.write(first_row, rows);
   ptx::fence_proxy_async(ptx::space_shared);
   __syncwarp();
   if (gpu::lane_index() == 0) {
 #pragma unroll
-    for (int panel = 0; panel < buffer.kCount; ++panel) {
+    for (int panel = 0; panel < kDim / kPanelChannels; ++panel) {
       const int32_t at[] = {panel * kPanelChannels, first_query, tile.head, tile.batch};
-      ptx::cp_async_bulk_tensor(ptx::space_global, ptx::space_shared, &args.out, at, buffer.rows[panel][first_row]);
+      ptx::cp_async_bulk_tensor(ptx::space_global, ptx::space_shared, &args.out, at, buffer.at(panel, first_row));
     }
     ptx::cp_async_bulk_commit_group();
   }

@@ -5,7 +5,7 @@
 // K2 V1 K0' V2 K1' V0'.
 #pragma once
 
-#include "cuda/sm90/panels.cuh"
+#include "cuda/sm90/arena.cuh"
 #include "cuda/sm90/plan.hpp"
 #include "cuda/sm90/sync.cuh"
 
@@ -24,17 +24,18 @@ struct Task {
 };
 
 // What is needed to hide single keys of a stage.
+template <int kChunks>
 struct Edge {
   bool present;  // if not, the rest is stale
   int first_query;
   KeyRange range;
-  int first_key[kStageChunks];
+  int first_key[kChunks];
 };
 
 template <typename Config>
 struct Signals {
-  Handover slots[Config::kSlots];
-  Edge edges[Config::kSlots];
+  Handover slots[Arena<Config>::kSlots];
+  Edge<Config::kStageChunks> edges[Arena<Config>::kSlots];
   // Hands over a task and its queries. A warp releases it when it has read those and stored the task before, so that
   // two tasks are in use at a time.
   Handover task;
@@ -44,20 +45,23 @@ struct Signals {
 
 template <typename Config>
 struct SharedMemory {
-  Panels<kStageKeys, Config::kDim> slots[Config::kPipelines][Config::kSlots];
-  // A consumer's queries come in here, and its output goes out.
-  Panels<kConsumerRows, Config::kDim> rows[kConsumers];
+  Arena<Config> arenas[Config::kPipelines];
   Signals<Config> signals[Config::kPipelines];
   bool finished[kConsumers];
 
+  // By all threads.
   BLOCKSIEVE_DEVICE void init() {
-    for (Signals<Config>& pipeline : signals) {
-      for (Handover& slot : pipeline.slots) slot.init(Config::kSharers * kConsumerWarps);
-      pipeline.task.init(Config::kSharers * kConsumerWarps);
-      pipeline.first_failed = kNoJob;
+    for (Arena<Config>& arena : arenas) arena.fill_ones();
+    if (threadIdx.x == 0) {
+      for (Signals<Config>& pipeline : signals) {
+        for (Handover& slot : pipeline.slots) slot.init(Config::kSharers * kConsumerWarps);
+        pipeline.task.init(Config::kSharers * kConsumerWarps);
+        pipeline.first_failed = kNoJob;
+      }
+      finished[0] = finished[1] = false;
     }
-    finished[0] = finished[1] = false;
     ptx::fence_proxy_async(ptx::space_shared);
+    __syncthreads();
   }
 };
 

@@ -10,7 +10,7 @@ template <typename Config>
 class Producer {
  public:
   BLOCKSIEVE_DEVICE Producer(const Arguments& arguments, SharedMemory<Config>& shared, int pipeline)
-      : args_(arguments), shared_(shared), signals_(shared.signals[pipeline]), pipeline_(pipeline) {}
+      : args_(arguments), arena_(shared.arenas[pipeline]), signals_(shared.signals[pipeline]), pipeline_(pipeline) {}
 
   BLOCKSIEVE_DEVICE void run() {
     const Plan& plan = args_.plan;
@@ -36,10 +36,12 @@ class Producer {
   }
 
  private:
+  static constexpr int kStageChunks = Config::kStageChunks;
+  static constexpr uint32_t kMatrixBytes = Config::kPanels * Arena<Config>::kPanelBytes;
   static constexpr uint32_t kAllWarps = ~0U;
-  // In keys. The tensor cores round their running sums toward zero, so a row that is summed there alone shrinks as it
-  // grows. Up to this length that stays under the output's own rounding.
-  static constexpr int kLongestFastRow = gpu::kIsHalf<typename Config::Element> ? 1 << 17 : 1 << 20;
+  // In keys. The tensor cores round their running sums toward zero. That cancels only in part between the output and
+  // its divisor; up to this length the rest stays under half a last place of the output.
+  static constexpr int kLongestFastRow = gpu::kIsHalf<typename Config::Element> ? 81'920 : 655'360;
 
   // Where a stage's keys and values lie.
   struct Stage {
@@ -85,7 +87,7 @@ class Producer {
         on_edge |= walk.is_edge(chunk);
       }
       const int slot = claim_slot();
-      Edge& edge = signals_.edges[slot];
+      Edge<kStageChunks>& edge = signals_.edges[slot];
       edge.present = on_edge;
       if (on_edge) {
         edge.first_query = tile.first_query;
@@ -115,17 +117,13 @@ class Producer {
   BLOCKSIEVE_DEVICE void publish(const Task& task) {
     signals_.task.await_release(tasks_ % 2);
     signals_.tasks[tasks_++ % 2] = task;
-    const int consumers = task.stages > 0 ? ceil_div(task.tile.rows, kConsumerRows) : 0;
-    uint64_t* const filled = signals_.task.fill(consumers * sizeof(shared_.rows[0]));
-#pragma unroll 1
-    for (int consumer = 0; consumer < consumers; ++consumer) {
+    uint64_t* const filled = signals_.task.fill(task.stages > 0 ? kMatrixBytes : 0);
+    if (task.stages <= 0) return;
 #pragma unroll
-      for (int panel = 0; panel < Config::kPanels; ++panel) {
-        const int32_t at[] = {panel * kPanelChannels, task.tile.first_query + consumer * kConsumerRows, task.tile.head,
-                              task.tile.batch};
-        ptx::cp_async_bulk_tensor(ptx::space_cluster, ptx::space_global, shared_.rows[pipeline_ + consumer].rows[panel],
-                                  &args_.q, at, filled);
-      }
+    for (int panel = 0; panel < Config::kPanels; ++panel) {
+      const int32_t at[] = {panel * kPanelChannels, task.tile.first_query, task.tile.head, task.tile.batch};
+      ptx::cp_async_bulk_tensor(ptx::space_cluster, ptx::space_global, arena_.rows().at(panel, 0), &args_.q, at,
+                                filled);
     }
   }
 
@@ -141,25 +139,25 @@ class Producer {
   }
 
   BLOCKSIEVE_DEVICE void load(const CUtensorMap& map, const Stage& stage, int slot) {
-    auto& panels = shared_.slots[pipeline_][slot];
-    uint64_t* const filled = signals_.slots[slot].fill(sizeof(panels));
+    const Matrix matrix = arena_.slot(slot);
+    uint64_t* const filled = signals_.slots[slot].fill(kMatrixBytes);
 #pragma unroll
     for (int i = 0; i < kStageChunks; ++i) {
       const int first_row = std::min(stage.length - stage.first_key[i] - kChunk, 0);
 #pragma unroll
       for (int panel = 0; panel < Config::kPanels; ++panel) {
         const int32_t at[] = {panel * kPanelChannels, first_row, stage.first_key[i], stage.kv_head, stage.batch};
-        ptx::cp_async_bulk_tensor(ptx::space_cluster, ptx::space_global, panels.rows[panel][i * kChunk], &map, at,
+        ptx::cp_async_bulk_tensor(ptx::space_cluster, ptx::space_global, matrix.at(panel, i * kChunk), &map, at,
                                   filled);
       }
     }
   }
 
   const Arguments& args_;
-  SharedMemory<Config>& shared_;
+  Arena<Config>& arena_;
   Signals<Config>& signals_;
   int pipeline_;
-  Cursor<Config::kSlots> ring_;
+  Cursor<Arena<Config>::kSlots> ring_;
   uint32_t tasks_ = 0;
   // The stage whose keys are on their way and whose values are not.
   Stage owed_{};

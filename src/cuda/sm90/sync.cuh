@@ -3,7 +3,7 @@
 
 #include <cuda/ptx>
 
-#include "cuda/sm90/panels.cuh"
+#include "cuda/sm90/arena.cuh"
 
 namespace blocksieve::sm90 {
 

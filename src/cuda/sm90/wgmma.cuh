@@ -1,7 +1,7 @@
 // Matrix products of a warpgroup: 64 rows in registers times a matrix in shared memory. They run in the background.
 #pragma once
 
-#include "cuda/sm90/panels.cuh"
+#include "cuda/sm90/arena.cuh"
 
 namespace blocksieve::sm90 {
 namespace wgmma {
@@ -11,50 +11,50 @@ namespace wgmma {
 #define BLOCKSIEVE_SUMS_16(i) \
   BLOCKSIEVE_SUMS_4(i), BLOCKSIEVE_SUMS_4((i) + 4), BLOCKSIEVE_SUMS_4((i) + 8), BLOCKSIEVE_SUMS_4((i) + 12)
 #define BLOCKSIEVE_SUMS_32(i) BLOCKSIEVE_SUMS_16(i), BLOCKSIEVE_SUMS_16((i) + 16)
-#define BLOCKSIEVE_INPUTS "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(int{kAdd}), "n"(int{kTransposed})
 #define BLOCKSIEVE_FIRST_32                                                \
   "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, " \
   "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
-#define BLOCKSIEVE_WGMMA_64(type)                                                                   \
-  asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32." type "." type " {" BLOCKSIEVE_FIRST_32 \
-               "}, {%32, %33, %34, %35}, %36, %37, 1, 1, %38;"                                      \
-               : BLOCKSIEVE_SUMS_32(0)                                                              \
-               : BLOCKSIEVE_INPUTS)
-#define BLOCKSIEVE_WGMMA_128(type)                                                                   \
-  asm volatile("wgmma.mma_async.sync.aligned.m64n128k16.f32." type "." type " {" BLOCKSIEVE_FIRST_32 \
-               ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47"    \
-               ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"    \
-               "}, {%64, %65, %66, %67}, %68, %69, 1, 1, %70;"                                       \
-               : BLOCKSIEVE_SUMS_32(0), BLOCKSIEVE_SUMS_32(32)                                       \
-               : BLOCKSIEVE_INPUTS)
+#define BLOCKSIEVE_FIRST_64                                                          \
+  BLOCKSIEVE_FIRST_32                                                                \
+  ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47" \
+  ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define BLOCKSIEVE_WGMMA_AS(type, n, sums, inputs, ...)                                                   \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." type "." type " {" sums "}, " inputs ";" \
+               : __VA_ARGS__                                                                              \
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(int{kAdd}), "n"(int{kTransposed}))
+#define BLOCKSIEVE_WGMMA(n, ...)                                                                      \
+  if constexpr (kColumns == (n) && gpu::kIsHalf<Element>) BLOCKSIEVE_WGMMA_AS("f16", n, __VA_ARGS__); \
+  if constexpr (kColumns == (n) && !gpu::kIsHalf<Element>) BLOCKSIEVE_WGMMA_AS("bf16", n, __VA_ARGS__)
 
 // One instruction: 16 columns of the left operand.
 template <typename Element, bool kAdd, bool kTransposed, int kColumns>
 BLOCKSIEVE_DEVICE void step(gpu::Sums<kColumns>& sums, const uint32_t* a, uint64_t b) {
-  static_assert(kColumns == 64 || kColumns == 128);
+  static_assert(kColumns == 64 || kColumns == 72 || kColumns == 128 || kColumns == 136);
   float* const d = sums.at;
-  if constexpr (kColumns == 64 && gpu::kIsHalf<Element>) BLOCKSIEVE_WGMMA_64("f16");
-  if constexpr (kColumns == 64 && !gpu::kIsHalf<Element>) BLOCKSIEVE_WGMMA_64("bf16");
-  if constexpr (kColumns == 128 && gpu::kIsHalf<Element>) BLOCKSIEVE_WGMMA_128("f16");
-  if constexpr (kColumns == 128 && !gpu::kIsHalf<Element>) BLOCKSIEVE_WGMMA_128("bf16");
+  BLOCKSIEVE_WGMMA(64, BLOCKSIEVE_FIRST_32, "{%32, %33, %34, %35}, %36, %37, 1, 1, %38", BLOCKSIEVE_SUMS_32(0));
+  BLOCKSIEVE_WGMMA(72, BLOCKSIEVE_FIRST_32 ", %32, %33, %34, %35", "{%36, %37, %38, %39}, %40, %41, 1, 1, %42",
+                   BLOCKSIEVE_SUMS_32(0), BLOCKSIEVE_SUMS_4(32));
+  BLOCKSIEVE_WGMMA(128, BLOCKSIEVE_FIRST_64, "{%64, %65, %66, %67}, %68, %69, 1, 1, %70", BLOCKSIEVE_SUMS_32(0),
+                   BLOCKSIEVE_SUMS_32(32));
+  BLOCKSIEVE_WGMMA(136, BLOCKSIEVE_FIRST_64 ", %64, %65, %66, %67", "{%68, %69, %70, %71}, %72, %73, 1, 1, %74",
+                   BLOCKSIEVE_SUMS_32(0), BLOCKSIEVE_SUMS_32(32), BLOCKSIEVE_SUMS_4(64));
 }
 
 #undef BLOCKSIEVE_SUMS_4
 #undef BLOCKSIEVE_SUMS_16
 #undef BLOCKSIEVE_SUMS_32
-#undef BLOCKSIEVE_INPUTS
 #undef BLOCKSIEVE_FIRST_32
-#undef BLOCKSIEVE_WGMMA_64
-#undef BLOCKSIEVE_WGMMA_128
+#undef BLOCKSIEVE_FIRST_64
+#undef BLOCKSIEVE_WGMMA_AS
+#undef BLOCKSIEVE_WGMMA
 
-// The descriptor of the matrix that starts `offset` bytes into the panels. Its fields count 16 bytes.
-template <int kRows, int kChannels>
-BLOCKSIEVE_DEVICE uint64_t describe(const Panels<kRows, kChannels>& matrix, int offset) {
-  constexpr uint32_t kPanelToPanel = Panels<kRows, kChannels>::kPanelBytes / 16;
+// The descriptor of what starts `offset` bytes into a matrix. Its fields count 16 bytes.
+BLOCKSIEVE_DEVICE uint64_t describe(const Matrix& matrix, uint32_t offset) {
   constexpr uint64_t kEightRows = 8 * kPanelRowBytes / 16;
   constexpr uint64_t kSwizzle128 = 1;
-  const uint32_t low = shared_address(&matrix) / 16 + (offset / 16 + (kPanelToPanel << 16));
-  return low | kEightRows << 32 | kSwizzle128 << 62;
+  const uint32_t start =
+      shared_address(matrix.first_panel) / 16 + (static_cast<uint32_t>(matrix.panel_distance) / 16 << 16);
+  return (start + offset / 16) | kEightRows << 32 | kSwizzle128 << 62;
 }
 
 // Keeps the compiler from moving the use of these registers across a fence or a wait.
@@ -78,22 +78,22 @@ BLOCKSIEVE_DEVICE void commit() { asm volatile("wgmma.commit_group.sync.aligned;
 // Starts scores = queries times the transpose of keys.
 template <typename Element, int kKeys, int kDim>
 BLOCKSIEVE_DEVICE void start_scores(gpu::Sums<kKeys>& scores, const gpu::Operand<Element, kDim>& queries,
-                                    const Panels<kKeys, kDim>& keys) {
+                                    const Matrix& keys) {
   wgmma::pin(scores);
   wgmma::fence();
   wgmma::step<Element, false, false>(scores, queries.at, wgmma::describe(keys, 0));
 #pragma unroll
   for (int step = 1; step < kDim / 16; ++step) {
-    const int offset = step / 4 * Panels<kKeys, kDim>::kPanelBytes + step % 4 * 32;
+    const int offset = step / 4 * keys.panel_distance + step % 4 * 32;
     wgmma::step<Element, true, false>(scores, &queries.at[4 * step], wgmma::describe(keys, offset));
   }
   wgmma::commit();
 }
 
 // Starts out += weights times values.
-template <typename Element, int kKeys, int kDim>
-BLOCKSIEVE_DEVICE void start_weighing(gpu::Sums<kDim>& out, gpu::Operand<Element, kKeys>& weights,
-                                      const Panels<kKeys, kDim>& values) {
+template <typename Element, int kKeys, int kColumns>
+BLOCKSIEVE_DEVICE void start_weighing(gpu::Sums<kColumns>& out, gpu::Operand<Element, kKeys>& weights,
+                                      const Matrix& values) {
   wgmma::pin(out);
   wgmma::pin(weights);
   wgmma::fence();
