@@ -131,7 +131,7 @@ def test_select_keeps_the_blocks_of_the_best_means(isa, dtype, dim):
     q_means, k_means = (tensor.double().unflatten(2, (-1, 64)).mean(3) for tensor in (q, k))
     scores = q_means @ k_means.mT
     wanted = scores >= scores.topk(10).values[..., -1:]
-    assert torch.equal(bs.select(q, k, density=0.25, block=(64, 64)).to_dense(), wanted)
+    assert torch.equal(bs.select(q, k, density=0.25, block=(64, 64), spread=False).to_dense(), wanted)
 
 
 @each_isa
