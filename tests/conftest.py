@@ -38,13 +38,13 @@ def pytest_generate_tests(metafunc):
     wanted = set(metafunc.fixturenames) - given
     if {"backend", "dtype"} <= wanted:
         cases = [
-            case(backend.device, backend, dtype, name=f"{backend.name}-{str(dtype).removeprefix('torch.')}")
+            case(backend.device, backend, dtype, name=f"{backend.label}-{str(dtype).removeprefix('torch.')}")
             for backend in BACKENDS
             for dtype in backend.dtypes
         ]
         metafunc.parametrize(("backend", "dtype"), cases)
     elif "backend" in wanted:
-        metafunc.parametrize("backend", [case(backend.device, backend, name=backend.name) for backend in BACKENDS])
+        metafunc.parametrize("backend", [case(backend.device, backend, name=backend.label) for backend in BACKENDS])
     elif "device" in wanted:
         metafunc.parametrize("device", [case(device, device, name=device) for device in ("cpu", "cuda")])
 

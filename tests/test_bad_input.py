@@ -180,3 +180,11 @@ def test_no_tangent_is_dropped_silently(device, name):
         with pytest.raises(NotImplementedError, match=f"no forward-mode derivative, and {name} has a tangent"):
             bs.attention(**{**inputs, name: dual})
         assert_same(bs.attention(**{**inputs, name: dual.detach()}), expected)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("setting", ["98", "-1", "99 KiB", "9" * 20])
+def test_a_bad_limit_on_shared_memory_is_refused(monkeypatch, setting):
+    monkeypatch.setenv("BLOCKSIEVE_SHARED_KIB", setting)
+    with pytest.raises(ValueError, match=f"BLOCKSIEVE_SHARED_KIB is '{setting}', expected an integer of at least 99"):
+        bs.attention(*random_qkv("cuda"), backend="sm80")

@@ -15,8 +15,9 @@ NATIVE_LAYERS = {
     "cpu": ("core", "select"),
     "cuda/common": ("core",),
     "cuda/select": ("core", "select", "cuda/common"),
+    "cuda/sm80": ("core", "cuda/common"),
     "cuda/sm90": ("core", "cuda/common"),
-    "api": ("core", "select", "cpu", "cuda/common", "cuda/select", "cuda/sm90"),
+    "api": ("core", "select", "cpu", "cuda/common", "cuda/select", "cuda/sm80", "cuda/sm90"),
 }
 # The modules that may import each library.
 OPTIONAL_LIBRARIES = {

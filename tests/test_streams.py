@@ -12,7 +12,11 @@ from problems import TUNED_BLOCKS, add_to_scores, assert_same, each_tile_height,
 
 each_gpu_backend = pytest.mark.parametrize(
     "backend",
-    [pytest.param(backend, id=backend.name, marks=pytest.mark.gpu) for backend in BACKENDS if backend.device == "cuda"],
+    [
+        pytest.param(backend, id=backend.label, marks=pytest.mark.gpu)
+        for backend in BACKENDS
+        if backend.device == "cuda"
+    ],
 )
 
 

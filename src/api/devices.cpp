@@ -8,6 +8,7 @@
 #include "cpu/cpu.hpp"
 #include "cuda/common/device.hpp"
 #include "cuda/select/mask_operations.hpp"
+#include "cuda/sm80/backend.hpp"
 #include "cuda/sm90/backend.hpp"
 
 namespace blocksieve::api {
@@ -15,7 +16,7 @@ namespace {
 
 constexpr std::array kBackends{
 #if BLOCKSIEVE_WITH_CUDA
-    &sm90::kBackend,
+    &sm90::kBackend, &sm80::kBackend,
 #endif
     &cpu::kBackend};
 

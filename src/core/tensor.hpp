@@ -15,11 +15,14 @@ using Tensor = blocksieve_tensor;
 
 BLOCKSIEVE_HOST_DEVICE bool is_given(const Tensor& tensor) { return tensor.dtype != BLOCKSIEVE_ABSENT; }
 
+BLOCKSIEVE_HOST_DEVICE int64_t offset_of(const Tensor& tensor, int64_t i0, int64_t i1, int64_t i2, int64_t i3 = 0) {
+  return i0 * tensor.strides[0] + i1 * tensor.strides[1] + i2 * tensor.strides[2] + i3 * tensor.strides[3];
+}
+
 template <typename Element>
 BLOCKSIEVE_HOST_DEVICE Element* element_at(const Tensor& tensor, int64_t i0, int64_t i1 = 0, int64_t i2 = 0,
                                            int64_t i3 = 0) {
-  return static_cast<Element*>(tensor.data) + i0 * tensor.strides[0] + i1 * tensor.strides[1] + i2 * tensor.strides[2] +
-         i3 * tensor.strides[3];
+  return static_cast<Element*>(tensor.data) + offset_of(tensor, i0, i1, i2, i3);
 }
 
 // An element of an int32 or int64 tensor.

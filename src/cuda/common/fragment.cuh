@@ -57,6 +57,9 @@ BLOCKSIEVE_DEVICE int row_in_warp(int side) { return lane_index() / kQuad + side
 template <typename Element>
 inline constexpr bool kIsHalf = std::is_same_v<Element, __half>;
 
+template <typename Element>
+inline constexpr uint32_t kPairOfOnes = kIsHalf<Element> ? 0x3C003C00 : 0x3F803F80;
+
 // The left operand of a product: the same layout, with two 16-bit elements to a word.
 template <typename Element, int kColumns>
 struct Operand {

@@ -31,6 +31,7 @@ std::vector<DeviceFacts> find_devices() {
                                   attribute(cudaDevAttrComputeCapabilityMinor, index),
                     .multiprocessors = attribute(cudaDevAttrMultiProcessorCount, index),
                     .l2_bytes = attribute(cudaDevAttrL2CacheSize, index),
+                    .shared_bytes = attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, index),
                     .driver_version = driver_version};
   }
   return found;
@@ -57,7 +58,7 @@ const ContextFunctions& context_functions() {
 void check(cudaError_t status, const char* doing) {
   if (status == cudaSuccess) return;
   if (status == cudaErrorNoKernelImageForDevice) {
-    throw Error(BLOCKSIEVE_UNSUPPORTED, "this build has no kernels for this GPU, only for compute capability 9.0");
+    throw Error(BLOCKSIEVE_UNSUPPORTED, "this build has no kernels for this GPU's compute capability");
   }
   throw Error(status == cudaErrorMemoryAllocation ? BLOCKSIEVE_OUT_OF_MEMORY : BLOCKSIEVE_CUDA_ERROR,
               text("CUDA failed while ", doing, ": ", cudaGetErrorString(status)));

@@ -18,6 +18,7 @@ struct DeviceFacts {
   int capability;  // 10 * major + minor
   int multiprocessors;
   int l2_bytes;
+  int shared_bytes;  // the most that a CTA may ask for
   int driver_version;
 };
 

@@ -10,6 +10,7 @@
 #include <cmath>
 #include <numbers>
 
+#include "core/tensor.hpp"
 #include "cuda/common/fragment.cuh"
 
 namespace blocksieve::gpu {
@@ -41,11 +42,22 @@ struct RowTotals {
   float offset[2];     // a weight is exp2(scale * score - offset)
   bool sound;          // false: the rows must be done again with RunningMaximum
 
-  [[nodiscard]] BLOCKSIEVE_DEVICE float inverse(int side) const {
-    return sum[side] == 0 ? 0 : __fdividef(1, sum[side]);
+  template <int kColumns, typename Element, int kDim>
+  BLOCKSIEVE_DEVICE void normalise(Sums<kColumns>& out, Operand<Element, kDim>& rows) const {
+    out.scale_rows({sum[0] == 0 ? 0 : __fdividef(1, sum[0]), sum[1] == 0 ? 0 : __fdividef(1, sum[1])});
+    rows.round_from(out);
   }
-  [[nodiscard]] BLOCKSIEVE_DEVICE float lse(int side) const {
-    return sum[side] == 0 ? -INFINITY : (offset[side] + log2f(exact_sum[side])) * std::numbers::ln2_v<float>;
+
+  // Of the warp's 16 rows, if lse is wanted.
+  BLOCKSIEVE_DEVICE void store_lse(const Tensor& lse, int batch, int head, int first_query) const {
+    if (!is_given(lse)) return;
+#pragma unroll
+    for (int side = 0; side < 2; ++side) {
+      const int query = first_query + row_in_warp(side);
+      if (lane_index() % kQuad != 0 || query >= lse.shape[2]) continue;
+      *element_at<float>(lse, batch, head, query) =
+          sum[side] == 0 ? -INFINITY : (offset[side] + log2f(exact_sum[side])) * std::numbers::ln2_v<float>;
+    }
   }
 };
 
@@ -128,34 +140,30 @@ class FixedReference {
 template <typename Element>
 class RunningMaximum {
  public:
-  BLOCKSIEVE_DEVICE explicit RunningMaximum(float scale) : scale_(scale) {}
-
-  // Turns a stage's scores into weights, and rescales `out` to match them.
-  template <int kKeys, int kColumns>
-  BLOCKSIEVE_DEVICE void take(Sums<kKeys>& scores, Operand<Element, kKeys>& weights, Sums<kColumns>& out) {
+  // Turns a stage's scores into weights, and gives the factors by which the output so far must shrink to match them.
+  template <int kKeys>
+  BLOCKSIEVE_DEVICE void take(Sums<kKeys>& scores, float scale, Operand<Element, kKeys>& weights, float (&factor)[2]) {
     const float old_top[2] = {top_[0], top_[1]};
     raise_to_row_maxima(top_, scores);
-    float factor[2];
 #pragma unroll
     for (int side = 0; side < 2; ++side) {
-      factor[side] = fast_exp2((old_top[side] - top_[side]) * scale_);
+      factor[side] = fast_exp2((old_top[side] - top_[side]) * scale);
       exact_sum_[side] *= factor[side];
     }
-    out.scale_rows(factor);
 #pragma unroll
     for (int i = 0; i < scores.kSize; ++i) {
       // Subtracting before scaling is exact for the scores that matter, however large they are.
-      scores.at[i] = fast_exp2(fmaf(scores.at[i] - top_[scores.side(i)], scale_, kTopExponent));
+      scores.at[i] = fast_exp2(fmaf(scores.at[i] - top_[scores.side(i)], scale, kTopExponent));
     }
     scores.add_rows_to(exact_sum_);
     weights.round_from(scores);
   }
 
   template <int kColumns>
-  [[nodiscard]] BLOCKSIEVE_DEVICE RowTotals finish(const Sums<kColumns>& out) const {
+  [[nodiscard]] BLOCKSIEVE_DEVICE RowTotals finish(const Sums<kColumns>& out, float scale) const {
     return {.sum = {sum_of_weights(out, 0), sum_of_weights(out, 1)},
             .exact_sum = {sum_over(kQuad, exact_sum_[0]), sum_over(kQuad, exact_sum_[1])},
-            .offset = {fmaf(top_[0], scale_, -kTopExponent), fmaf(top_[1], scale_, -kTopExponent)},
+            .offset = {fmaf(top_[0], scale, -kTopExponent), fmaf(top_[1], scale, -kTopExponent)},
             .sound = true};
   }
 
@@ -163,7 +171,6 @@ class RunningMaximum {
   // Of the largest weight. In fp16 it keeps small weights in range; in bf16 it lets 2^24 huge values add up in float.
   static constexpr float kTopExponent = kIsHalf<Element> ? 14 : -25;
 
-  float scale_;
   float top_[2] = {-FLT_MAX, -FLT_MAX};
   float exact_sum_[2] = {};
 };

@@ -2,13 +2,12 @@
 #pragma once
 
 #include "cuda/common/fragment.cuh"
+#include "cuda/common/shared.cuh"
 #include "cuda/sm90/config.hpp"
 
 namespace blocksieve::sm90 {
 
-BLOCKSIEVE_DEVICE uint32_t shared_address(const void* pointer) {
-  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
-}
+using gpu::shared_address;
 
 // A 16-bit matrix, as panels at equal distances. Within a panel's row, the 16-byte piece p lies at p ^ (row % 8).
 struct Matrix {
@@ -24,11 +23,7 @@ struct Matrix {
   BLOCKSIEVE_DEVICE void read(int first_row, gpu::Operand<Element, kChannels>& to) const {
 #pragma unroll
     for (int step = 0; step < kChannels / 16; ++step) {
-      uint32_t* const words = &to.at[4 * step];
-      asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-                   : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
-                   : "r"(lane_address(first_row, step))
-                   : "memory");
+      gpu::read_matrices(&to.at[4 * step], lane_address(first_row, step));
     }
   }
 
@@ -76,7 +71,7 @@ class alignas(8 * kPanelRowBytes) Arena {
 
   // By all threads of the CTA.
   BLOCKSIEVE_DEVICE void fill_ones() {
-    constexpr uint32_t kPair = gpu::kIsHalf<typename Config::Element> ? 0x3C003C00 : 0x3F803F80;
+    constexpr uint32_t kPair = gpu::kPairOfOnes<typename Config::Element>;
     for (int offset = static_cast<int>(threadIdx.x) * 16; offset < kPanelBytes; offset += kThreads * 16) {
       reinterpret_cast<uint4&>(bytes_[kEarlyOnes * kPanelBytes + offset]) = {kPair, kPair, kPair, kPair};
       reinterpret_cast<uint4&>(bytes_[kLateOnes * kPanelBytes + offset]) = {kPair, kPair, kPair, kPair};

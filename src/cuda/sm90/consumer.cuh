@@ -50,7 +50,7 @@ class Pass {
     score<0>(intake_.await_slot(), scores, queries, [] {});
     bool chained = false;
     do {
-      gpu::FixedReference<typename Config::Element> softmax(args_.scale, is_given(args_.lse));
+      gpu::FixedReference<typename Config::Element> softmax(args_.scale.magnitude, is_given(args_.lse));
       Weights weights;
       Output out;
       int values = 0;
@@ -93,7 +93,7 @@ class Pass {
     int keys = intake_.await_slot();
     bool chained = false;
     do {
-      gpu::RunningMaximum<typename Config::Element> softmax(args_.scale);
+      gpu::RunningMaximum<typename Config::Element> softmax;
       Output out;
       out.clear();
 #pragma unroll 1
@@ -102,7 +102,9 @@ class Pass {
         Weights weights;
         scores.clear();
         score<0>(keys, scores, queries, [] {});
-        softmax.take(scores, weights, out);
+        float factor[2];
+        softmax.take(scores, args_.scale.magnitude, weights, factor);
+        out.scale_rows(factor);
         if (stage == 0) release_task();
         if (stage == last) {
           receive_task(queries);
@@ -117,7 +119,7 @@ class Pass {
         intake_.release_slot(values);
         out.add(part);
       }
-      deliver(out, softmax.finish(out));
+      deliver(out, softmax.finish(out, args_.scale.magnitude));
     } while (chained);
   }
 
@@ -173,9 +175,8 @@ class Pass {
   BLOCKSIEVE_DEVICE void deliver(Output& out, const gpu::RowTotals& totals) {
     const Task& done = intake_.task_before();
     const int warp = intake_.warp_in_tile();
-    out.scale_rows({totals.inverse(0), totals.inverse(1)});
     Queries rows;
-    rows.round_from(out);
+    totals.normalise(out, rows);
     if (kFast && gpu::any_lane(!totals.sound || !rows.is_finite())) [[unlikely]] {
       list_failure(args_.plan, done.job, warp, intake_.signals().first_failed);
     } else if (gpu::any_lane((done.warps >> warp & 1) != 0)) {
@@ -188,10 +189,10 @@ class Pass {
     intake_.await_task();
     stages_ = gpu::uniform(intake_.task().stages);
     intake_.rows().read(intake_.warp_in_tile() * gpu::kWarpRows, queries);
-    if (args_.scale_sign <= 0) [[unlikely]] {
+    if (args_.scale.sign <= 0) [[unlikely]] {
       constexpr uint32_t kSignBits = 0x80008000;
 #pragma unroll
-      for (int i = 0; i < Queries::kSize; ++i) queries.at[i] = args_.scale_sign == 0 ? 0 : queries.at[i] ^ kSignBits;
+      for (int i = 0; i < Queries::kSize; ++i) queries.at[i] = args_.scale.sign == 0 ? 0 : queries.at[i] ^ kSignBits;
     }
     wgmma::pin(queries);
   }

@@ -1,6 +1,3 @@
-#include <cmath>
-#include <numbers>
-
 #include "cuda/common/launch.cuh"
 #include "cuda/sm90/consumer.cuh"
 #include "cuda/sm90/producer.cuh"
@@ -60,8 +57,7 @@ void launch_forward(const Problem& problem, const Plan& plan, const Context& con
       .rules = rules,
       .plan = plan,
       .heads_per_kv_head = static_cast<int>(problem.heads / problem.kv_heads),
-      .scale = problem.scale == 0 ? 1 : std::abs(problem.scale) * std::numbers::log2e_v<float>,
-      .scale_sign = static_cast<int>(problem.scale > 0) - static_cast<int>(problem.scale < 0),
+      .scale = gpu::Scale::of(problem),
       .staggered = plan.tiling.rows == kConsumerRows && !rules.causal && 2 * head_bytes > device.l2_bytes};
   const Kernel kernel = problem.q.dtype == BLOCKSIEVE_FLOAT16
                             ? choose_kernel<__half>(problem.dim, plan.tiling.rows)

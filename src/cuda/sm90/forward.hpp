@@ -18,9 +18,7 @@ struct Arguments {
   Visibility rules;
   Plan plan;
   int heads_per_kv_head;
-  // The softmax wants a positive scale, in base 2. The caller's sign, which may be 0, goes into q.
-  float scale;
-  int scale_sign;
+  gpu::Scale scale;
   bool staggered;  // see Producer::first_chunk
 };
 

@@ -25,14 +25,7 @@ BLOCKSIEVE_DEVICE void store_rows(const Arguments& args, const Tiling::Tile& til
     }
     ptx::cp_async_bulk_commit_group();
   }
-  if (!is_given(args.lse)) return;
-#pragma unroll
-  for (int side = 0; side < 2; ++side) {
-    const int query = first_query + gpu::row_in_warp(side);
-    if (gpu::lane_index() % gpu::kQuad == 0 && query < args.rules.q_tokens) {
-      *element_at<float>(args.lse, tile.batch, tile.head, query) = totals.lse(side);
-    }
-  }
+  totals.store_lse(args.lse, tile.batch, tile.head, first_query);
 }
 
 // Waits until `store_rows` has no more use for its buffer.

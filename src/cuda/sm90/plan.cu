@@ -187,7 +187,7 @@ __global__ void __cluster_dims__(kPlanCtas, 1, 1) __launch_bounds__(kPlanThreads
 }  // namespace
 
 Tiling::Tiling(const Problem& problem)
-    : rows(problem.visibility.mask.block[0] % (2 * kConsumerRows) == 0 ? 2 * kConsumerRows : kConsumerRows),
+    : rows(gpu::tile_rows(problem)),
       per_head(ceil_div(problem.visibility.q_tokens, rows)),
       heads(static_cast<int>(problem.heads)) {}
 

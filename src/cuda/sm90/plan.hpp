@@ -1,13 +1,11 @@
 // The order in which the forward kernel's pipelines take tiles of queries.
 #pragma once
 
-#include "core/backend.hpp"
-#include "core/workspace.hpp"
+#include "cuda/common/attention.hpp"
 #include "cuda/sm90/config.hpp"
 
 namespace blocksieve::sm90 {
 
-inline constexpr int64_t kMaxTiles = 1 << 30;
 inline constexpr int kNoJob = -1;
 
 enum class Part : uint8_t { kWhole, kFirstHalf, kSecondHalf };

@@ -22,11 +22,16 @@ MIB = 1 << 20
 
 class Kernel(Enum):
     OURS = "blocksieve"
+    PORTABLE = "blocksieve, sm80"
     SELECT = "select"
     CUDNN = "cuDNN"
     FLASH2 = "FlashAttention-2"
     FLEX = "FlexAttention"
     TORCH = "torch"
+
+    @property
+    def is_our_attention(self) -> bool:
+        return self in (Kernel.OURS, Kernel.PORTABLE)
 
 
 class Measure(Enum):
@@ -79,6 +84,7 @@ def _wan(workload: Workload, must: float, goal: float, must_64x64: float) -> lis
 
 CASES = (
     *_wan(WAN_480P, must=1.00, goal=1.18, must_64x64=0.82),
+    Case(WAN_480P, Pattern(0.2), must=0.48, goal=0.58, kernel=Kernel.PORTABLE),
     Case(replace(WAN_480P, dim=64), Pattern(0.2), must=0.85, goal=1.05),
     *_wan(WAN_720P, must=1.08, goal=1.22, must_64x64=0.72),
     Case(HUNYUAN_720P, Pattern(0.2)),

@@ -79,9 +79,10 @@ class Bench:
 
     def _attention(self, entry: Entry) -> Contender:
         blocks = None if entry.pattern is None else self.device.upload(self.blocks(entry.pattern))
-        if entry.kernel is not Kernel.OURS:
+        if not entry.kernel.is_our_attention:
             return self.platform.peer(entry.kernel, self.inputs, self.workload.causal, blocks)
-        attend = partial(blocksieve.attention, *self.inputs, causal=self.workload.causal)
+        backend = "sm80" if entry.kernel is Kernel.PORTABLE else None
+        attend = partial(blocksieve.attention, *self.inputs, causal=self.workload.causal, backend=backend)
         if entry.pattern is None:
             return Contender(attend, self.device.seconds)
         make_mask = partial(blocksieve.BlockMask.from_dense, blocks, entry.pattern.block)

@@ -88,7 +88,8 @@ class _Run:
             "measure": case.measure.value,
             "must": case.must,
             "goal": case.goal,
-            "wrong_result": case.kernel is Kernel.OURS and isinstance(self.failures.get(entries[0]), WrongResultError),
+            "wrong_result": case.kernel.is_our_attention
+            and isinstance(self.failures.get(entries[0]), WrongResultError),
             **dict.fromkeys(
                 ("density", "error", "seconds", "spread", "tflops", "value", "must_met", "goal_met", "note")
             ),

@@ -1,0 +1,63 @@
+// What the GPU's attention back ends share on the host.
+#pragma once
+
+#include <cmath>
+#include <numbers>
+#include <string>
+
+#include "core/error.hpp"
+#include "cuda/common/runtime.hpp"
+#include "cuda/common/staging.hpp"
+
+namespace blocksieve::gpu {
+
+inline constexpr int64_t kMaxTiles = 1 << 30;
+
+// The most queries that share a row of the mask, up to what one CTA takes.
+inline int tile_rows(const Problem& problem) { return problem.visibility.mask.block[0] % 128 == 0 ? 128 : 64; }
+
+// What any kernel for the tensor cores objects to, given the compute capabilities that it serves.
+inline std::string objection(const Problem& problem, bool (*serves)(int capability), const char* served) {
+  if (problem.q.device == BLOCKSIEVE_CPU) return "the tensors are on the CPU";
+  if (const int capability = facts(problem.q.device).capability; !serves(capability)) {
+    return text("the GPU has compute capability ", capability / 10, ".", capability % 10, ", not ", served);
+  }
+  if (problem.q.dtype == BLOCKSIEVE_FLOAT32) return "q is float32, not bfloat16 or float16";
+  const double tiles = static_cast<double>(problem.batch) * problem.heads * ceil_div(problem.visibility.q_tokens, 64);
+  if (tiles > kMaxTiles) return text("q has ", tiles, " tiles of 64 queries, over ", kMaxTiles);
+  return {};
+}
+
+// The softmax wants a positive scale, in base 2. The caller's sign, which may be 0, goes into q or the scores.
+struct Scale {
+  float magnitude;
+  int sign;
+
+  static Scale of(const Problem& problem) {
+    return {problem.scale == 0 ? 1 : std::abs(problem.scale) * std::numbers::log2e_v<float>,
+            static_cast<int>(problem.scale > 0) - static_cast<int>(problem.scale < 0)};
+  }
+};
+
+// The same problem on tensors that have vector rows.
+inline Problem with_vector_rows(Problem problem, Workspace& workspace) {
+  for (Tensor* tensor : {&problem.q, &problem.k, &problem.v, &problem.out}) {
+    *tensor = with_vector_rows(*tensor, workspace);
+  }
+  return problem;
+}
+
+// Calls `attend(staged problem, what is left of the workspace)` on the problem's device, between the copies.
+template <typename Attend>
+void attend_staged(const Problem& problem, const Context& context, const Attend& attend) {
+  const DeviceScope scope(problem.q.device);
+  Workspace workspace(context.workspace);
+  const Problem staged = with_vector_rows(problem, workspace);
+  copy_if_staged(staged.q, problem.q, context);
+  copy_if_staged(staged.k, problem.k, context);
+  copy_if_staged(staged.v, problem.v, context);
+  attend(staged, workspace);
+  copy_if_staged(problem.out, staged.out, context);
+}
+
+}  // namespace blocksieve::gpu

@@ -1,0 +1,28 @@
+// Reading fragments from shared memory.
+#pragma once
+
+#include "cuda/common/warp.cuh"
+
+namespace blocksieve::gpu {
+
+BLOCKSIEVE_DEVICE uint32_t shared_address(const void* pointer) {
+  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+// Four 8 x 8 matrices of 16-bit elements, a word of each to a lane. Lanes 8i to 8i + 7 point at the rows of matrix i.
+template <bool kTransposed = false>
+BLOCKSIEVE_DEVICE void read_matrices(uint32_t* words, uint32_t address) {
+  if constexpr (kTransposed) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+                 : "r"(address)
+                 : "memory");
+  } else {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+                 : "r"(address)
+                 : "memory");
+  }
+}
+
+}  // namespace blocksieve::gpu

@@ -1,0 +1,97 @@
+// A warp's two matrix products, on mma.sync. A warp has kBands runs of 16 queries, which share each read of k and v.
+#pragma once
+
+#include "core/mask.hpp"
+#include "cuda/common/softmax.cuh"
+#include "cuda/sm80/tile.cuh"
+
+namespace blocksieve::sm80 {
+
+// sums (16 x 8) += left (16 x 16) times right (16 x 8). Volatile, or the compiler gathers the reads of shared memory
+// ahead of all products, and runs out of registers.
+template <typename Element>
+BLOCKSIEVE_DEVICE void multiply_add(float* sums, const uint32_t* left, const uint32_t* right) {
+#define BLOCKSIEVE_MMA(type)                                                          \
+  asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                 \
+               ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+               : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])           \
+               : "r"(left[0]), "r"(left[1]), "r"(left[2]), "r"(left[3]), "r"(right[0]), "r"(right[1]))
+  if constexpr (gpu::kIsHalf<Element>) BLOCKSIEVE_MMA("f16");
+  if constexpr (!gpu::kIsHalf<Element>) BLOCKSIEVE_MMA("bf16");
+#undef BLOCKSIEVE_MMA
+}
+
+template <typename Element, int kBands, int kRows, int kDim>
+BLOCKSIEVE_DEVICE void score(gpu::Sums<kChunk> (&scores)[kBands], const Tile<kRows, kDim>& queries, int first_row,
+                             const Tile<kChunk, kDim>& keys) {
+#pragma unroll
+  for (int band = 0; band < kBands; ++band) scores[band].clear();
+#pragma unroll
+  for (int channel = 0; channel < kDim; channel += 16) {
+    uint32_t left[kBands][4];
+#pragma unroll
+    for (int band = 0; band < kBands; ++band) {
+      queries.template read_by_columns<false>(first_row + band * gpu::kWarpRows, channel, left[band]);
+    }
+#pragma unroll
+    for (int key = 0; key < kChunk; key += 16) {
+      uint32_t right[4];
+      keys.read_by_rows(key, channel, right);
+#pragma unroll
+      for (int band = 0; band < kBands; ++band) {
+        multiply_add<Element>(&scores[band].at[key / 2], left[band], &right[0]);
+        multiply_add<Element>(&scores[band].at[key / 2 + 4], left[band], &right[2]);
+      }
+    }
+  }
+}
+
+// `weigh` for kColumns of `out`, from `first_column` on. `read(key, words)` gives 16
+// rows of the right operand. A chunk is summed apart, because the tensor cores round toward zero and a long row would
+// shrink.
+template <int kColumns, typename Element, int kBands, int kAllColumns, typename Read>
+BLOCKSIEVE_DEVICE void weigh_columns(gpu::Sums<kAllColumns> (&out)[kBands], int first_column,
+                                     const float (&factors)[kBands][2],
+                                     const gpu::Operand<Element, kChunk> (&weights)[kBands], const Read& read) {
+  float part[kBands][kColumns / 2] = {};
+#pragma unroll
+  for (int key = 0; key < kChunk; key += 16) {
+    uint32_t right[4];
+    read(key, right);
+#pragma unroll
+    for (int band = 0; band < kBands; ++band) {
+#pragma unroll
+      for (int column = 0; column < kColumns; column += 8) {
+        multiply_add<Element>(&part[band][column / 2], &weights[band].at[key / 4], &right[column / 4]);
+      }
+    }
+  }
+#pragma unroll
+  for (int band = 0; band < kBands; ++band) {
+#pragma unroll
+    for (int i = 0; i < kColumns / 2; ++i) {
+      float& sum = out[band].at[first_column / 2 + i];
+      sum = fmaf(sum, factors[band][out[band].side(i)], part[band][i]);
+    }
+  }
+}
+
+// out = out times factors + weights times the values and their columns of ones.
+template <typename Element, int kBands, int kDim>
+BLOCKSIEVE_DEVICE void weigh(gpu::Sums<kDim + gpu::kSumColumns> (&out)[kBands], const float (&factors)[kBands][2],
+                             const gpu::Operand<Element, kChunk> (&weights)[kBands], const Tile<kChunk, kDim>& values,
+                             int dim) {
+#pragma unroll
+  for (int channel = 0; channel < kDim; channel += 16) {
+    // Beside skipping padding, the branch keeps ptxas from starting all the columns' sums at once, and spilling.
+    if (channel % 32 == 0 && channel >= dim) break;
+    weigh_columns<16>(out, channel, factors, weights, [&](int key, uint32_t (&words)[4]) {
+      values.template read_by_columns<true>(key, channel, words);
+    });
+  }
+  weigh_columns<gpu::kSumColumns>(out, kDim, factors, weights, [](int /*key*/, uint32_t (&words)[4]) {
+    words[0] = words[1] = gpu::kPairOfOnes<Element>;
+  });
+}
+
+}  // namespace blocksieve::sm80
