@@ -28,14 +28,16 @@ struct Config {
   static_assert(sizeof(SharedMemory) <= kLeastSharedBytes);
 };
 
-BLOCKSIEVE_DEVICE void hide_keys(gpu::Sums<kChunk>& scores, const KeyRange range, int first_query, int first_key) {
+using Scores = gpu::Sums<kChunk>;
+
+BLOCKSIEVE_DEVICE void hide_keys(Scores& scores, const KeyRange range, int first_query, int first_key) {
   // Counted from the lane's first column, so that the others are constants.
-  const int lane_key = first_key + scores.column(0);
+  const int lane_key = first_key + Scores::column(0);
   const int seen[2] = {range.end(first_query + gpu::row_in_warp(0)) - lane_key,
                        range.end(first_query + gpu::row_in_warp(1)) - lane_key};
 #pragma unroll
-  for (int i = 0; i < scores.kSize; ++i) {
-    scores.at[i] = scores.column(i) - scores.column(0) < seen[scores.side(i)] ? scores.at[i] : -INFINITY;
+  for (int i = 0; i < Scores::kSize; ++i) {
+    scores.at[i] = Scores::column(i) - Scores::column(0) < seen[Scores::side(i)] ? scores.at[i] : -INFINITY;
   }
 }
 
@@ -69,7 +71,7 @@ __global__ void __launch_bounds__(Config::kThreads, 1)
     await_tiles();
     start_loading(shared.values, Tokens::of(problem.v, stop.value_offset, stop.keys));
     if (threadIdx.x == 0) route.find_stop(problem, turn ^ 1);
-    gpu::Sums<kChunk> scores[kBands];
+    Scores scores[kBands];
     score<Element>(scores, shared.queries, first_row, shared.keys);
     if (scale.sign <= 0 || stop.on_edge) [[unlikely]] {
 #pragma unroll
