@@ -67,7 +67,10 @@ def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") is None:
         return
     backend = item.callspec.params.get("backend") if hasattr(item, "callspec") else None
-    if reason := why_no_gpu(getattr(backend, "name", backend)):
+    name = getattr(backend, "name", backend)
+    if name == "sm90" and torch.cuda.is_available() and torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("sm90 needs a GPU of compute capability 9.0")
+    if reason := why_no_gpu(name):
         if item.config.getoption("--require-gpu"):
             pytest.fail(f"needs a GPU: {reason}", pytrace=False)
         pytest.skip(f"needs a GPU: {reason}")

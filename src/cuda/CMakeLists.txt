@@ -12,7 +12,7 @@ set(BLOCKSIEVE_CUDA_ARCHS "${known_architectures}" CACHE STRING "Compute capabil
 set(architectures ${BLOCKSIEVE_CUDA_ARCHS})
 list(POP_BACK architectures last_architecture)
 list(TRANSFORM architectures APPEND -real)
-set_target_properties(blocksieve PROPERTIES CUDA_ARCHITECTURES "${architectures};${last_architecture}")
+set_property(TARGET blocksieve PROPERTY CUDA_ARCHITECTURES ${architectures} ${last_architecture})
 
 target_sources(blocksieve PRIVATE
   common/device.cpp
