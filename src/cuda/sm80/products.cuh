@@ -7,8 +7,7 @@
 
 namespace blocksieve::sm80 {
 
-// sums (16 x 8) += left (16 x 16) times right (16 x 8). Volatile, or the compiler gathers the reads of shared memory
-// ahead of all products, and runs out of registers.
+// sums (16 x 8) += left (16 x 16) times right (16 x 8)
 template <typename Element>
 BLOCKSIEVE_DEVICE void multiply_add(float* sums, const uint32_t* left, const uint32_t* right) {
 #define BLOCKSIEVE_MMA(type)                                                          \
@@ -46,9 +45,8 @@ BLOCKSIEVE_DEVICE void score(gpu::Sums<kChunk> (&scores)[kBands], const Tile<kRo
   }
 }
 
-// `weigh` for kColumns of `out`, from `first_column` on. `read(key, words)` gives 16
-// rows of the right operand. A chunk is summed apart, because the tensor cores round toward zero and a long row would
-// shrink.
+// `weigh` for kColumns of `out`, from `first_column` on. `read(key, words)` gives 16 rows of the right operand.
+// A chunk is summed apart, because the tensor cores round toward zero and a long row would shrink.
 template <int kColumns, typename Element, int kBands, int kAllColumns, typename Read>
 BLOCKSIEVE_DEVICE void weigh_columns(gpu::Sums<kAllColumns> (&out)[kBands], int first_column,
                                      const float (&factors)[kBands][2],
