@@ -35,6 +35,7 @@ endif()
 add_library(blocksieve SHARED
   src/core/mask.cpp
   src/core/problem.cpp
+  src/core/rules.cpp
   src/core/tensor.cpp
   src/select/selection.cpp
   src/api/attention.cpp

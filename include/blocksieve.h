@@ -81,7 +81,43 @@ BLOCKSIEVE_API const char* blocksieve_version(void);
 /* Why this thread's last failed call failed. Valid until its next failure. */
 BLOCKSIEVE_API const char* blocksieve_last_error(void);
 
-/* ---- Attention ---- */
+/* ---- Attention ----
+ *
+ * Queries i and keys j count from 0 within their sequence, and query i stands at key p = i + keys - queries. It sees
+ * key j if every rule that is given allows it. Values on a GPU are clamped to their range, and checked only under
+ * BLOCKSIEVE_CHECK=1. */
+
+/* p - left <= j <= p + right. A side that is not given is unbounded. */
+typedef struct blocksieve_window {
+  int32_t has_left;
+  int32_t has_right;
+  int64_t left;
+  int64_t right;
+} blocksieve_window;
+
+/* Each head sees the first `sink` keys and the latest `local`. In tokens: j < sink or j > p - local.
+ *
+ * In blocks: J < sink or J > G - local, where J is the block of j. If the call is causal, G is the block that holds p
+ * for the last row of the query's block, whether or not that row exists; otherwise it is the last visible key's. */
+typedef struct blocksieve_streaming {
+  int32_t enabled;
+  int32_t reserved;
+  int64_t sink;
+  int64_t local;
+  blocksieve_tensor head_sinks;  /* optional: int32 or int64 [heads], in place of sink */
+  blocksieve_tensor head_locals; /* likewise, in place of local */
+  int64_t block[2];              /* queries and keys in a block: multiples of 64. Zeros: the unit is a token. */
+} blocksieve_streaming;
+
+/* Sequences that lie end to end along the token axis of tensors whose batch axis has size 1. A mask and key_lengths
+ * have one entry for each sequence, and the mask has the blocks of the longest. Sequences may be empty. Tokens that
+ * belong to none get zeros, as results and as gradients, and an lse of -inf. */
+typedef struct blocksieve_packing {
+  blocksieve_tensor cu_seqlens_q; /* int32 or int64 [sequences + 1]: where each starts, and where the last ends */
+  blocksieve_tensor cu_seqlens_k;
+  int64_t max_seqlen_q; /* upper bounds on the lengths */
+  int64_t max_seqlen_k;
+} blocksieve_packing;
 
 typedef struct blocksieve_attention_args {
   size_t size;
@@ -94,8 +130,11 @@ typedef struct blocksieve_attention_args {
   blocksieve_mask mask;          /* all zero: dense */
   double scale;                  /* read if has_scale; the default is 1 / sqrt(dim) */
   int32_t has_scale;
-  int32_t causal;      /* query i sees key j if j <= i + kv_tokens - q_tokens */
+  int32_t causal;      /* j <= p */
   const char* backend; /* null: the best that can run */
+  blocksieve_window window;
+  blocksieve_streaming streaming;
+  blocksieve_packing packing;
 } blocksieve_attention_args;
 
 /* Checks the arguments, and tells which back end would run and the workspace it needs. Either result may be null. */
@@ -103,6 +142,23 @@ BLOCKSIEVE_API blocksieve_status blocksieve_attention_query(const blocksieve_att
                                                             size_t* workspace_bytes);
 BLOCKSIEVE_API blocksieve_status blocksieve_attention(const blocksieve_attention_args* args,
                                                       const blocksieve_context* context);
+
+typedef struct blocksieve_backward_args {
+  size_t size;
+  const blocksieve_attention_args* forward; /* of the forward call, with its results in out and lse */
+  blocksieve_tensor d_out;                  /* the gradient of out; like out */
+  blocksieve_tensor d_lse;                  /* optional: the gradient of lse; like lse */
+  blocksieve_tensor dq;                     /* the results: like q, k and v, and overlapping nothing */
+  blocksieve_tensor dk;
+  blocksieve_tensor dv;
+  int32_t deterministic; /* the same call on the same device must give the same bits */
+  int32_t reserved;
+} blocksieve_backward_args;
+
+BLOCKSIEVE_API blocksieve_status blocksieve_backward_query(const blocksieve_backward_args* args, const char** backend,
+                                                           size_t* workspace_bytes);
+BLOCKSIEVE_API blocksieve_status blocksieve_backward(const blocksieve_backward_args* args,
+                                                     const blocksieve_context* context);
 
 /* The back ends of this build, best first; null past the last. */
 BLOCKSIEVE_API const char* blocksieve_backend_name(int32_t index);

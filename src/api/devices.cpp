@@ -2,9 +2,11 @@
 
 #include <array>
 #include <cstdlib>
+#include <list>
 #include <string_view>
 
 #include "core/error.hpp"
+#include "core/rules.hpp"
 #include "cpu/cpu.hpp"
 #include "cuda/common/device.hpp"
 #include "cuda/select/mask_operations.hpp"
@@ -65,11 +67,16 @@ HostTensor::HostTensor(const Tensor& tensor, int rank, const Context& context) :
   tensor_.device = BLOCKSIEVE_CPU;
 }
 
-void check_key_lengths(const Pairs& pairs, const Context& context) {
-  const Tensor& lengths = pairs.visibility.key_lengths;
-  if (is_given(lengths) && checks_values(lengths.device)) {
-    check_length_values(HostTensor(lengths, 1, context).get(), pairs);
+void check_rules(const Pairs& pairs, const Context& context) {
+  Visibility rules = pairs.visibility;
+  std::list<HostTensor> copies;
+  for (Tensor* list : {&rules.key_lengths, &rules.q_packing.starts, &rules.kv_packing.starts,
+                       &rules.streaming.head_sinks, &rules.streaming.head_locals}) {
+    if (!is_given(*list)) continue;
+    if (!checks_values(list->device)) return;
+    *list = copies.emplace_back(*list, 1, context).get();
   }
+  check_rule_values(rules);
 }
 
 }  // namespace blocksieve::api

@@ -32,6 +32,7 @@ class HostTensor {
   std::vector<std::byte> copy_;
 };
 
-void check_key_lengths(const Pairs& pairs, const Context& context);
+// Checks the values in the rules' tensors, if `checks_values`.
+void check_rules(const Pairs& pairs, const Context& context);
 
 }  // namespace blocksieve::api

@@ -25,7 +25,7 @@ blocksieve_status blocksieve_select(const blocksieve_select_args* args, const bl
   return api::guarded([&] {
     const Selection selection = make_selection(api::read_versioned("args", args));
     const Context where = api::read_context(context, select_workspace_bytes(selection));
-    api::check_key_lengths(selection, where);
+    api::check_rules(selection, where);
     if (has_blocks(selection.result)) api::mask_operations(selection.q.device).select(selection, where);
   });
 }

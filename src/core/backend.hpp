@@ -17,6 +17,9 @@ struct Backend {
   // The two below are called only for a problem that has queries and met no objection.
   size_t (*workspace_bytes)(const Problem&);
   void (*forward)(const Problem&, const Context&);
+  // Likewise, for one that has queries or keys.
+  size_t (*backward_workspace_bytes)(const Backward&);
+  void (*backward)(const Backward&, const Context&);
 };
 
 }  // namespace blocksieve

@@ -4,12 +4,16 @@
 
 namespace blocksieve {
 
-void check_mask(const Mask& mask) {
-  for (const int64_t side : mask.block) {
+void check_block(const char* name, const int64_t (&block)[2]) {
+  for (const int64_t side : block) {
     if (side < kChunk || side > kMaxTokens || side % kChunk != 0) {
-      bad_value("block is ", shape_text(mask.block), ", expected multiples of ", kChunk, " up to ", kMaxTokens);
+      bad_value(name, " is ", shape_text(block), ", expected multiples of ", kChunk, " up to ", kMaxTokens);
     }
   }
+}
+
+void check_mask(const Mask& mask) {
+  check_block("block", mask.block);
   if (std::ranges::min(mask.shape) < 0) {
     bad_value("mask has shape ", shape_text(mask.shape), ", expected no negative size");
   }

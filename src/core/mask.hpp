@@ -18,6 +18,15 @@ inline constexpr int kWordBits = 32;
 BLOCKSIEVE_HOST_DEVICE int mask_words(const Mask& mask) { return ceil_div(static_cast<int>(mask.shape[3]), kWordBits); }
 BLOCKSIEVE_HOST_DEVICE int64_t mask_rows(const Mask& mask) { return mask.shape[0] * mask.shape[1] * mask.shape[2]; }
 
+// The shape of the mask whose rows are this one's columns. It has no bits yet.
+inline Mask transposed_shape(const Mask& mask) {
+  return {.bits = nullptr,
+          .device = mask.device,
+          .reserved = 0,
+          .shape = {mask.shape[0], mask.shape[1], mask.shape[3], mask.shape[2]},
+          .block = {mask.block[1], mask.block[0]}};
+}
+
 // A row of a mask or a tile of queries, by its place in [batch, heads, rows_per_head].
 struct RowIndex {
   int64_t batch;
@@ -45,6 +54,7 @@ BLOCKSIEVE_HOST_DEVICE void for_listed_blocks(const Tensor& indices, const Tenso
   }
 }
 
+void check_block(const char* name, const int64_t (&block)[2]);
 void check_mask(const Mask& mask);
 void check_dense_blocks(const Tensor& blocks, const Mask& mask);
 void check_index_lists(const Tensor& indices, const Tensor& counts, const Mask& mask);

@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "core/error.hpp"
+#include "core/rules.hpp"
 
 namespace blocksieve {
 namespace {
@@ -18,14 +19,24 @@ void check_like_q(const char* name, const Tensor& tensor, const Tensor& q) {
   check_device(name, tensor.device, "q", q.device);
 }
 
-int checked_tokens(const char* name, const Tensor& tensor) {
-  if (tensor.shape[2] > kMaxTokens) bad_value(name, " has ", tensor.shape[2], " tokens, expected at most ", kMaxTokens);
-  return static_cast<int>(tensor.shape[2]);
+void check_like(const char* name, const Tensor& tensor, const Tensor& model, const char* axes) {
+  check_like_q(name, tensor, model);
+  check_shape(name, tensor, {model.shape[0], model.shape[1], model.shape[2], model.shape[3]}, axes);
 }
 
-}  // namespace
+void check_result_like(const char* name, const Tensor& tensor, const Tensor& model, const char* axes) {
+  check_like(name, tensor, model, axes);
+  check_writable(name, tensor, 4);
+}
 
-Pairs make_pairs(const Tensor& q, const Tensor& k, const Tensor& key_lengths, const double* scale, bool causal) {
+void check_one_per_query(const char* name, const Tensor& tensor, const Tensor& q) {
+  check_dtype(name, tensor, {BLOCKSIEVE_FLOAT32});
+  check_device(name, tensor.device, "q", q.device);
+  check_shape(name, tensor, {q.shape[0], q.shape[1], q.shape[2]}, "batch, heads, tokens");
+}
+
+// The result has no rules yet.
+Pairs pair_up(const Tensor& q, const Tensor& k, const double* scale) {
   const auto [batch, heads, q_tokens, dim] = q.shape;
   const int64_t kv_heads = k.shape[1];
   check_dtype("q", q, {BLOCKSIEVE_BFLOAT16, BLOCKSIEVE_FLOAT16, BLOCKSIEVE_FLOAT32});
@@ -35,11 +46,6 @@ Pairs make_pairs(const Tensor& q, const Tensor& k, const Tensor& key_lengths, co
   check_shape("k", k, {batch, kv_heads, k.shape[2], dim}, "batch, kv_heads, tokens, dim, with the batch and dim of q");
   if (heads > 0 && (kv_heads == 0 || heads % kv_heads != 0)) {
     bad_value("k has ", kv_heads, " heads, expected a divisor of the ", heads, " heads of q");
-  }
-  if (is_given(key_lengths)) {
-    check_dtype("key_lengths", key_lengths, {BLOCKSIEVE_INT32, BLOCKSIEVE_INT64});
-    check_device("key_lengths", key_lengths.device, "q", q.device);
-    check_shape("key_lengths", key_lengths, {batch}, "batch");
   }
   if (scale != nullptr && !(std::abs(*scale) <= kMaxScale)) {
     bad_value("scale is ", *scale, ", expected a finite number of magnitude at most ", kMaxScale);
@@ -51,25 +57,27 @@ Pairs make_pairs(const Tensor& q, const Tensor& k, const Tensor& key_lengths, co
           .kv_heads = kv_heads,
           .dim = static_cast<int>(dim),
           .scale = static_cast<float>(scale != nullptr ? *scale : 1 / std::sqrt(static_cast<double>(dim))),
-          .visibility = {.q_tokens = checked_tokens("q", q),
-                         .kv_tokens = checked_tokens("k", k),
-                         .causal = causal,
-                         .key_lengths = key_lengths}};
+          .visibility = {}};
+}
+
+}  // namespace
+
+Pairs make_pairs(const Tensor& q, const Tensor& k, const Tensor& key_lengths, const double* scale, bool causal) {
+  Pairs pairs = pair_up(q, k, scale);
+  set_sequences(pairs, {}, key_lengths);
+  set_window(pairs, {}, causal);
+  return pairs;
 }
 
 Problem make_problem(const blocksieve_attention_args& args) {
-  const double* scale = args.has_scale != 0 ? &args.scale : nullptr;
-  Problem problem{make_pairs(args.q, args.k, args.key_lengths, scale, args.causal != 0), args.v, args.out, args.lse};
-  const auto [batch, heads, q_tokens, dim] = args.q.shape;
-  check_like_q("v", args.v, args.q);
-  check_shape("v", args.v, {batch, args.k.shape[1], args.k.shape[2], dim}, "the shape of k");
-  check_like_q("out", args.out, args.q);
-  check_shape("out", args.out, {batch, heads, q_tokens, dim}, "the shape of q");
-  check_writable("out", args.out, 4);
+  Problem problem{pair_up(args.q, args.k, args.has_scale != 0 ? &args.scale : nullptr), args.v, args.out, args.lse};
+  set_sequences(problem, args.packing, args.key_lengths);
+  set_window(problem, args.window, args.causal != 0);
+  set_streaming(problem, args.streaming);
+  check_like("v", args.v, args.k, "the shape of k");
+  check_result_like("out", args.out, args.q, "the shape of q");
   if (is_given(args.lse)) {
-    check_dtype("lse", args.lse, {BLOCKSIEVE_FLOAT32});
-    check_device("lse", args.lse.device, "q", args.q.device);
-    check_shape("lse", args.lse, {batch, heads, q_tokens}, "batch, heads, tokens");
+    check_one_per_query("lse", args.lse, args.q);
     check_writable("lse", args.lse, 3);
   }
   if (args.mask.bits != nullptr || args.mask.block[0] != 0 || args.mask.block[1] != 0) {
@@ -77,6 +85,17 @@ Problem make_problem(const blocksieve_attention_args& args) {
     problem.visibility.mask = args.mask;
   }
   return problem;
+}
+
+Backward make_backward(const blocksieve_attention_args& forward, const blocksieve_backward_args& args) {
+  const Backward pass{make_problem(forward), args.d_out, args.d_lse, args.dq, args.dk, args.dv, args.deterministic != 0};
+  check_one_per_query("lse", pass.lse, pass.q);
+  check_like("d_out", pass.d_out, pass.q, "the shape of q");
+  if (is_given(pass.d_lse)) check_one_per_query("d_lse", pass.d_lse, pass.q);
+  check_result_like("dq", pass.dq, pass.q, "the shape of q");
+  check_result_like("dk", pass.dk, pass.k, "the shape of k");
+  check_result_like("dv", pass.dv, pass.k, "the shape of k");
+  return pass;
 }
 
 void check_mask_fits(const Mask& mask, const Pairs& pairs) {
@@ -90,15 +109,6 @@ void check_mask_fits(const Mask& mask, const Pairs& pairs) {
     bad_value("mask has shape ", shape_text(mask.shape), ", expected ", shape_text(wanted),
               " (batch or 1, heads or 1, q_blocks, kv_blocks) for ", rules.q_tokens, " queries and ", rules.kv_tokens,
               " keys in blocks of ", mask.block[0], " x ", mask.block[1]);
-  }
-}
-
-void check_length_values(const Tensor& key_lengths, const Pairs& pairs) {
-  for (int64_t batch = 0; batch < pairs.batch; ++batch) {
-    const int64_t length = integer_at(key_lengths, batch);
-    if (length < 0 || length > pairs.visibility.kv_tokens) {
-      bad_value("key_lengths[", batch, "] is ", length, ", expected 0 to ", pairs.visibility.kv_tokens);
-    }
   }
 }
 

@@ -13,7 +13,7 @@ inline constexpr int kMaxDim = 256;
 struct Pairs {
   Tensor q{};
   Tensor k{};
-  int64_t batch = 0;
+  int64_t batch = 0;  // sequences, packed or not
   int64_t heads = 0;
   int64_t kv_heads = 0;
   int dim = 0;
@@ -21,7 +21,8 @@ struct Pairs {
   Visibility visibility;
 
   [[nodiscard]] BLOCKSIEVE_HOST_DEVICE int64_t kv_head(int64_t head) const { return head / (heads / kv_heads); }
-  [[nodiscard]] bool has_queries() const { return batch > 0 && heads > 0 && visibility.q_tokens > 0; }
+  [[nodiscard]] bool has_queries() const { return q.shape[0] > 0 && heads > 0 && q.shape[2] > 0; }
+  [[nodiscard]] bool has_keys() const { return k.shape[0] > 0 && kv_heads > 0 && k.shape[2] > 0; }
 };
 
 struct Problem : Pairs {
@@ -30,12 +31,21 @@ struct Problem : Pairs {
   Tensor lse{};
 };
 
+// `out` and `lse` hold the forward pass's results.
+struct Backward : Problem {
+  Tensor d_out{};
+  Tensor d_lse{};  // optional
+  Tensor dq{};
+  Tensor dk{};
+  Tensor dv{};
+  bool deterministic = false;
+};
+
 // `scale` is null for the default. The result has no mask.
 Pairs make_pairs(const Tensor& q, const Tensor& k, const Tensor& key_lengths, const double* scale, bool causal);
 Problem make_problem(const blocksieve_attention_args& args);
+Backward make_backward(const blocksieve_attention_args& forward, const blocksieve_backward_args& args);
 
 void check_mask_fits(const Mask& mask, const Pairs& pairs);
-// Reads `key_lengths`, which must be on the host.
-void check_length_values(const Tensor& key_lengths, const Pairs& pairs);
 
 }  // namespace blocksieve

@@ -70,7 +70,7 @@ std::span<Candidate> best_candidates(std::span<Candidate> candidates, uint64_t t
 void pool_key_block(const Selection& selection, const Kernels& kernels, const KeyMeans& means, int64_t flat) {
   const auto [batch, head, block] = RowIndex::of(flat, selection.kv_heads, selection.result.shape[3]);
   const auto block_keys = static_cast<int>(selection.result.block[1]);
-  const int keys = KeyRange(selection.visibility, batch).readable(block * block_keys, block_keys);
+  const int keys = Sequence(selection.visibility, batch).readable(block * block_keys, block_keys);
   // A block with no readable key is no row's candidate.
   if (keys > 0) kernels.mean(selection.k, {batch, head, block * block_keys, keys}, means.at(flat));
 }

@@ -23,7 +23,7 @@ BLOCKSIEVE_HOST_DEVICE uint64_t attention_of(float score, float best_score) {
 class RowRule {
  public:
   BLOCKSIEVE_HOST_DEVICE RowRule(const Selection& selection, int64_t batch, int q_block)
-      : range_(selection.visibility, batch),
+      : sequence_(selection.visibility, batch),
         block_keys_(static_cast<int>(selection.result.block[1])),
         scale_(selection.scale),
         budget_(selection.budget),
@@ -31,8 +31,8 @@ class RowRule {
     const int block_queries = static_cast<int>(selection.result.block[0]);
     const int first_query = q_block * block_queries;
     const int last_query = std::min(first_query + block_queries, selection.visibility.q_tokens) - 1;
-    candidates_ = ceil_div(range_.end(last_query), block_keys_);
-    first_pinned_ = selection.visibility.causal ? std::max(range_.end(first_query) - 1, 0) / block_keys_ : candidates_;
+    candidates_ = ceil_div(sequence_.key_end(last_query), block_keys_);
+    first_pinned_ = selection.visibility.causal ? std::max(sequence_.key_end(first_query) - 1, 0) / block_keys_ : candidates_;
   }
 
   // Blocks from this one on hold no key that the row's queries see, and stay off.
@@ -44,7 +44,7 @@ class RowRule {
   // Always finite, so that scores have an order whatever the input holds.
   [[nodiscard]] BLOCKSIEVE_HOST_DEVICE float score(int kv_block, float product_of_means) const {
     constexpr float kLimit = 1e38F;
-    const int keys = range_.readable(kv_block * block_keys_, block_keys_);
+    const int keys = sequence_.readable(kv_block * block_keys_, block_keys_);
     // Compared as floats: ptxas 12.9 merges an integer comparison into the clamp before it, and gets it wrong.
     const float share = static_cast<float>(keys) / static_cast<float>(block_keys_);
     const float short_block = share < 1 ? logf(share) : 0;
@@ -62,7 +62,7 @@ class RowRule {
   }
 
  private:
-  KeyRange range_;
+  Sequence sequence_;
   int block_keys_;
   float scale_;
   double budget_;

@@ -25,7 +25,7 @@ __global__ void pool_blocks(const Tensor tokens, const Visibility rules, const M
     const int64_t channel = flat * kWidth % dim;
     const auto [batch, head, block] = RowIndex::of(flat * kWidth / dim, tokens.shape[1], means.blocks);
     const int first_token = block * means.block_tokens;
-    const int count = KeyRange(rules, batch).readable(first_token, means.block_tokens);
+    const int count = Sequence(rules, batch).readable(first_token, means.block_tokens);
     const Element* first = element_at<Element>(tokens, batch, head, first_token, channel);
     const float share = 1.0F / static_cast<float>(count);
     float mean[kWidth] = {};

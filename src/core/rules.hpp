@@ -1,0 +1,15 @@
+// Checks the arguments that say which keys a query sees, and enters them in a problem.
+#pragma once
+
+#include "core/problem.hpp"
+
+namespace blocksieve {
+
+void set_sequences(Pairs& pairs, const blocksieve_packing& packing, const Tensor& key_lengths);
+void set_window(Pairs& pairs, const blocksieve_window& window, bool causal);
+void set_streaming(Pairs& pairs, const blocksieve_streaming& streaming);
+
+// Reads the rules' tensors, which must be on the host.
+void check_rule_values(const Visibility& rules);
+
+}  // namespace blocksieve
