@@ -1,0 +1,53 @@
+"""Tiles that visit about as many chunks, and so form one dense problem."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from blocksieve.torch_backend.problem import CHUNK
+from blocksieve.torch_backend.sight import Sight
+from blocksieve.torch_backend.tiling import ceil_div, slices
+
+# torch's fused kernels put the batch on an axis of their grid that ends at 65,535.
+_MOST_TILES = 1 << 15
+
+
+@dataclass(frozen=True)
+class Batch:
+    """A short list is padded with repeats of its last chunk, whose first key is then one that no query sees."""
+
+    tiles: Tensor  # [tiles], into the tiles of q
+    chunks: Tensor  # [tiles, width], into the chunks of k and v
+    first_keys: Tensor  # int32, like chunks: where each lies in its sequence
+    sight: Sight | None  # None: every query sees every key
+
+    @property
+    def keys(self) -> int:
+        return self.chunks.shape[1] * CHUNK
+
+    def split(self, most_tiles: int) -> Iterator[Batch]:
+        """Into parts of about equal size."""
+        count = len(self.tiles)
+        for part in slices(count, ceil_div(count, ceil_div(count, min(max(most_tiles, 1), _MOST_TILES)))):
+            sight = None if self.sight is None else self.sight.of_tiles(part)
+            yield Batch(self.tiles[part], self.chunks[part], self.first_keys[part], sight)
+
+    def pieces(self, most_keys: int) -> Iterator[Batch]:
+        """The same tiles, with a part of their chunks each time."""
+        for part in slices(self.chunks.shape[1], most_keys // CHUNK):
+            yield replace(self, chunks=self.chunks[:, part], first_keys=self.first_keys[:, part])
+
+    def gather(self, chunks: Tensor) -> Tensor:
+        """From the chunks of k or v, [tiles, keys, dim]."""
+        return chunks.flatten(1).index_select(0, self.chunks.flatten()).view(len(self.tiles), self.keys, -1)
+
+    def visible(self) -> Tensor | None:
+        """bool [tiles, queries or 1, keys], or None if all would be true."""
+        if self.sight is None:
+            return None
+        offsets = torch.arange(CHUNK, dtype=torch.int32, device=self.tiles.device)
+        return self.sight.sees((self.first_keys[..., None] + offsets).flatten(1))

@@ -1,0 +1,51 @@
+"""A batch by the formula, in float32: for any device, any values and rows of any length."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from blocksieve.torch_backend.batch import Batch
+from blocksieve.torch_backend.problem import Problem
+
+# A row is taken in pieces, which bounds its memory and the rounding error of its sums.
+PIECE_KEYS = 4096
+
+
+def steps(problem: Problem, batch: Batch) -> Iterator[Batch]:
+    """Parts of the batch that fit in memory, forward or backward."""
+    queries, dim = problem.queries.size, problem.dim
+    piece_floats = min(batch.keys, PIECE_KEYS) * (3 * queries + 4 * dim)
+    result_floats = (2 * batch.keys // PIECE_KEYS + 4) * queries * dim
+    return batch.split(problem.step_bytes // (4 * (piece_floats + result_floats)))
+
+
+def scores_of(piece: Batch, queries: Tensor, keys: Tensor, scale: float) -> Tensor:
+    """[tiles, queries, keys], and -inf where a query does not see a key."""
+    scores = (queries @ keys.mT).mul_(scale)
+    visible = piece.visible()
+    return scores if visible is None else scores.masked_fill_(~visible, -math.inf)
+
+
+def attend(batch: Batch, q: Tensor, k: Tensor, v: Tensor | None, scale: float) -> tuple[Tensor | None, Tensor]:
+    """From tiles of q and chunks of k and v, the batch's out (if v is given) and lse [tiles, queries, 1]."""
+    queries = q.index_select(0, batch.tiles).float()
+    peaks, totals, outs = [], [], []
+    for piece in batch.pieces(PIECE_KEYS):
+        scores = scores_of(piece, queries, piece.gather(k).float(), scale)
+        peaks.append(scores.amax(2, keepdim=True).clamp_(min=torch.finfo(torch.float32).min))
+        weights = scores.sub_(peaks[-1]).exp_()
+        totals.append(weights.sum(2, keepdim=True))
+        if v is not None:
+            # Dividing first keeps huge values from overflowing their sum. A total is 0, or at least 1.
+            outs.append(weights.div_(totals[-1].clamp(min=1)) @ piece.gather(v).float())
+    if len(peaks) == 1:
+        return outs[0] if outs else None, peaks[0] + totals[0].log()
+
+    peak = torch.stack(peaks).amax(0)
+    shares = torch.stack(totals) * (torch.stack(peaks) - peak).exp()
+    total = shares.sum(0)
+    return torch.stack(outs).mul_(shares / total.clamp(min=1)).sum(0) if outs else None, peak + total.log()

@@ -1,0 +1,47 @@
+"""The forward pass."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+from torch import Tensor
+
+from blocksieve.torch_backend import formula, fused
+from blocksieve.torch_backend.problem import Problem, plain_arithmetic
+from blocksieve.torch_backend.rules import Rules
+from blocksieve.torch_backend.walk import batches
+
+
+def forward(q: Tensor, k: Tensor, v: Tensor, rules: Rules, wants_lse: bool = True) -> tuple[Tensor, Tensor | None]:
+    """(out, lse) of checked [batch, heads, tokens, dim] tensors. `wants_lse` does not change the bits of out."""
+    with plain_arithmetic(q.device):
+        problem = Problem(q, k, rules)
+        out = torch.zeros_like(q)
+        lse = q.new_full(q.shape[:3], -math.inf, dtype=torch.float32) if wants_lse else None
+        for heads, kv_heads in problem.parts():
+            its_lse = None if lse is None else lse[:, heads, :, None]
+            _attend(problem, heads, q[:, heads], k[:, kv_heads], v[:, kv_heads], out[:, heads], its_lse)
+    return out, lse
+
+
+def _attend(problem: Problem, heads: slice, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor | None) -> None:
+    scale = problem.rules.scale
+    q, k, v = problem.queries.cut(q), problem.keys.cut(k), problem.keys.cut(v)
+    out_tiles = torch.zeros_like(q)
+    lse_tiles = q.new_full((*q.shape[:2], 1), -math.inf, dtype=torch.float32)
+    may_fuse = fused.is_suited(q, k, v, scale)
+    for batch in batches(problem, heads):
+        is_fused = may_fuse and batch.keys <= fused.MOST_KEYS
+        if is_fused:
+            for step in fused.steps(problem, batch):
+                out_tiles[step.tiles] = fused.attend(step, q, k, v, scale)
+        # The public fused call gives no lse, and the private ones differ between devices in its base and layout.
+        if not is_fused or lse is not None:
+            for step in formula.steps(problem, batch):
+                step_out, lse_tiles[step.tiles] = formula.attend(step, q, k, None if is_fused else v, scale)
+                if step_out is not None:
+                    out_tiles[step.tiles] = step_out.to(q.dtype)
+    problem.queries.join(out_tiles, out)
+    if lse is not None:
+        problem.queries.join(lse_tiles, lse)
