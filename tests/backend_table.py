@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-import os
-from contextlib import nullcontext
 from dataclasses import dataclass
-from unittest import mock
 
 import torch
 
@@ -18,15 +15,23 @@ class Backend:
     device: str
     dtypes: tuple[torch.dtype, ...]
     max_dim: int
-    shared_kib: str = ""  # runs what a GPU with this much shared memory would
+    shared_kib: str = ""  # conftest.py has the whole test, backward pass included, run as on a GPU with this much
 
     @property
     def label(self):
+        if self.name == "torch":
+            return f"torch-{self.device}"
         return f"{self.name}-{self.shared_kib}k" if self.shared_kib else self.name
 
+    def dtype(self, turn):
+        """Lets cases take turns at the dtypes, where each case in every dtype would add time and little else."""
+        return self.dtypes[turn % len(self.dtypes)]
+
     def attention(self, *args, **options):
-        with mock.patch.dict(os.environ, BLOCKSIEVE_SHARED_KIB=self.shared_kib) if self.shared_kib else nullcontext():
-            return bs.attention(*args, **options, backend=self.name)
+        return bs.attention(*args, **options, backend=self.name)
+
+    def varlen_attention(self, *args, **options):
+        return bs.varlen_attention(*args, **options, backend=self.name)
 
 
 BACKENDS = (
@@ -34,4 +39,6 @@ BACKENDS = (
     Backend("sm80", "cuda", (torch.bfloat16, torch.float16), max_dim=256, shared_kib="163"),
     Backend("sm80", "cuda", (torch.bfloat16, torch.float16), max_dim=256, shared_kib="99"),
     Backend("cpu", "cpu", (torch.bfloat16, torch.float16, torch.float32), max_dim=256),
+    Backend("torch", "cuda", (torch.bfloat16, torch.float16, torch.float32), max_dim=256),
+    Backend("torch", "cpu", (torch.bfloat16, torch.float16, torch.float32), max_dim=256),
 )

@@ -7,6 +7,7 @@ A test that takes `device` runs on "cpu" and "cuda".
 from __future__ import annotations
 
 import functools
+import gc
 
 import pytest
 import torch
@@ -63,10 +64,14 @@ def why_no_gpu(backend_name: str | None) -> str | None:
     return None
 
 
+def backend_of(item):
+    return item.callspec.params.get("backend") if hasattr(item, "callspec") else None
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") is None:
         return
-    backend = item.callspec.params.get("backend") if hasattr(item, "callspec") else None
+    backend = backend_of(item)
     name = getattr(backend, "name", backend)
     if name == "sm90" and torch.cuda.is_available() and torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("sm90 needs a GPU of compute capability 9.0")
@@ -81,3 +86,17 @@ def _same_start(monkeypatch):
     """No test depends on which ran before it, or on the caller's BLOCKSIEVE_CHECK."""
     torch.manual_seed(0)
     monkeypatch.delenv("BLOCKSIEVE_CHECK", raising=False)
+
+
+@pytest.fixture(autouse=True)
+def _shared_memory_limit(request, monkeypatch):
+    """For the whole test, because autograd runs the backward pass after the call has returned, on another thread."""
+    if limit := getattr(backend_of(request.node), "shared_kib", ""):
+        monkeypatch.setenv("BLOCKSIEVE_SHARED_KIB", limit)
+
+
+def pytest_runtest_teardown(item):
+    """Other workers share the GPU, and cannot use what torch keeps cached in this one."""
+    if item.get_closest_marker("large") and torch.cuda.is_initialized():
+        gc.collect()
+        torch.cuda.empty_cache()

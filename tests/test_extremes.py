@@ -122,6 +122,7 @@ def test_weights_just_under_half_a_last_place_of_their_neighbours(backend, dtype
     check_attention(backend, q, k, v / 50 + 1.9)
 
 
+@pytest.mark.large
 @each_tile_height
 @pytest.mark.parametrize("keys", [81_920, 81_921, 2**17, 655_360, 2**20, 2**22])
 def test_very_long_rows_over_values_of_one_sign(backend, dtype, keys, block):

@@ -6,9 +6,7 @@ import pytest
 import torch
 
 import blocksieve as bs
-from problems import assert_same, random_qkv
-
-each_index_type = pytest.mark.parametrize("index_type", [torch.int32, torch.int64], ids=["int32", "int64"])
+from problems import assert_same, each_index_type, random_qkv
 
 
 @pytest.mark.parametrize("kv_blocks", [0, 1, 31, 32, 33, 64, 1100])

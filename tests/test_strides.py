@@ -1,52 +1,20 @@
 """Any strides give the bits that contiguous tensors give, and offsets do not wrap at 32 bits."""
 
-import math
-import os
-
 import pytest
 import torch
 
 import blocksieve as bs
-from problems import assert_same, check_attention, each_tile_height, random_blocks, random_qkv, random_values
+from layouts import DENSE_LAYOUTS, LAYOUTS
+from problems import (
+    assert_same,
+    check_attention,
+    each_tile_height,
+    need_memory,
+    random_blocks,
+    random_qkv,
+    random_values,
+)
 from reference import assert_accurate
-
-
-def in_order(*axes):
-    return lambda tensor: tensor.permute(axes).contiguous().permute([axes.index(axis) for axis in range(4)])
-
-
-def spaced(axis, step):
-    def lay_out(tensor):
-        shape = [size * step if index == axis else size for index, size in enumerate(tensor.shape)]
-        return tensor.new_full(shape, math.nan)[(slice(None),) * axis + (slice(None, None, step),)].copy_(tensor)
-
-    return lay_out
-
-
-def padded_rows(extra):
-    return lambda tensor: torch.nn.functional.pad(tensor, (0, extra), value=math.nan)[..., :-extra]
-
-
-def unaligned(tensor):
-    return tensor.new_full((tensor.numel() + 1,), math.nan)[1:].view(tensor.shape).copy_(tensor)
-
-
-DENSE_LAYOUTS = {
-    "tokens-before-heads": in_order(0, 2, 1, 3),
-    "tokens-first": in_order(2, 0, 1, 3),
-    "heads-first": in_order(1, 0, 2, 3),
-    "tokens-last": in_order(0, 1, 3, 2),
-    "reversed": in_order(3, 2, 1, 0),
-}
-LAYOUTS = {
-    **DENSE_LAYOUTS,
-    "every-other-head": spaced(1, 2),
-    "every-third-token": spaced(2, 3),
-    "every-other-channel": spaced(3, 2),
-    "odd-row-stride": padded_rows(3),
-    "padded-rows": padded_rows(8),
-    "unaligned": unaligned,
-}
 
 
 def results(backend, q, k, v, block):
@@ -93,15 +61,7 @@ def test_an_axis_of_one_may_have_any_stride(backend):
     assert_same(backend.attention(*views), backend.attention(q, k, v))
 
 
-def need_memory(device, gigabytes):
-    if device == "cuda":
-        total = torch.cuda.get_device_properties(0).total_memory
-    else:
-        total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else 0
-    if total < gigabytes * 10**9:
-        pytest.skip(f"needs {gigabytes} GB of {device} memory")
-
-
+@pytest.mark.large
 def test_a_row_stride_past_32_bits(backend):
     need_memory(backend.device, 12)
     buffer = torch.empty(1, 1, 4200, 2**19, dtype=torch.bfloat16, device=backend.device)
@@ -113,6 +73,7 @@ def test_a_row_stride_past_32_bits(backend):
     assert_same(bs.select(q, k).to_dense(), bs.select(*inputs[:2]).to_dense())
 
 
+@pytest.mark.large
 @pytest.mark.parametrize("tokens_first", [False, True], ids=["heads-first", "tokens-first"])
 def test_150000_tokens_of_128_heads(backend, tokens_first):
     """The mask joins three blocks of tokens, and only those are filled in, so the answer is their dense attention."""
@@ -140,6 +101,7 @@ def test_more_sequences_or_heads_than_a_grid_axis_holds(backend, batch, heads):
     check_attention(backend, q, k, v, bs.select(q, k).to_dense(), (128, 64))
 
 
+@pytest.mark.large
 def test_the_longest_sequence(backend):
     q, k, v = random_qkv(backend.device, heads=1, queries=128, keys=192, dim=8)
     long_k, long_v = (tensor.new_empty(1, 1, 2**24, 8) for tensor in (k, v))

@@ -10,13 +10,13 @@ import blocksieve as bs
 from problems import (
     add_to_scores,
     assert_same,
+    blocks_with_counts,
     check_attention,
     each_tile_height,
     each_tuned_block,
     each_tuned_dim,
     full_and_causal,
     hide_past,
-    mask_shape,
     random_blocks,
     random_qkv,
 )
@@ -25,13 +25,6 @@ from reference import assert_accurate, visible_pairs
 
 def heads_for(backend, on_gpu):
     return on_gpu if backend.device == "cuda" else 1 + on_gpu // 64
-
-
-def blocks_with_counts(q, k, block, counts):
-    """Each row keeps a number of blocks drawn from `counts`, at random places."""
-    shape = mask_shape(q, k, block)
-    row_counts = torch.tensor(counts)[torch.randint(len(counts), (*shape[:3], 1))]
-    return (torch.rand(shape).argsort(3) < row_counts).to(q.device)
 
 
 def mixed_blocks(q, k, block):

@@ -9,6 +9,7 @@ import blocksieve as bs
 from problems import (
     assert_same,
     check_attention,
+    checkerboard,
     each_tile_height,
     each_tuned_block,
     each_tuned_dim,
@@ -17,11 +18,6 @@ from problems import (
     random_blocks,
     random_qkv,
 )
-
-
-def checkerboard(side, device):
-    index = torch.arange(side, device=device)
-    return ((index[:, None] + index) % 2 == 0)[None, None]
 
 
 @each_tuned_dim
