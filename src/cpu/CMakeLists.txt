@@ -1,5 +1,6 @@
 # No file here takes an instruction-set flag: kernel/prelude.hpp says why.
 target_sources(blocksieve PRIVATE
+  backend.cpp
   forward.cpp
   isa.cpp
   masks.cpp
@@ -7,6 +8,7 @@ target_sources(blocksieve PRIVATE
   scratch.cpp
   select.cpp
   thread_pool.cpp
+  unused.cpp
   kernel/avx2.cpp
   kernel/avx512.cpp
   kernel/portable.cpp)

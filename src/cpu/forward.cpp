@@ -1,28 +1,28 @@
-// The CPU's attention back end.
-#include "core/error.hpp"
-#include "cpu/cpu.hpp"
+#include "cpu/forward.hpp"
+
+#include <limits>
+
 #include "cpu/isa.hpp"
 #include "cpu/schedule.hpp"
 #include "cpu/thread_pool.hpp"
+#include "cpu/unused.hpp"
 
 namespace blocksieve::cpu {
-namespace {
-
-std::string objection(const Problem& problem) {
-  return problem.q.device == BLOCKSIEVE_CPU ? "" : text("q is on ", device_name(problem.q.device), ", expected cpu");
-}
-
-size_t workspace_bytes(const Problem& /*problem*/) { return 0; }
 
 void forward(const Problem& problem, const Context& context) {
   const Kernels& kernels = chosen_kernels();
-  const Schedule schedule = make_schedule(problem, context, kernels.panel_queries);
+  const Workload workload{.side = Side::kQueries, .mask = problem.visibility.mask, .products = 2};
+  const Schedule schedule = make_schedule(problem, workload, context, kernels.panel_rows);
   parallel_for(std::ssize(schedule.tasks), schedule.threads,
                [&](int64_t task) { kernels.attend(problem, schedule.tasks[task]); });
+
+  for (const Tokens& queries : unused_tokens(problem, Side::kQueries)) {
+    write_zeros(problem.out, queries);
+    for (int query = 0; is_given(problem.lse) && query < queries.count; ++query) {
+      *element_at<float>(problem.lse, queries.slab, queries.head, queries.first + query) =
+          -std::numeric_limits<float>::infinity();
+    }
+  }
 }
-
-}  // namespace
-
-const Backend kBackend{.name = "cpu", .objection = objection, .workspace_bytes = workspace_bytes, .forward = forward};
 
 }  // namespace blocksieve::cpu

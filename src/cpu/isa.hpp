@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-#include "core/problem.hpp"
+#include "cpu/route.hpp"
 
 #if defined(__x86_64__) || (defined(_M_X64) && !defined(_M_ARM64EC))
 #define BLOCKSIEVE_X86_64
@@ -11,24 +11,16 @@
 
 namespace blocksieve::cpu {
 
-// The most queries that share one float copy of a chunk's keys and values.
-inline constexpr int kTileQueries = 128;
+// The most rows that share one float copy of a chunk's columns.
+inline constexpr int kTileRows = 128;
 // A multiple of every vector's lanes. Means are padded to it with zeros.
 inline constexpr int kMeanPadding = 16;
 
-// Consecutive tokens of one head.
-struct Tokens {
-  int64_t batch;
-  int64_t head;
-  int first;
-  int count;
-};
-
 struct Kernels {
   // A tile may be cut at multiples of this without changing a bit of the result.
-  int panel_queries;
-  // Writes out and lse for at most kTileQueries queries of one block of the mask.
-  void (*attend)(const Problem&, const Tokens& queries);
+  int panel_rows;
+  // Writes out and lse for a tile of queries.
+  void (*attend)(const Problem&, const Tile&);
   // The padded mean of at least one token.
   void (*mean)(const Tensor&, const Tokens&, float* result);
   // The product of one mean with each of `count` others.

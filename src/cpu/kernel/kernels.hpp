@@ -8,8 +8,11 @@
 #include "cpu/kernel/exp2.hpp"
 #include "cpu/kernel/lookahead.hpp"
 #include "cpu/kernel/product.hpp"
+#include "cpu/kernel/lines.hpp"
+#include "cpu/kernel/sight.hpp"
+#include "cpu/kernel/weights.hpp"
 #include "cpu/kernel/panel.hpp"
 #include "cpu/kernel/attend.hpp"
 // clang-format on
 
-constexpr Kernels kEntryPoints{.panel_queries = kPanel, .attend = attend, .mean = mean, .products = products};
+constexpr Kernels kEntryPoints{.panel_rows = kPanel, .attend = attend, .mean = mean, .products = products};

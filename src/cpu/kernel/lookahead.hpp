@@ -1,21 +1,20 @@
 // Prefetching along a walk.
 #pragma once
 
-// Fetches the next chunk's keys and values into the cache, a token at a time, while this chunk is multiplied. The
+// Fetches the next chunk of two tensors into the cache, a token at a time, while this chunk is multiplied. The
 // hardware cannot foresee where a mask jumps to, and a burst of prefetches would stall just as the loads do.
 class Lookahead {
  public:
-  Lookahead(const Problem& problem, const Tokens& keys) : tokens_(keys.count) {
+  Lookahead(const Tensor& first, const Tensor& second, const Tokens& tokens) : tokens_(tokens.count) {
     if (tokens_ == 0) return;
-    const int64_t bytes = element_bytes(problem.k.dtype);
-    const std::array tensors{&problem.k, &problem.v};
+    const int64_t bytes = element_bytes(first.dtype);
+    const std::array tensors{&first, &second};
     for (size_t index = 0; index < streams_.size(); ++index) {
       const Tensor& tensor = *tensors[index];
-      const int64_t offset =
-          keys.batch * tensor.strides[0] + keys.head * tensor.strides[1] + keys.first * tensor.strides[2];
+      const int64_t offset = offset_of(tensor, tokens.slab, tokens.head, tokens.first);
       streams_[index] = {.first = static_cast<const char*>(tensor.data) + offset * bytes,
                          .token_stride = tensor.strides[2] * bytes,
-                         .token_bytes = tensor.strides[3] == 1 ? problem.dim * bytes : 0};
+                         .token_bytes = tensor.strides[3] == 1 ? tensor.shape[3] * bytes : 0};
     }
   }
 

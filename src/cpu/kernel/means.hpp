@@ -9,8 +9,7 @@ void mean(const Tensor& tensor, const Tokens& tokens, float* result) {
   const auto dim = static_cast<int>(tensor.shape[3]);
   std::fill_n(result, round_up(dim, kMeanPadding), 0.0F);
   for (int done = 0; done < tokens.count; done += kGroup) {
-    read_rows(tensor, {tokens.batch, tokens.head, tokens.first + done, std::min(kGroup, tokens.count - done)}, rows,
-              kGroup);
+    read_rows(tensor, tokens.part(done, kGroup), rows, kGroup);
     for (int column = 0; column < dim; column += kLanes) {
       Vec sum = load(rows + column);
       for (int row = 1; row < kGroup; ++row) sum = sum + load(rows + row * kRowStride + column);

@@ -1,11 +1,13 @@
-// The matrix product that both halves of attention use.
+// The matrix product that every step of attention uses.
 //
-// Queries lie along the lanes. So keys and values are only ever broadcast, and need no transposing; and the softmax
+// A panel's tokens lie along the lanes. So a chunk's are only ever broadcast, and need no transposing; and the softmax
 // never adds or compares across lanes.
 #pragma once
 
 constexpr int kPanel = kPanelVectors * kLanes;
-// One value for each query of a panel.
+constexpr int kTilePanels = kTileRows / kPanel;
+static_assert(kTileRows % kPanel == 0);
+// One value for each token of a panel.
 using Line = std::array<Vec, kPanelVectors>;
 
 // Rows that do not fill the registers are taken this many at a time.

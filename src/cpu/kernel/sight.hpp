@@ -1,0 +1,81 @@
+// What a panel's rows meet of a chunk's columns, and the products over just that.
+#pragma once
+
+// One line for each column of a chunk.
+using ChunkLines = std::array<Line, kChunk>;
+
+// Does not depend on the tile that the panel is in, so neither on the schedule.
+class Sight {
+ public:
+  template <Side kRows>
+  Sight(const Route<kRows>& route, const Tokens& rows, int chunk) {
+    if (!route.walk().is_edge(chunk)) return;
+    edge_rows_ = rows.count;
+    met_ = 0;
+    for (int row = 0; row < rows.count; ++row) {
+      meets_[row] = route.meets(rows.first + row, chunk);
+      met_ |= meets_[row];
+    }
+  }
+
+  [[nodiscard]] bool is_empty() const { return met_ == 0; }
+
+  // From the first column that any row meets to the last.
+  [[nodiscard]] int begin() const { return std::countr_zero(met_); }
+  [[nodiscard]] int end() const { return kChunk - std::countl_zero(met_); }
+  [[nodiscard]] std::span<Line> of(ChunkLines& lines) const { return std::span(lines).first(end()).subspan(begin()); }
+
+  // Puts `value` wherever a row misses a column.
+  void hide(ChunkLines& lines, float value) const {
+    const uint64_t columns = Interval{begin(), end()}.bits_from(0);
+    for (int row = 0; row < edge_rows_; ++row) {
+      for (uint64_t missed = columns & ~meets_[row]; missed != 0; missed &= missed - 1) {
+        auto* line = reinterpret_cast<std::byte*>(&lines[std::countr_zero(missed)]);
+        std::memcpy(line + row * sizeof(float), &value, sizeof(float));
+      }
+    }
+  }
+
+  // The product of each of the panel's tokens with each of the chunk's, summed in runs of `terms`.
+  void pair_up(const Line* panel, const Stage::Rows& chunk, int dim, int terms, ChunkLines& results,
+               Lookahead& lookahead) const {
+    using Matrix = Factors<kRowStride, 1>;
+    const int first = begin() / kRowStep * kRowStep;
+    const float* rows = chunk.data() + first * kRowStride;
+    multiply(Matrix{rows}, end() - first, panel, std::min(terms, dim), &results[first], Replace{}, lookahead);
+    for (int done = terms; done < dim; done += terms) {
+      multiply(Matrix{rows + done}, end() - first, panel + done, std::min(terms, dim - done), &results[first], Add{},
+               lookahead);
+    }
+  }
+
+  // sums = sums * fade + the weighted sum of the chunk's tokens, in runs of at most `terms`. Tokens that no row meets
+  // are left out, since zero times NaN is NaN.
+  void add_weighted(const ChunkLines& weights, const Stage::Rows& chunk, int dim, int terms, Line fade, Line* sums,
+                    Lookahead& lookahead) const {
+    for (uint64_t left = met_; left != 0; fade = same_in_all_lanes(1)) {
+      const int first = std::countr_zero(left);
+      const int count = std::min(std::countr_one(left >> first), terms);
+      multiply(Factors<1, kRowStride>{chunk.data() + first * kRowStride}, dim, &weights[first], count, sums,
+               FadeAndAdd{fade}, lookahead);
+      left &= ~Interval{first, first + count}.bits_from(0);
+    }
+  }
+
+ private:
+  std::array<uint64_t, kPanel> meets_{};
+  uint64_t met_ = ~uint64_t{0};  // by any row
+  int edge_rows_ = 0;
+};
+
+// Calls `visit(chunk, lookahead)` along a route. The lookahead fetches the next chunk of both tensors.
+template <Side kRows, typename Visit>
+void follow(const Route<kRows>& route, const Tensor& first, const Tensor& second, const Visit& visit) {
+  Walk walk = route.walk();
+  for (int chunk = walk.next(); chunk < walk.end();) {
+    const int next = walk.next();
+    Lookahead lookahead(first, second, route.columns(next));
+    visit(chunk, lookahead);
+    chunk = next;
+  }
+}

@@ -1,0 +1,75 @@
+// A tile's walk, in the terms of the tensors.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <type_traits>
+
+#include "core/problem.hpp"
+
+namespace blocksieve::cpu {
+
+// Consecutive tokens of one head, by their place in a tensor.
+struct Tokens {
+  int64_t slab;
+  int64_t head;
+  int first;
+  int count;
+
+  // At most `most` of them, from `offset` on.
+  [[nodiscard]] Tokens part(int offset, int most) const {
+    return {slab, head, first + offset, std::min(most, count - offset)};
+  }
+};
+
+// Queries, or readable keys, within one block of one sequence.
+struct Tile {
+  int64_t sequence;
+  Tokens rows;
+};
+
+template <Side kRows>
+class Route {
+ public:
+  // `head` is a head of q. For rows of keys, `mask` is the transposed one.
+  Route(const Pairs& pairs, const Mask& mask, const Tile& tile, int64_t head)
+      : sequence_(pairs.visibility, tile.sequence),
+        row_start_(kByQuery ? sequence_.queries.start : sequence_.keys.start),
+        columns_(kByQuery ? Tokens{sequence_.slab, pairs.kv_head(head), sequence_.keys.start, sequence_.length}
+                          : Tokens{sequence_.slab, head, sequence_.queries.start, sequence_.queries.count}),
+        range_(pairs.visibility, sequence_, head, tile.rows.first - row_start_),
+        walk_(range_.cover(tile.rows.first - row_start_, tile.rows.count), mask, tile.sequence, head,
+              tile.rows.first - row_start_) {}
+
+  // At its start.
+  [[nodiscard]] const Walk& walk() const { return walk_; }
+
+  // Those that may be read. There are none from the walk's end on.
+  [[nodiscard]] Tokens columns(int chunk) const {
+    return chunk < walk_.end() ? columns_.part(chunk * kChunk, kChunk) : Tokens{};
+  }
+
+  // Bit n tells whether the row with this token meets the chunk's column n.
+  [[nodiscard]] uint64_t meets(int token, int chunk) const { return range_.meets(token - row_start_, chunk * kChunk); }
+
+ private:
+  static constexpr bool kByQuery = kRows == Side::kQueries;
+
+  Sequence sequence_;
+  int row_start_;
+  Tokens columns_;
+  std::conditional_t<kByQuery, KeyRange, QueryRange> range_;
+  Walk walk_;
+};
+
+using QueryRoute = Route<Side::kQueries>;
+using KeyRoute = Route<Side::kKeys>;
+
+// Calls `visit` with each head of q that shares a head of k.
+template <typename Visit>
+void for_query_heads(const Pairs& pairs, int64_t kv_head, const Visit& visit) {
+  const int64_t group = pairs.heads / pairs.kv_heads;
+  for (int64_t head = kv_head * group; head < (kv_head + 1) * group; ++head) visit(head);
+}
+
+}  // namespace blocksieve::cpu
