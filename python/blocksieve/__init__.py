@@ -1,9 +1,10 @@
 """Block-sparse attention whose skipped blocks are free."""
 
 from blocksieve import _native
-from blocksieve._attention import attention, backends
+from blocksieve._attention import attention, backends, varlen_attention
 from blocksieve._mask import BlockMask
+from blocksieve._options import Streaming
 from blocksieve._select import select
 
-__all__ = ["BlockMask", "attention", "backends", "select"]
+__all__ = ["BlockMask", "Streaming", "attention", "backends", "select", "varlen_attention"]
 __version__ = _native.version()

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import numbers
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from blocksieve import _native
-from blocksieve.arrays import Array, Kind, describe
+from blocksieve.arrays import Array, is_symbolic
 
 Q_AXES = ("batch", "heads", "q_tokens", "dim")
 KV_AXES = ("batch", "kv_heads", "kv_tokens", "dim")
+UNBOUNDED = 4 * _native.MAX_TOKENS  # farther than any query stands from a key
 
 
 def real(value: object, name: str) -> float:
@@ -23,12 +25,27 @@ def real(value: object, name: str) -> float:
         raise ValueError(f"{name} is beyond the range of a float, expected a finite number") from None
 
 
+def any_integer(value: Any, name: str, wanted: str = "an integer") -> int:
+    if isinstance(value, (int, numbers.Integral)) and not isinstance(value, bool):
+        return int(value)
+    if is_symbolic(value):
+        return value  # type: ignore[no-any-return]  # int() would freeze it
+    raise TypeError(f"{name} is {value!r}, expected {wanted}")
+
+
 def integer(value: object, name: str, lowest: int, highest: int) -> int:
-    if isinstance(value, bool) or not isinstance(value, (int, numbers.Integral)):
-        raise TypeError(f"{name} is {value!r}, expected an integer")
-    if not lowest <= int(value) <= highest:
-        raise ValueError(f"{name} is {value}, expected {lowest} to {highest}")
-    return int(value)
+    number = any_integer(value, name)
+    if not lowest <= number <= highest:
+        raise ValueError(f"{name} is {number}, expected {lowest} to {highest}")
+    return number
+
+
+def reach(value: object, name: str, other_choices: str = "") -> int:
+    """A number of tokens or blocks that may exceed the sequence by any amount."""
+    number = any_integer(value, name, f"an integer{other_choices}")
+    if number < 0:
+        raise ValueError(f"{name} is {number}, expected 0 or more{other_choices}")
+    return min(number, UNBOUNDED)
 
 
 def flag(value: object, name: str) -> bool:
@@ -37,10 +54,10 @@ def flag(value: object, name: str) -> bool:
     return bool(value)
 
 
-def block_size(block: Sequence[int]) -> tuple[int, int]:
+def block_size(block: Sequence[int], name: str = "block") -> tuple[int, int]:
     if not isinstance(block, (tuple, list)) or len(block) != 2:
-        raise TypeError(f"block is {block!r}, expected a pair (queries, keys)")
-    queries, keys = (integer(side, "a side of block", _native.BLOCK_UNIT, _native.MAX_TOKENS) for side in block)
+        raise TypeError(f"{name} is {block!r}, expected a pair (queries, keys)")
+    queries, keys = (integer(side, f"a side of {name}", _native.BLOCK_UNIT, _native.MAX_TOKENS) for side in block)
     return queries, keys
 
 
@@ -48,26 +65,11 @@ def block_count(kv_blocks: object) -> int:
     return integer(kv_blocks, "kv_blocks", 0, _native.MAX_TOKENS // _native.BLOCK_UNIT)
 
 
-def check_tokens(array: Array, name: str) -> None:
+def check_tokens(array: Array, name: str, most: int = _native.MAX_TOKENS) -> None:
     """The core checks this too, but only after a result of that size has been allocated."""
-    if array.shape[2] > _native.MAX_TOKENS:
-        raise ValueError(f"{name} has {array.shape[2]} tokens, expected at most {_native.MAX_TOKENS}")
-
-
-def scale_fields(scale: float | None) -> tuple[float, bool]:
-    return (0.0, False) if scale is None else (real(scale, "scale"), True)
+    if array.shape[2] > most:
+        raise ValueError(f"{name} has {array.shape[2]} tokens, expected at most {most}")
 
 
 def length_list(key_lengths: Sequence[int], k: Array) -> list[int]:
     return [integer(length, f"key_lengths[{i}]", 0, k.shape[2]) for i, length in enumerate(key_lengths)]
-
-
-def key_lengths_field(key_lengths: Array | Sequence[int] | None, kind: Kind, k: Array) -> tuple[bytes, Array]:
-    """The lengths as a blocksieve_tensor, and the array that the caller holds until the call has been queued."""
-    if key_lengths is None:
-        return _native.ABSENT, None
-    if isinstance(key_lengths, (list, tuple)):
-        if kind.is_capturing(k):  # A replay would copy from host memory that is long gone.
-            raise ValueError("key_lengths is a list, expected an array on the GPU while a CUDA graph is captured")
-        key_lengths = kind.from_numpy(k, np.array(length_list(key_lengths, k), np.int64))
-    return describe(key_lengths, "key_lengths", ("batch",)), key_lengths

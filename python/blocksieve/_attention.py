@@ -1,15 +1,17 @@
-"""attention and backends."""
+"""attention, varlen_attention and backends."""
 
 from __future__ import annotations
 
-import ctypes
 from collections.abc import Sequence
 from typing import Any
 
-from blocksieve import _arguments, _native
-from blocksieve._arguments import KV_AXES, Q_AXES
+from blocksieve import _arguments, _dispatch
 from blocksieve._mask import BlockMask
-from blocksieve.arrays import Array, describe, describe_constant, is_traced, kind_of, type_text
+from blocksieve._options import Options, Packing, Streaming, checked_options
+from blocksieve.arrays import Array, check_axes, is_autocast, is_differentiated, is_tensor, is_traced, kind_of
+
+PACKED_Q_AXES = ("total_q", "heads", "dim")
+PACKED_KV_AXES = ("total_k", "kv_heads", "dim")
 
 
 def attention(
@@ -23,8 +25,12 @@ def attention(
     return_lse: bool = False,
     precision: str = "full",
     backend: str | None = None,
+    *,
+    window: Sequence[int | None] | None = None,
+    streaming: Streaming | None = None,
+    deterministic: bool = False,
 ) -> Any:
-    """softmax(scale * q k^T) v, over the blocks that `mask` keeps.
+    """softmax(scale * q k^T) v, over the keys that every given rule lets a query see.
 
     Args:
         q: [batch, heads, q_tokens, dim], with any strides: a torch tensor, a NumPy array or a CuPy array.
@@ -36,59 +42,90 @@ def attention(
         return_lse: also return the logarithm of each softmax's denominator, float32 [batch, heads, q_tokens].
         precision: "full", which multiplies in the inputs' dtype or better and sums in float32.
         backend: one of `backends(q)`; by default the first.
+        window: (left, right): query i, which stands at key p = i + kv_tokens - q_tokens, sees key j if
+            p - left <= j <= p + right. None leaves a side unbounded.
+        streaming: each head sees only its first and its latest keys.
+        deterministic: makes gradients repeatable bit for bit, as torch.use_deterministic_algorithms(True) does too.
 
     Returns:
         out, of q's kind, dtype and layout; or (out, lse). A query that sees no key gets zeros and -inf.
+        Both are differentiable with torch's autograd.
     """
-    if precision != "full":
-        raise ValueError(f"precision is {precision!r}, expected 'full'")
-    if mask is not None and not isinstance(mask, BlockMask):
-        raise TypeError(f"mask is {type_text(type(mask))}, expected a BlockMask (see BlockMask.from_dense) or None")
-    if backend is not None and not isinstance(backend, str):
-        raise TypeError(f"backend is {backend!r}, expected a name or None")
-    return_lse = _arguments.flag(return_lse, "return_lse")
-    if is_traced(type(q), type(k), type(v)):
-        from blocksieve import _torch_ops
+    options = checked_options(mask, causal, scale, key_lengths, precision, backend, window, streaming, deterministic)
+    return _attend(q, k, v, options, _arguments.flag(return_lse, "return_lse"))
 
-        return _torch_ops.attention(q, k, v, mask, causal, scale, key_lengths, return_lse, backend)
-    inputs = describe_constant(q, "q", Q_AXES), describe_constant(k, "k", KV_AXES), describe_constant(v, "v", KV_AXES)
-    _arguments.check_tokens(q, "q")
-    kind = kind_of(q, "q")
-    lengths, _held_lengths = _arguments.key_lengths_field(key_lengths, kind, k)
-    out = kind.empty_like(q)
-    lse = kind.empty(q, q.shape[:3], "float32") if return_lse else None
-    name = None if backend is None else ctypes.create_string_buffer(backend.encode())
-    args = _native.ATTENTION_ARGS.pack(
-        _native.ATTENTION_ARGS.size,
-        *inputs,
-        kind.describe(out, "out"),
-        _native.ABSENT if lse is None else kind.describe(lse, "lse"),
-        lengths,
-        _native.ABSENT if mask is None else mask._describe(),
-        *_arguments.scale_fields(scale),
-        _arguments.flag(causal, "causal"),
-        0 if name is None else ctypes.addressof(name),
+
+def varlen_attention(
+    q: Array,
+    k: Array,
+    v: Array,
+    cu_seqlens_q: Array,
+    cu_seqlens_k: Array,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    mask: BlockMask | None = None,
+    causal: bool = False,
+    scale: float | None = None,
+    key_lengths: Array | Sequence[int] | None = None,
+    return_lse: bool = False,
+    precision: str = "full",
+    backend: str | None = None,
+    *,
+    window: Sequence[int | None] | None = None,
+    streaming: Streaming | None = None,
+    deterministic: bool = False,
+) -> Any:
+    """`attention` within each of several sequences that lie end to end. Every rule counts from a sequence's start.
+
+    Args:
+        q: [total_q, heads, dim], with any strides.
+        k, v: [total_k, kv_heads, dim].
+        cu_seqlens_q, cu_seqlens_k: integers [sequences + 1], on q's device: where each sequence starts, and where the
+            last ends. Sequences may be empty.
+        max_seqlen_q, max_seqlen_k: upper bounds on the lengths.
+        mask: [sequences or 1, heads or 1, blocks of max_seqlen_q, blocks of max_seqlen_k].
+        key_lengths: one for each sequence.
+
+    Returns:
+        out, like q; or (out, lse), with lse [heads, total_q]. Tokens of no sequence get zeros and -inf.
+    """
+    options = checked_options(mask, causal, scale, key_lengths, precision, backend, window, streaming, deterministic)
+    packing = Packing(
+        cu_seqlens_q,
+        cu_seqlens_k,
+        _arguments.any_integer(max_seqlen_q, "max_seqlen_q"),
+        _arguments.any_integer(max_seqlen_k, "max_seqlen_k"),
     )
-    workspace_bytes = ctypes.c_size_t()
-    _native.check(_native.library.blocksieve_attention_query(args, None, workspace_bytes))
-    context, _held_workspace = kind.context(q, workspace_bytes.value)
-    _native.check(_native.library.blocksieve_attention(args, context))
-    return (out, lse) if return_lse else out
+    return_lse = _arguments.flag(return_lse, "return_lse")
+    _check_packed(q, k, v)
+    batches = [array.swapaxes(0, 1)[None] for array in (q, k, v)]
+    result = _attend(batches[0], batches[1], batches[2], options._replace(packing=packing), return_lse)
+    out = (result[0] if return_lse else result).squeeze(0).swapaxes(0, 1)
+    return (out, result[1].squeeze(0)) if return_lse else out
 
 
 def backends(q: Array) -> list[str]:
     """The names of the back ends that can run here on a tensor of q's device, dtype and head size, best first."""
-    address, dtype, device, *sizes = _native.TENSOR.unpack(describe(q, "q", Q_AXES))
-    no_tokens = _native.TENSOR.pack(address, dtype, device, 1, 1, 0, sizes[3], 0, 0, 0, 1)
+    return _dispatch.backends(q)
 
-    def can_run(backend: str) -> bool:
-        name = ctypes.create_string_buffer(backend.encode())
-        fields = *[no_tokens] * 4, *[_native.ABSENT] * 3, 0.0, False, False, ctypes.addressof(name)
-        args = _native.ATTENTION_ARGS.pack(_native.ATTENTION_ARGS.size, *fields)
-        try:
-            _native.check(_native.library.blocksieve_attention_query(args, None, None))
-        except _native.UnsupportedError:
-            return False
-        return True
 
-    return [backend for backend in _native.backend_names() if can_run(backend)]
+def _attend(q: Array, k: Array, v: Array, options: Options, return_lse: bool) -> Any:
+    if is_traced(type(q), type(k), type(v)) or is_differentiated(q, k, v) or is_autocast(q):
+        from blocksieve import _torch_ops
+
+        results = _torch_ops.attention(q, k, v, options)
+    else:
+        results = _dispatch.forward(q, k, v, options, return_lse)
+    return results if return_lse else results[0]
+
+
+def _check_packed(q: Array, k: Array, v: Array) -> None:
+    """The core would find these faults too, but would show the shapes of the views that it is given."""
+    for array, name, axes in (q, "q", PACKED_Q_AXES), (k, "k", PACKED_KV_AXES), (v, "v", PACKED_KV_AXES):
+        if not is_tensor(array):  # torch.compile cannot follow the cache of kinds.
+            kind_of(array, name)
+        check_axes(array, name, axes)
+    wanted = [k.shape[0], k.shape[1], q.shape[2]]
+    for array, name in (k, "k"), (v, "v"):
+        if list(array.shape) != wanted:
+            raise ValueError(f"{name} has shape {list(array.shape)}, expected {wanted} ({', '.join(PACKED_KV_AXES)})")

@@ -23,6 +23,10 @@ def bits_shape(mask_shape: Sequence[int]) -> tuple[int, ...]:
     return (*mask_shape[:3], (mask_shape[3] + _native.WORD_BITS - 1) // _native.WORD_BITS)
 
 
+def mask_shape(q: Array, k: Array, block: Sequence[int]) -> tuple[int, int, int, int]:
+    return q.shape[0], q.shape[1], (q.shape[2] + block[0] - 1) // block[0], (k.shape[2] + block[1] - 1) // block[1]
+
+
 class BlockMask:
     """One bit per block, on the device of the array that it was made from. Immutable.
 
@@ -45,9 +49,14 @@ class BlockMask:
             from blocksieve import _torch_ops
 
             return _torch_ops.mask_from_dense(blocks, block)
+        kind = kind_of(blocks, "blocks")
+        if kind.needs_torch(blocks):
+            from blocksieve import _fallback
+
+            return _fallback.mask_from_dense(blocks, block)
         tensor = describe(blocks, "blocks", BLOCK_AXES)
         mask = cls._empty(blocks, blocks.shape, block)
-        context, _ = kind_of(blocks, "blocks").context(blocks)
+        context, _ = kind.context(blocks)
         _native.check(_native.library.blocksieve_mask_from_dense(tensor, mask._describe(), context))
         return mask
 
@@ -65,9 +74,14 @@ class BlockMask:
 
             return _torch_ops.mask_from_indices(indices, counts, kv_blocks, block)
         kv_blocks = _arguments.block_count(kv_blocks)
+        kind = kind_of(indices, "indices")
+        if kind.needs_torch(indices):
+            from blocksieve import _fallback
+
+            return _fallback.mask_from_indices(indices, counts, kv_blocks, block)
         lists = describe(indices, "indices", LIST_AXES), describe(counts, "counts", ROW_AXES)
         mask = cls._empty(indices, (*indices.shape[:3], kv_blocks), block)
-        context, _ = kind_of(indices, "indices").context(indices)
+        context, _ = kind.context(indices)
         _native.check(_native.library.blocksieve_mask_from_indices(*lists, mask._describe(), context))
         return mask
 
@@ -88,6 +102,10 @@ class BlockMask:
 
             return _torch_ops.mask_to_dense(self)
         kind = kind_of(self._bits, "mask")
+        if kind.needs_torch(self._bits):
+            from blocksieve import torch_backend
+
+            return torch_backend.unpack_blocks(self._bits, self._shape[3])
         blocks = kind.empty(self._bits, self._shape, "bool")
         tensor, (context, _) = kind.describe(blocks, "blocks"), kind.context(blocks)
         _native.check(_native.library.blocksieve_mask_to_dense(self._describe(), tensor, context))

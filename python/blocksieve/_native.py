@@ -16,13 +16,20 @@ from typing import Any
 CPU = 0  # GPU number i is device i + 1
 DTYPES = {"float32": 1, "float16": 2, "bfloat16": 3, "int32": 4, "int64": 5, "bool": 6}
 MAX_TOKENS = 1 << 24
+MAX_PACKED_TOKENS = 1 << 30
 BLOCK_UNIT = 64
 WORD_BITS = 32
 
 TENSOR = struct.Struct("Pii4q4q")
 MASK = struct.Struct("Pii4q2q")
 CONTEXT = struct.Struct("NPPNq")
-ATTENTION_ARGS = struct.Struct("N" + f"{TENSOR.size}s" * 6 + f"{MASK.size}s" + "diiP")
+WINDOW = struct.Struct("iiqq")
+STREAMING = struct.Struct("iiqq" + f"{TENSOR.size}s" * 2 + "2q")
+PACKING = struct.Struct(f"{TENSOR.size}s" * 2 + "qq")
+ATTENTION_ARGS = struct.Struct(
+    "N" + f"{TENSOR.size}s" * 6 + f"{MASK.size}s" + "diiP" + f"{WINDOW.size}s{STREAMING.size}s{PACKING.size}s"
+)
+BACKWARD_ARGS = struct.Struct("NP" + f"{TENSOR.size}s" * 5 + "ii")
 SELECT_ARGS = struct.Struct("N" + f"{TENSOR.size}s" * 3 + f"{MASK.size}s" + "diidii")
 ABSENT = b""  # packs as zeros
 
@@ -50,6 +57,8 @@ _TEXT_FUNCTIONS: dict[str, tuple[Any, ...]] = {"version": (), "last_error": (), 
 _STATUS_FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "attention_query": (c_char_p, POINTER(c_char_p), POINTER(c_size_t)),
     "attention": (c_char_p, c_char_p),
+    "backward_query": (c_char_p, POINTER(c_char_p), POINTER(c_size_t)),
+    "backward": (c_char_p, c_char_p),
     "select_query": (c_char_p, POINTER(c_size_t)),
     "select": (c_char_p, c_char_p),
     "mask_from_dense": (c_char_p, c_char_p, c_char_p),
@@ -103,6 +112,22 @@ def backend_names() -> list[str]:
     while name := library.blocksieve_backend_name(len(names)):
         names.append(name.decode())
     return names
+
+
+# Best first, each with its name as a string that an argument struct can point to.
+BACKENDS = {name: ctypes.create_string_buffer(name.encode()) for name in backend_names()}
+
+
+def objection(dtype: int, device: int, dim: int, backend: str | None = None) -> str:
+    """Why this back end, or every one, cannot attend on such tensors. Empty if it can."""
+    no_tokens = TENSOR.pack(0, dtype, device, 1, 1, 0, dim, 0, 0, 0, 1)
+    name = 0 if backend is None else ctypes.addressof(BACKENDS[backend])
+    args = ATTENTION_ARGS.pack(ATTENTION_ARGS.size, *[no_tokens] * 4, *[ABSENT] * 3, 0.0, 0, 0, name, *[ABSENT] * 3)
+    try:
+        check(library.blocksieve_attention_query(args, None, None))
+    except UnsupportedError as error:
+        return str(error)
+    return ""
 
 
 def cpu_isa() -> str:

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import ctypes
 from collections.abc import Sequence
 
-from blocksieve import _arguments, _native
-from blocksieve._arguments import KV_AXES, Q_AXES
+from blocksieve import _arguments, _dispatch
 from blocksieve._mask import BlockMask
-from blocksieve.arrays import Array, describe, is_traced, kind_of
+from blocksieve._options import Choice, checked_options
+from blocksieve.arrays import Array, is_autocast, is_traced
 
 DEFAULT_DENSITY = 0.15
 
@@ -43,35 +42,10 @@ def select(
         budget = DEFAULT_DENSITY if density is None else _arguments.real(density, "density")
     else:
         budget = _arguments.real(top_p, "top_p")
-    block = _arguments.block_size(block)
-    spread = _arguments.flag(spread, "spread")
-    if is_traced(type(q), type(k)):
+    choice = Choice(budget, top_p is not None, _arguments.flag(spread, "spread"), _arguments.block_size(block))
+    options = checked_options(None, causal, scale, key_lengths)
+    if is_traced(type(q), type(k)) or is_autocast(q):
         from blocksieve import _torch_ops
 
-        return _torch_ops.select(q, k, budget, top_p is not None, spread, block, causal, scale, key_lengths)
-    inputs = describe(q, "q", Q_AXES), describe(k, "k", KV_AXES)
-    _arguments.check_tokens(q, "q")
-    _arguments.check_tokens(k, "k")
-    kind = kind_of(q, "q")
-    lengths, _held_lengths = _arguments.key_lengths_field(key_lengths, kind, k)
-    mask = BlockMask._empty(q, mask_shape(q, k, block), block)
-    args = _native.SELECT_ARGS.pack(
-        _native.SELECT_ARGS.size,
-        *inputs,
-        lengths,
-        mask._describe(),
-        *_arguments.scale_fields(scale),
-        _arguments.flag(causal, "causal"),
-        budget,
-        top_p is not None,
-        not spread,
-    )
-    workspace_bytes = ctypes.c_size_t()
-    _native.check(_native.library.blocksieve_select_query(args, workspace_bytes))
-    context, _held_workspace = kind.context(q, workspace_bytes.value)
-    _native.check(_native.library.blocksieve_select(args, context))
-    return mask
-
-
-def mask_shape(q: Array, k: Array, block: Sequence[int]) -> tuple[int, int, int, int]:
-    return q.shape[0], q.shape[1], (q.shape[2] + block[0] - 1) // block[0], (k.shape[2] + block[1] - 1) // block[1]
+        return _torch_ops.select(q, k, choice, options)
+    return _dispatch.select(q, k, choice, options)

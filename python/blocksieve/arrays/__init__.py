@@ -2,12 +2,24 @@
 
 from __future__ import annotations
 
-import sys
 from typing import Any
 
 from blocksieve.arrays.kind import Array, Kind
+from blocksieve.arrays.torch_state import is_autocast, is_differentiated, is_symbolic, is_tensor, is_traced
 
-__all__ = ["Array", "Kind", "check_axes", "describe", "describe_constant", "is_traced", "kind_of", "type_text"]
+__all__ = [
+    "Array",
+    "Kind",
+    "check_axes",
+    "describe",
+    "is_autocast",
+    "is_differentiated",
+    "is_symbolic",
+    "is_tensor",
+    "is_traced",
+    "kind_of",
+    "type_text",
+]
 
 _kinds: dict[type, Kind] = {}
 
@@ -22,48 +34,14 @@ def kind_of(array: Array, name: str) -> Kind:
 
 def describe(array: Array, name: str, axes: tuple[str, ...]) -> bytes:
     """The argument called `name` as a blocksieve_tensor, once it is known to have these axes."""
-    kind = kind_of(array, name)
+    kind = _kinds.get(type(array)) or kind_of(array, name)
     check_axes(array, name, axes)
-    return kind.describe(array, name)
-
-
-def describe_constant(array: Array, name: str, axes: tuple[str, ...]) -> bytes:
-    """`describe`, for an argument whose derivative the result would have to carry."""
-    kind = kind_of(array, name)
-    check_axes(array, name, axes)
-    kind.check_constant(array, name)
     return kind.describe(array, name)
 
 
 def check_axes(array: Array, name: str, axes: tuple[str, ...]) -> None:
     if array.ndim != len(axes):
         raise ValueError(f"{name} has shape {list(array.shape)}, expected [{', '.join(axes)}]")
-
-
-def is_traced(*array_types: type[Any]) -> bool:
-    """Whether torch is recording or intercepting operators on such arrays. It would not see a call through ctypes.
-
-    It takes types because torch.compile, having given up on a caller, still traces any callee that is handed an array.
-    """
-    torch = sys.modules.get("torch")
-    if torch is None:
-        return False
-    try:
-        if torch.compiler.is_dynamo_compiling():
-            return True
-    except AttributeError:  # torch before 2.3
-        return False
-    state = torch._C  # torch has no public way to ask most of this
-    if not (
-        state._len_torch_dispatch_stack()
-        or state._len_torch_function_stack()
-        or (hasattr(state, "_is_tracing") and state._is_tracing())  # torch.jit.trace, which torch is removing
-        or state._are_functorch_transforms_active()
-    ):
-        return False
-    from blocksieve.arrays.torch_kind import is_intercepted
-
-    return is_intercepted(array_types)
 
 
 def type_text(value_type: type[Any]) -> str:

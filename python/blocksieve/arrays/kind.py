@@ -45,8 +45,9 @@ class Kind(ABC):
         """Whether work on this array is being recorded into a CUDA graph."""
         return False
 
-    def check_constant(self, array: Array, name: str) -> None:  # noqa: B027 (only torch has derivatives)
-        """Raises if the caller expects a derivative with respect to this array."""
+    def needs_torch(self, array: Array) -> bool:
+        """Whether the array is on a device where native code cannot run, and plain PyTorch can."""
+        return False
 
     def workspace(self, like: Array, size: int) -> tuple[int, Array]:
         """The address of `size` new bytes, and the array that owns them."""
@@ -72,5 +73,6 @@ def pack_tensor(address: int, dtype: int, device: int, shape: Sequence[int], str
 
 
 def unknown_dtype(name: str, dtype: object) -> TypeError:
-    wanted = {"blocks": "bool", **dict.fromkeys(("key_lengths", "indices", "counts"), "int32 or int64")}
+    integers = "key_lengths", "indices", "counts", "sink", "local", "cu_seqlens_q", "cu_seqlens_k"
+    wanted = {"blocks": "bool", **dict.fromkeys(integers, "int32 or int64")}
     return TypeError(f"{name} is {dtype}, expected {wanted.get(name, 'bfloat16 or float16 or float32')}")

@@ -1,21 +1,20 @@
-"""torch tensors, on the CPU or a CUDA GPU."""
+"""torch tensors."""
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch.autograd import forward_ad
 
 from blocksieve import _native
 from blocksieve.arrays.kind import Array, Kind, pack_tensor, unknown_dtype
 
-NO_BACKWARD = "attention has no backward pass: call it under torch.no_grad(), or detach q, k and v"
-
 _DTYPES = {getattr(torch, name): code for name, code in _native.DTYPES.items()}
+_CUDA_IS_NVIDIA = torch.version.hip is None  # ROCm's tensors call themselves CUDA too
 
 
 class TorchKind(Kind):
@@ -23,16 +22,17 @@ class TorchKind(Kind):
         dtype = _DTYPES.get(array.dtype)
         if dtype is None:
             raise unknown_dtype(name, array.dtype)
-        if not (array.is_cuda or array.is_cpu):
-            raise ValueError(f"{name} is on {array.device}, expected the CPU or a CUDA GPU")
-        if array.layout is not torch.strided or array.is_nested:
-            raise TypeError(f"{name} is a sparse or nested tensor, expected a strided one")
-        if array.is_neg():
-            raise ValueError(f"{name} has its negative bit set, expected a plain tensor: pass {name}.resolve_neg()")
-        return pack_tensor(array.data_ptr(), dtype, array.get_device() + 1, array.shape, array.stride())
+        check_plain(array, name)
+        address, device = self.locate(array)
+        return pack_tensor(address, dtype, device, array.shape, array.stride())
 
     def locate(self, array: Array) -> tuple[int, int]:
-        return array.data_ptr(), array.get_device() + 1
+        if array.is_cuda and _CUDA_IS_NVIDIA:
+            return array.data_ptr(), array.get_device() + 1
+        if array.is_cpu:
+            return array.data_ptr(), _native.CPU
+        device = "a ROCm GPU" if array.is_cuda else f"the device {array.device.type}"
+        raise _native.UnsupportedError(f"native code runs on the CPU and on NVIDIA GPUs, and not on {device}")
 
     def empty(self, like: Array, shape: Sequence[int], dtype: str) -> Array:
         return like.new_empty(shape, dtype=getattr(torch, dtype))
@@ -55,24 +55,32 @@ class TorchKind(Kind):
     def is_capturing(self, like: Array) -> bool:
         return bool(like.is_cuda) and torch.cuda.is_current_stream_capturing()
 
-    def check_constant(self, array: Array, name: str) -> None:
-        if array.requires_grad and torch.is_grad_enabled():
-            raise NotImplementedError(NO_BACKWARD)
-        # The level is asked first because it costs next to nothing. torch.no_grad() does not stop a tangent.
-        if forward_ad._current_level >= 0 and _has_tangent(array):
-            raise NotImplementedError(f"attention has no forward-mode derivative, and {name} has a tangent: detach it")
+    def needs_torch(self, array: Array) -> bool:
+        return not (array.is_cpu or (array.is_cuda and _CUDA_IS_NVIDIA and _has_kernels(array.get_device() + 1)))
 
     def workspace(self, like: Array, size: int) -> tuple[int, Array]:
         array = like.new_empty(size, dtype=torch.uint8)  # torch parses a bare size a microsecond faster than a tuple
         return array.data_ptr(), array
 
 
-def _has_tangent(tensor: Array) -> bool:
-    if torch.compiler.is_dynamo_compiling():  # Its tensors have none. The operator's kernel asks again.
-        return False
-    # Unpacking makes a view, and fails without this key, which torch turns off below a dispatch mode.
-    with torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.ADInplaceOrView, False):
-        return forward_ad.unpack_dual(tensor).tangent is not None  # type: ignore[no-untyped-call]
+def check_plain(tensor: Array, name: str) -> None:
+    """Raises unless the tensor's values lie in memory as its strides say."""
+    if tensor.layout is not torch.strided or tensor.is_nested:
+        raise TypeError(f"{name} is a sparse or nested tensor, expected a strided one")
+    if tensor.is_meta:
+        raise ValueError(f"{name} is on meta, expected a device that holds values")
+    if tensor.is_neg():
+        raise ValueError(f"{name} has its negative bit set, expected a plain tensor: pass {name}.resolve_neg()")
+
+
+def check_device(tensor: Array, name: str, other: Array, other_name: str) -> None:
+    if tensor.device != other.device:
+        raise ValueError(f"{name} is on {tensor.device}, expected {other.device} like {other_name}")
+
+
+@functools.cache
+def _has_kernels(device: int) -> bool:
+    return not _native.objection(_native.DTYPES["float16"], device, 64)
 
 
 def is_intercepted(array_types: Sequence[type[Any]]) -> bool:

@@ -1,0 +1,135 @@
+"""Attention, its backward pass and selection in native code: allocate the results, pack the arguments, call."""
+
+from __future__ import annotations
+
+import ctypes
+from typing import Any
+
+from blocksieve import _arguments, _native
+from blocksieve._arguments import KV_AXES, Q_AXES
+from blocksieve._mask import BlockMask, mask_shape
+from blocksieve._native import ABSENT, check, library
+from blocksieve._options import Choice, Options, Packing, Streaming, upload_lists
+from blocksieve.arrays import Array, describe, kind_of
+
+LSE_AXES = Q_AXES[:3]
+
+
+def forward(q: Array, k: Array, v: Array, options: Options, with_lse: bool) -> tuple[Array, Array]:
+    inputs = describe_inputs(q, k, v)
+    _arguments.check_tokens(q, "q", _native.MAX_TOKENS if options.packing is None else _native.MAX_PACKED_TOKENS)
+    kind = kind_of(q, "q")
+    options = upload_lists(options, k)
+    out = kind.empty_like(q)
+    lse = kind.empty(q, q.shape[:3], "float32") if with_lse else None
+    args = attention_args(inputs, kind.describe(out, "out"), kind.describe(lse, "lse") if with_lse else ABSENT, options)
+    workspace_bytes = ctypes.c_size_t()
+    check(library.blocksieve_attention_query(args, None, workspace_bytes))
+    context, _held_workspace = kind.context(q, workspace_bytes.value)
+    check(library.blocksieve_attention(args, context))
+    return out, lse
+
+
+def backward(
+    q: Array, k: Array, v: Array, out: Array, lse: Array, d_out: Array, d_lse: Array | None, options: Options
+) -> tuple[Array, Array, Array]:
+    inputs = describe_inputs(q, k, v)
+    kind = kind_of(q, "q")
+    options = upload_lists(options, k)
+    forward_args = ctypes.create_string_buffer(
+        attention_args(inputs, describe(out, "out", Q_AXES), describe(lse, "lse", LSE_AXES), options)
+    )
+    dq, dk, dv = kind.empty_like(q), kind.empty_like(k), kind.empty_like(v)
+    args = _native.BACKWARD_ARGS.pack(
+        _native.BACKWARD_ARGS.size,
+        ctypes.addressof(forward_args),
+        describe(d_out, "d_out", Q_AXES),
+        ABSENT if d_lse is None else describe(d_lse, "d_lse", LSE_AXES),
+        kind.describe(dq, "dq"),
+        kind.describe(dk, "dk"),
+        kind.describe(dv, "dv"),
+        options.deterministic,
+        0,
+    )
+    workspace_bytes = ctypes.c_size_t()
+    check(library.blocksieve_backward_query(args, None, workspace_bytes))
+    context, _held_workspace = kind.context(q, workspace_bytes.value)
+    check(library.blocksieve_backward(args, context))
+    return dq, dk, dv
+
+
+def select(q: Array, k: Array, choice: Choice, options: Options) -> BlockMask:
+    inputs = describe(q, "q", Q_AXES), describe(k, "k", KV_AXES)
+    _arguments.check_tokens(q, "q")
+    _arguments.check_tokens(k, "k")
+    options = upload_lists(options, k)
+    mask = BlockMask._empty(q, mask_shape(q, k, choice.block), choice.block)
+    args = select_args(inputs, mask, choice, options)
+    workspace_bytes = ctypes.c_size_t()
+    check(library.blocksieve_select_query(args, workspace_bytes))
+    context, _held_workspace = kind_of(q, "q").context(q, workspace_bytes.value)
+    check(library.blocksieve_select(args, context))
+    return mask
+
+
+def describe_inputs(q: Array, k: Array, v: Array) -> tuple[bytes, bytes, bytes]:
+    return describe(q, "q", Q_AXES), describe(k, "k", KV_AXES), describe(v, "v", KV_AXES)
+
+
+def attention_args(inputs: tuple[bytes, bytes, bytes], out: bytes, lse: bytes, options: Options) -> bytes:
+    """A blocksieve_attention_args. It points into the arrays of `options`, which the caller holds."""
+    mask, causal, scale, key_lengths, backend, window, streaming, _, packing = options
+    q, k, v = inputs
+    return _native.ATTENTION_ARGS.pack(
+        _native.ATTENTION_ARGS.size,
+        q,
+        k,
+        v,
+        out,
+        lse,
+        ABSENT if key_lengths is None else describe(key_lengths, "key_lengths", ("batch",)),
+        ABSENT if mask is None else mask._describe(),
+        0.0 if scale is None else scale,
+        scale is not None,
+        causal,
+        0 if backend is None else ctypes.addressof(_native.BACKENDS[backend]),
+        ABSENT if window is None else _window(*window),
+        ABSENT if streaming is None else _streaming(streaming),
+        ABSENT if packing is None else _packing(packing),
+    )
+
+
+def select_args(inputs: tuple[bytes, bytes], result: BlockMask, choice: Choice, options: Options) -> bytes:
+    return _native.SELECT_ARGS.pack(
+        _native.SELECT_ARGS.size,
+        *inputs,
+        ABSENT if options.key_lengths is None else describe(options.key_lengths, "key_lengths", ("batch",)),
+        result._describe(),
+        0.0 if options.scale is None else options.scale,
+        options.scale is not None,
+        options.causal,
+        choice.budget,
+        choice.by_top_p,
+        not choice.spread,
+    )
+
+
+def _window(left: int | None, right: int | None) -> bytes:
+    return _native.WINDOW.pack(left is not None, right is not None, left or 0, right or 0)
+
+
+def _streaming(streaming: Streaming) -> bytes:
+    def fields(value: Any, name: str) -> tuple[int, bytes]:
+        return (value, ABSENT) if isinstance(value, int) else (0, describe(value, name, ("heads",)))
+
+    (sink, head_sinks), (local, head_locals) = fields(streaming.sink, "sink"), fields(streaming.local, "local")
+    return _native.STREAMING.pack(True, 0, sink, local, head_sinks, head_locals, *(streaming.block or (0, 0)))
+
+
+def _packing(packing: Packing) -> bytes:
+    return _native.PACKING.pack(
+        describe(packing.cu_seqlens_q, "cu_seqlens_q", ("sequences + 1",)),
+        describe(packing.cu_seqlens_k, "cu_seqlens_k", ("sequences + 1",)),
+        _arguments.integer(packing.max_seqlen_q, "max_seqlen_q", 0, _native.MAX_TOKENS),
+        _arguments.integer(packing.max_seqlen_k, "max_seqlen_k", 0, _native.MAX_TOKENS),
+    )

@@ -1,0 +1,74 @@
+"""Chooses between native code and the back end `torch`, which takes the torch tensors that native code declines."""
+
+from __future__ import annotations
+
+import warnings
+
+from blocksieve import _calls, _native
+from blocksieve._arguments import Q_AXES
+from blocksieve._mask import BlockMask
+from blocksieve._native import UnsupportedError
+from blocksieve._options import TORCH, Choice, Options
+from blocksieve.arrays import Array, describe, is_tensor, kind_of, type_text
+
+_warned: set[str] = set()
+
+
+def forward(q: Array, k: Array, v: Array, options: Options, with_lse: bool) -> tuple[Array, Array]:
+    reason = None
+    if options.backend != TORCH:
+        try:
+            return _calls.forward(q, k, v, options, with_lse)
+        except UnsupportedError as error:
+            if options.backend is not None or not is_tensor(q):
+                raise
+            reason = str(error)
+    elif not is_tensor(q):
+        raise UnsupportedError(f"no back end can run this (torch: q is {type_text(type(q))}, expected a torch tensor)")
+    from blocksieve import _fallback
+
+    results = _fallback.forward(q, k, v, options)
+    if reason is not None and reason not in _warned:
+        _warned.add(reason)
+        reason = reason.replace("no back end", "no native back end")
+        message = f"blocksieve is using its slower back end 'torch' because {reason}; backend='torch' silences this"
+        warnings.warn(message, stacklevel=4)
+    return results
+
+
+def backward(
+    q: Array, k: Array, v: Array, out: Array, lse: Array, d_out: Array, d_lse: Array | None, options: Options
+) -> tuple[Array, Array, Array]:
+    """On torch tensors. It chooses as the forward pass did, which has given any warning."""
+    if options.backend != TORCH:
+        try:
+            return _calls.backward(q, k, v, out, lse, d_out, d_lse, options)
+        except UnsupportedError:
+            if options.backend is not None:
+                raise
+    from blocksieve import _fallback
+
+    return _fallback.backward(q, k, v, out, lse, d_out, d_lse, options)
+
+
+def select(q: Array, k: Array, choice: Choice, options: Options) -> BlockMask:
+    if not kind_of(q, "q").needs_torch(q):
+        try:
+            return _calls.select(q, k, choice, options)
+        except UnsupportedError:
+            if not is_tensor(q):
+                raise
+    from blocksieve import _fallback
+
+    return _fallback.select(q, k, choice, options)
+
+
+def backends(q: Array) -> list[str]:
+    if kind_of(q, "q").needs_torch(q):
+        from blocksieve import _stand_ins
+
+        backends(_stand_ins.stand_in(q, "q"))  # raises for a tensor that no back end takes
+        return [TORCH]
+    _, dtype, device, *sizes = _native.TENSOR.unpack(describe(q, "q", Q_AXES))
+    native = [name for name in _native.BACKENDS if not _native.objection(dtype, device, sizes[3], name)]
+    return [*native, TORCH] if is_tensor(q) else native

@@ -1,0 +1,67 @@
+"""Checks a call as native code would, and hands it to the back end `torch`."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from blocksieve import _stand_ins, torch_backend
+from blocksieve._mask import BlockMask, mask_shape
+from blocksieve._options import Choice, Options, upload_lists
+
+
+def forward(q: Tensor, k: Tensor, v: Tensor, options: Options) -> tuple[Tensor, Tensor]:
+    _stand_ins.check_attention(q, k, v, options)
+    with torch.no_grad(), torch._C._DisableAutocast():
+        return torch_backend.forward(q, k, v, _rules(q, k, options))
+
+
+def backward(
+    q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, d_out: Tensor, d_lse: Tensor | None, options: Options
+) -> tuple[Tensor, Tensor, Tensor]:
+    _stand_ins.check_attention(q, k, v, options)
+    with torch.no_grad(), torch._C._DisableAutocast():
+        return torch_backend.backward(q, k, v, out, lse, d_out, d_lse, _rules(q, k, options))
+
+
+def select(q: Tensor, k: Tensor, choice: Choice, options: Options) -> BlockMask:
+    _stand_ins.check_select(q, k, choice, options)
+    rules = _rules(q, k, options)
+    with torch.no_grad(), torch._C._DisableAutocast():
+        bits = torch_backend.select(q, k, *choice, rules.causal, rules.scale, rules.key_lengths)
+    return _mask(bits, mask_shape(q, k, choice.block)[3], choice.block)
+
+
+def mask_from_dense(blocks: Tensor, block: tuple[int, int]) -> BlockMask:
+    _stand_ins.check_blocks(blocks, block)
+    return _mask(torch_backend.pack_blocks(blocks), blocks.shape[3], block)
+
+
+def mask_from_indices(indices: Tensor, counts: Tensor, kv_blocks: int, block: tuple[int, int]) -> BlockMask:
+    _stand_ins.check_lists(indices, counts, kv_blocks, block)
+    return _mask(torch_backend.pack_indices(indices, counts, kv_blocks), kv_blocks, block)
+
+
+def _mask(bits: Tensor, kv_blocks: int, block: tuple[int, int]) -> BlockMask:
+    return BlockMask(bits.contiguous(), kv_blocks, block)
+
+
+def _rules(q: Tensor, k: Tensor, options: Options) -> torch_backend.Rules:
+    options = upload_lists(options, k)
+    mask, streaming, packing = options.mask, options.streaming, options.packing
+    fields: dict[str, Any] = {} if packing is None else packing._asdict()
+    if mask is not None:
+        fields.update(bits=mask._bits, kv_blocks=mask.shape[3], block=mask.block)
+    if streaming is not None:
+        fields.update(sink=streaming.sink, local=streaming.local, streaming_block=streaming.block)
+    return torch_backend.Rules(
+        causal=options.causal,
+        scale=1 / math.sqrt(q.shape[3]) if options.scale is None else options.scale,
+        key_lengths=options.key_lengths,  # type: ignore[arg-type]  # no longer a list
+        window=options.window or (None, None),
+        deterministic=options.deterministic,
+        **fields,
+    )

@@ -1,0 +1,88 @@
+"""The operators of attention and its backward pass. Packed sequences reach them as a batch of one, with cu_seqlens."""
+
+from __future__ import annotations
+
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from blocksieve import _dispatch
+from blocksieve._arguments import KV_AXES, Q_AXES
+from blocksieve._options import Options
+from blocksieve._torch_ops.common import check_tensors, define, follow_autocast
+from blocksieve._torch_ops.schema import SCHEMA, TENSORS, Flat, flatten, unflatten
+
+
+def attention(q: Tensor, k: Tensor, v: Tensor, options: Options) -> Any:
+    check_tensors((q, "q", Q_AXES), (k, "k", KV_AXES), (v, "v", KV_AXES))
+    if not torch.compiler.is_dynamo_compiling():  # Its tensors have no tangents. The kernel asks again.
+        _refuse_tangents(q=q, k=k, v=v)
+    return torch.ops.blocksieve.attention.default(q, k, v, *flatten(options, q, k))
+
+
+def _refuse_tangents(**tensors: Tensor | None) -> None:
+    if forward_ad._current_level < 0:
+        return
+    # Unpacking makes a view, and fails without this key, which torch turns off below a dispatch mode.
+    with torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.ADInplaceOrView, False):
+        for name, tensor in tensors.items():
+            if tensor is not None and forward_ad.unpack_dual(tensor).tangent is not None:  # type: ignore[no-untyped-call]
+                raise NotImplementedError(
+                    f"attention has no forward-mode derivative, and {name} has a tangent: detach it"
+                )
+
+
+def _options(flat: tuple[Any, ...]) -> Options:
+    """torch's setting is read as a kernel runs, so it holds for a graph that was traced without it."""
+    options = unflatten(Flat(*flat))
+    return options._replace(deterministic=True) if torch.are_deterministic_algorithms_enabled() else options
+
+
+def _run_forward(q: Tensor, k: Tensor, v: Tensor, *flat: Any) -> Any:
+    _refuse_tangents(q=q, k=k, v=v)
+    return _dispatch.forward(q, k, v, _options(flat), with_lse=True)
+
+
+def _run_backward(
+    q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, d_out: Tensor, d_lse: Tensor | None, *flat: Any
+) -> Any:
+    _refuse_tangents(d_out=d_out, d_lse=d_lse)
+    return _dispatch.backward(q, k, v, out, lse, d_out, d_lse, _options(flat))
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    ctx.save_for_backward(*inputs[:3], *output, *inputs[3 : 3 + TENSORS])
+    ctx.constants = inputs[3 + TENSORS :]
+    ctx.set_materialize_grads(False)  # lse is seldom used, and the kernels need no zeros in its place
+
+
+def _differentiate(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> tuple[Tensor | None, ...]:
+    q, k, v, out, lse, *tensors = ctx.saved_tensors
+    flat = (*tensors, *ctx.constants)
+    d_out = torch.zeros_like(out) if d_out is None else d_out
+    gradients = torch.ops.blocksieve.attention_backward.default(q, k, v, out, lse, d_out, d_lse, *flat)
+    return (*gradients, *[None] * len(flat))
+
+
+def _refuse_second_derivative(ctx: Any, *gradients: Tensor) -> NoReturn:
+    raise NotImplementedError("attention has no second derivative: its gradients cannot be differentiated again")
+
+
+define(
+    "attention",
+    f"(Tensor q, Tensor k, Tensor v, {SCHEMA}) -> (Tensor, Tensor)",
+    _run_forward,
+    lambda q, *others: (torch.empty_like(q), q.new_empty(q.shape[:3], dtype=torch.float32)),
+)
+define(
+    "attention_backward",
+    f"(Tensor q, Tensor k, Tensor v, Tensor out, Tensor lse, Tensor d_out, Tensor? d_lse, {SCHEMA})"
+    " -> (Tensor, Tensor, Tensor)",
+    _run_backward,
+    lambda q, k, v, *others: (torch.empty_like(q), torch.empty_like(k), torch.empty_like(v)),
+)
+follow_autocast("attention")
+torch.library.register_autograd("blocksieve::attention", _differentiate, setup_context=_save)
+torch.library.register_autograd("blocksieve::attention_backward", _refuse_second_derivative)

@@ -1,0 +1,79 @@
+"""Defining an operator, and the arguments that several take."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any, Callable
+
+import torch
+from torch import Tensor
+
+from blocksieve import _arguments
+from blocksieve._mask import BlockMask, bits_shape
+from blocksieve.arrays import check_axes
+from blocksieve.arrays.torch_kind import check_device
+
+_AUTOCAST_KEYS = {"cpu": "AutocastCPU", "cuda": "AutocastCUDA", "xpu": "AutocastXPU", "mps": "AutocastMPS"}
+
+
+def define(name: str, schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> None:
+    """`run` serves every device. `fake` gives the shapes, dtypes and strides of what it returns."""
+    torch.library.define(f"blocksieve::{name}", schema, tags=(torch.Tag.pt2_compliant_tag,))
+    torch.library.impl(f"blocksieve::{name}", "default", run)
+    torch.library.register_fake(f"blocksieve::{name}", fake)
+
+
+def follow_autocast(name: str) -> None:
+    """Casts the operator's inputs as autocast does those of scaled_dot_product_attention.
+
+    torch.library.register_autocast would cast to one fixed dtype, whichever the caller chose.
+    """
+    operator = getattr(torch.ops.blocksieve, name).default
+
+    def cast_and_run(device_type: str, *arguments: Any) -> Any:
+        def is_eligible(value: Any) -> bool:
+            is_float = isinstance(value, Tensor) and value.is_floating_point() and value.dtype != torch.float64
+            return is_float and value.device.type == device_type
+
+        dtype = torch.get_autocast_dtype(device_type)
+        with torch._C._DisableAutocast():
+            return operator(*(value.to(dtype) if is_eligible(value) else value for value in arguments))
+
+    for device_type, key in _AUTOCAST_KEYS.items():
+        if torch._C._parse_dispatch_key(key) is not None:  # An older torch knows fewer devices.
+            torch.library.impl(f"blocksieve::{name}", key, functools.partial(cast_and_run, device_type))
+
+
+def check_tensor(value: object, name: str, beside: Tensor | None = None, beside_name: str = "q") -> Tensor:
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name} is not a torch tensor, which is all that torch can trace, cast or differentiate")
+    if beside is not None:  # One meta tensor would send the call to the fake, and the others' results would be noise.
+        check_device(value, name, beside, beside_name)
+    return value
+
+
+def check_tensors(*arguments: tuple[object, str, tuple[str, ...]]) -> None:
+    """Only what the results' shapes and device depend on. The rest is checked when the operator runs."""
+    first = check_tensor(*arguments[0][:2])
+    for value, name, axes in arguments:
+        check_axes(check_tensor(value, name, first, arguments[0][1]), name, axes)
+
+
+def split_lengths(key_lengths: Any, q: Tensor, k: Tensor) -> tuple[Tensor | None, list[int] | None]:
+    """As a tensor or as a list. A list stays one, so that its values are checked on the host."""
+    if isinstance(key_lengths, (list, tuple)):
+        return None, _arguments.length_list(key_lengths, k)
+    return None if key_lengths is None else check_tensor(key_lengths, "key_lengths", q), None
+
+
+def join_mask(bits: Tensor, kv_blocks: int, block: Sequence[int]) -> BlockMask:
+    # torch.jit.trace freezes kv_blocks, and the core cannot see where the bits end.
+    if bits.dtype != torch.int32 or bits.shape != bits_shape((*bits.shape[:3], kv_blocks)):
+        raise ValueError(f"mask does not have the {kv_blocks} key blocks that it was traced with")
+    return BlockMask(bits.contiguous(), kv_blocks, (block[0], block[1]))
+
+
+def either(*forms: Any) -> Any:
+    """The one form of an argument that is given, if any."""
+    return next((form for form in forms if form is not None), None)

@@ -1,0 +1,100 @@
+"""Options as the flat arguments of an operator, which can be only tensors, numbers, strings and lists of numbers."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from blocksieve._options import Options, Packing, Streaming, checked_backend
+from blocksieve._torch_ops.common import check_tensor, either, join_mask, split_lengths
+
+SCHEMA = (
+    "Tensor? bits, Tensor? key_lengths, Tensor? head_sinks, Tensor? head_locals, Tensor? cu_seqlens_q,"
+    " Tensor? cu_seqlens_k, SymInt kv_blocks, int[]? block, bool causal, float? scale, SymInt[]? length_list,"
+    " SymInt? left, SymInt? right, SymInt? sink, SymInt? local, SymInt[]? sink_list, SymInt[]? local_list,"
+    " int[]? streaming_block, SymInt max_seqlen_q, SymInt max_seqlen_k, bool deterministic, str? backend"
+)
+TENSORS = SCHEMA.count("Tensor")  # They come first, because autograd saves them apart from the rest.
+
+
+class Flat(NamedTuple):
+    """The arguments of SCHEMA."""
+
+    bits: Tensor | None
+    key_lengths: Tensor | None
+    head_sinks: Tensor | None
+    head_locals: Tensor | None
+    cu_seqlens_q: Tensor | None
+    cu_seqlens_k: Tensor | None
+    kv_blocks: int
+    block: Any
+    causal: bool
+    scale: float | None
+    length_list: list[int] | None
+    left: int | None
+    right: int | None
+    sink: int | None
+    local: int | None
+    sink_list: list[int] | None
+    local_list: list[int] | None
+    streaming_block: Any
+    max_seqlen_q: int
+    max_seqlen_k: int
+    deterministic: bool
+    backend: str | None
+
+
+def flatten(options: Options, q: Tensor, k: Tensor) -> Flat:
+    mask, streaming, packing = options.mask, options.streaming, options.packing
+    key_lengths, length_list = split_lengths(options.key_lengths, q, k)
+    head_sinks, sink_list, sink = _split_range(None if streaming is None else streaming.sink, "sink", q)
+    head_locals, local_list, local = _split_range(None if streaming is None else streaming.local, "local", q)
+    return Flat(
+        bits=None if mask is None else check_tensor(mask._bits, "mask", q),
+        key_lengths=key_lengths,
+        head_sinks=head_sinks,
+        head_locals=head_locals,
+        cu_seqlens_q=None if packing is None else check_tensor(packing.cu_seqlens_q, "cu_seqlens_q", q),
+        cu_seqlens_k=None if packing is None else check_tensor(packing.cu_seqlens_k, "cu_seqlens_k", q),
+        kv_blocks=0 if mask is None else mask.shape[3],
+        block=None if mask is None else mask.block,
+        causal=options.causal,
+        scale=options.scale,
+        length_list=length_list,
+        left=None if options.window is None else options.window[0],
+        right=None if options.window is None else options.window[1],
+        sink=sink,
+        local=local,
+        sink_list=sink_list,
+        local_list=local_list,
+        streaming_block=None if streaming is None else streaming.block,
+        max_seqlen_q=0 if packing is None else packing.max_seqlen_q,
+        max_seqlen_k=0 if packing is None else packing.max_seqlen_k,
+        deterministic=options.deterministic,
+        backend=options.backend,
+    )
+
+
+def unflatten(flat: Flat) -> Options:
+    sink = either(flat.head_sinks, flat.sink_list, flat.sink)
+    local = either(flat.head_locals, flat.local_list, flat.local)
+    streaming_block = None if flat.streaming_block is None else tuple(flat.streaming_block)
+    packing = Packing(flat.cu_seqlens_q, flat.cu_seqlens_k, flat.max_seqlen_q, flat.max_seqlen_k)
+    return Options(
+        mask=None if flat.bits is None else join_mask(flat.bits, flat.kv_blocks, flat.block),
+        causal=flat.causal,
+        scale=flat.scale,
+        key_lengths=either(flat.key_lengths, flat.length_list),
+        backend=None if flat.backend is None else checked_backend(flat.backend),  # Another build may have traced it.
+        window=(flat.left, flat.right),
+        streaming=None if sink is None else Streaming(sink, local, streaming_block),
+        deterministic=flat.deterministic,
+        packing=None if flat.cu_seqlens_q is None else packing,
+    )
+
+
+def _split_range(value: Any, name: str, q: Tensor) -> tuple[Tensor | None, list[int] | None, int | None]:
+    if isinstance(value, list):
+        return None, value, None
+    return (check_tensor(value, name, q), None, None) if hasattr(value, "shape") else (None, None, value)

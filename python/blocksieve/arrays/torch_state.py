@@ -1,0 +1,65 @@
+"""What torch is doing, asked without importing it. Every call pays for these questions, so each is kept cheap."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+from blocksieve.arrays.kind import Array
+
+
+def is_tensor(value: object) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(value, torch.Tensor)
+
+
+def is_symbolic(value: object) -> bool:
+    """Whether this is a size that a tracer keeps open."""
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(value, torch.SymInt)
+
+
+def is_traced(*array_types: type[Any]) -> bool:
+    """Whether torch is recording or intercepting operators on such arrays. It would not see a call through ctypes.
+
+    It takes types because torch.compile, having given up on a caller, still traces any callee that is handed an array.
+    """
+    torch = sys.modules.get("torch")
+    if torch is None:
+        return False
+    try:
+        if torch.compiler.is_dynamo_compiling():
+            return True
+    except AttributeError:  # torch before 2.3
+        return False
+    state = torch._C  # torch has no public way to ask most of this
+    if not (
+        state._len_torch_dispatch_stack()
+        or state._len_torch_function_stack()
+        or (hasattr(state, "_is_tracing") and state._is_tracing())  # torch.jit.trace, which torch is removing
+        or state._are_functorch_transforms_active()
+    ):
+        return False
+    from blocksieve.arrays.torch_kind import is_intercepted
+
+    return is_intercepted(array_types)
+
+
+def is_autocast(q: Array) -> bool:
+    """Whether torch.autocast may apply to this array."""
+    torch = sys.modules.get("torch")
+    if torch is None or not isinstance(q, torch.Tensor):
+        return False
+    return bool(torch._C._is_any_autocast_enabled() or q.is_mps)  # That question leaves out Apple's GPUs.
+
+
+def is_differentiated(q: Array, k: Array, v: Array) -> bool:
+    """Whether torch may expect a derivative with respect to one of these."""
+    torch = sys.modules.get("torch")
+    if torch is None:
+        return False
+    if torch.autograd.forward_ad._current_level >= 0:  # torch.no_grad() does not stop a tangent.
+        return is_tensor(q) or is_tensor(k) or is_tensor(v)
+    return bool(torch.is_grad_enabled()) and (
+        getattr(q, "requires_grad", False) or getattr(k, "requires_grad", False) or getattr(v, "requires_grad", False)
+    )
