@@ -5,17 +5,20 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+import torch
 
 import blocksieve as bs
 from blocksieve import _native, cli
 from blocksieve.cli import bench, pairs, timing
-from blocksieve.cli.benchmark import cases, runner, workloads
+from blocksieve.cli.benchmark import cases, runner, torch_platform, workloads
 from blocksieve.cli.benchmark.cases import Case, Kernel, Measure
 from blocksieve.cli.benchmark.masks import Pattern, make_blocks, real_density
 from blocksieve.cli.benchmark.workloads import Workload
 
 TINY = Workload("tiny", 2, 1, 500, 500, dim=64, dtype="float32", on_gpu=False)
 SPEEDUP = Case(TINY, Pattern(0.25), Measure.SPEEDUP, must=3, goal=5)
+BACKWARD = Case(replace(TINY, backward=True), Pattern(0.25), must=0.5, goal=2)
+PLAIN_TORCH = replace(SPEEDUP, kernel=Kernel.PLAIN_TORCH)
 
 
 @pytest.fixture
@@ -134,6 +137,86 @@ def test_a_wrong_result_is_not_timed(command, monkeypatch, factor):
     assert (status, row["wrong_result"], row["seconds"], row["must_met"]) == (1, True, None, False)
 
 
+@pytest.mark.usefixtures("_fixed_times")
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_backward_figures(command, causal, dtype):
+    workload = replace(BACKWARD.workload, heads=4, kv_heads=2, causal=causal, dtype=dtype)
+    status, report, _ = command([replace(BACKWARD, workload=workload)], "--json")
+    (group,) = report["workloads"]
+    dense, ours = group["cases"]
+    assert (status, group["backward"], dense["kernel"]) == (0, True, "torch")
+    assert dense["tflops"] == pytest.approx(2.5 * 4 * (500 * 501 / 2 if causal else 500 * 500) * 4 * 64 / 4 / 1e12)
+    assert (ours["value"], ours["must_met"]) == (pytest.approx(4 * ours["density"]), True)
+    assert min(dense["error"], ours["error"]) > 0
+
+
+def test_only_the_backward_call_is_timed(command, monkeypatch):
+    calls = []
+    attention = bs.attention
+
+    def attend(*arguments, **options):
+        calls.append("forward")
+        out = attention(*arguments, **options)
+        out.register_hook(lambda d_out: calls.append("dense d_out" if d_out.all() else "sampled d_out"))
+        return out
+
+    monkeypatch.setattr(bs, "attention", attend)
+    status, table, _ = command([BACKWARD])
+    assert (status, calls[:2], set(calls[2:])) == (0, ["forward", "sampled d_out"], {"dense d_out"})
+    assert "tiny, backward: " in table
+
+
+@pytest.mark.parametrize("factor", [1.01, float("nan")])
+@pytest.mark.parametrize("name", ["dq", "dk", "dv"])
+def test_a_wrong_gradient_is_not_timed(command, monkeypatch, name, factor):
+    attention = bs.attention
+
+    def attend(q, k, v, *arguments, **options):
+        inputs = {"dq": q.clone(), "dk": k.clone(), "dv": v.clone()}
+        inputs[name].register_hook(lambda gradient: gradient * factor)
+        return attention(*inputs.values(), *arguments, **options)
+
+    monkeypatch.setattr(bs, "attention", attend)
+    status, report, _ = command([BACKWARD], "--json")
+    row = report["workloads"][0]["cases"][-1]
+    assert (status, row["wrong_result"], row["seconds"], row["must_met"]) == (1, True, None, False)
+    assert row["note"].startswith(f"blocksieve: {name} ")
+
+
+def test_without_torch_the_backward_pass_is_left_out(command):
+    status, report, errors = command([SPEEDUP, BACKWARD], "--no-torch", "--json")
+    assert (status, [group["backward"] for group in report["workloads"]]) == (0, [False])
+    assert "Leaving out the backward pass: it needs a torch" in errors[0]
+    status, printed, (line,) = command([SPEEDUP, BACKWARD], "--no-torch", "--pass", "backward")
+    assert (status, printed) == (2, "")
+    assert "needs a torch" in line
+
+
+@pytest.mark.usefixtures("_fixed_times")
+@pytest.mark.parametrize(
+    ("arguments", "expected"),
+    [
+        (["--pass", "forward"], [(False, "blocksieve"), (False, "blocksieve, torch")]),
+        (["--pass", "backward"], [(True, "blocksieve")]),
+        (["--backend", "torch"], [(False, "blocksieve, torch")]),
+        (["--backend", "auto"], [(False, "blocksieve"), (True, "blocksieve")]),
+    ],
+)
+def test_a_pass_or_a_back_end_alone(command, arguments, expected):
+    _, report, _ = command([SPEEDUP, PLAIN_TORCH, BACKWARD], "--json", *arguments)
+    rows = [(group["backward"], row) for group in report["workloads"] for row in group["cases"][1:]]
+    assert [(is_backward, row["kernel"]) for is_backward, row in rows if row["value"]] == expected
+
+
+@pytest.mark.usefixtures("_fixed_times")
+def test_the_torch_back_end_is_set_against_memory_efficient_attention(command, monkeypatch):
+    monkeypatch.setitem(torch_platform._FORCED_BACKENDS, Kernel.EFFICIENT, torch.nn.attention.SDPBackend.MATH)
+    _, report, _ = command([replace(PLAIN_TORCH, measure=Measure.SPEEDUP_OVER_EFFICIENT)], "--json")
+    _, efficient, ours = report["workloads"][0]["cases"]
+    assert (efficient["kernel"], ours["value"], ours["must_met"]) == ("memory-efficient", 4, True)
+
+
 def test_a_failing_peer_loses_only_its_row(command, monkeypatch):
     def fail(*_):
         raise KeyError("no compiler")
@@ -169,7 +252,13 @@ def test_gpu_workloads_without_a_gpu(command, monkeypatch):
 
 @pytest.mark.parametrize(
     ("arguments", "cause"),
-    [(["wan"], "expected one of tiny"), (["--burst-ms", "0"], "--burst-ms"), (["--block", "64x64"], "no case")],
+    [
+        (["wan"], "expected one of tiny"),
+        (["--burst-ms", "0"], "--burst-ms"),
+        (["--block", "64x64"], "no case"),
+        (["--backend", "sm80"], "no case"),
+        (["--pass", "both"], "--pass"),
+    ],
 )
 def test_bad_arguments(command, arguments, cause):
     status, printed, (line,) = command([SPEEDUP], *arguments)
@@ -180,10 +269,23 @@ def test_bad_arguments(command, arguments, cause):
 @pytest.mark.gpu
 @pytest.mark.parametrize("options", [[], ["--no-torch"]], ids=["torch", "no-torch"])
 def test_every_measure_on_a_gpu(command, options):
-    workload = Workload("tiny", 4, 2, 1000, 1000, causal=True)
-    kernels = {Measure.SPEEDUP_WITH_SELECT: Kernel.SELECT}
-    chosen = [Case(workload, Pattern(0.5), measure, kernel=kernels.get(measure, Kernel.OURS)) for measure in Measure]
+    grouped = Workload("tiny", 4, 2, 1000, 1000, causal=True)
+    unlike = {
+        Measure.SPEEDUP_WITH_SELECT: {"kernel": Kernel.SELECT},
+        # torch's memory-efficient kernel takes no grouped heads.
+        Measure.SPEEDUP_OVER_EFFICIENT: {"workload": replace(grouped, kv_heads=4)},
+    }
+    chosen = [replace(Case(grouped, Pattern(0.5), measure), **unlike.get(measure, {})) for measure in Measure]
     status, report, _ = command(chosen, "--json", *options)
     assert status == 0, report
-    notes = [row["note"] for row in report["workloads"][0]["cases"] if row["value"] is None]
-    assert notes == ["extra memory, MiB: needs torch"] * len(options)
+    notes = {row["note"] for group in report["workloads"] for row in group["cases"] if row["value"] is None}
+    assert notes == ({"memory-efficient: needs torch", "extra memory, MiB: needs torch"} if options else set())
+
+
+@pytest.mark.gpu
+def test_every_backward_kernel_on_a_gpu(command):
+    workload = Workload("tiny", 4, 2, 1000, 1000, causal=True, backward=True)
+    chosen = [Case(workload, Pattern(0.5), kernel=kernel) for kernel in Kernel if kernel.is_our_attention]
+    status, report, _ = command([*chosen, Case(workload, None, kernel=Kernel.FLASH2)], "--json")
+    assert status == 0, report
+    assert [row["note"] for row in report["workloads"][0]["cases"]] == [None] * 6

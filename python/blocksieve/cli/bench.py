@@ -17,6 +17,7 @@ from blocksieve.cli.devices import DTYPES, Cpu, Gpu, rehearse
 from blocksieve.cli.timing import BURST_SECONDS, BURSTS
 
 _FAULT = 1
+_UNFORCED = "auto"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -26,6 +27,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--out", type=Path, metavar="FILE", help="also write the JSON to this file")
     parser.add_argument("--block", type=terminal.block_option, metavar="QxK", help="only the cases with this block")
     parser.add_argument("--dtype", choices=list(DTYPES), help="only the cases in this dtype")
+    parser.add_argument("--pass", dest="pass_", choices=("forward", "backward"), help="only the cases of this pass")
+    parser.add_argument(
+        "--backend",
+        choices=list(dict.fromkeys(kernel.backend or _UNFORCED for kernel in Kernel)),
+        help=f"only the cases that force this back end; {_UNFORCED}: those that force none",
+    )
     parser.add_argument("--no-peers", action="store_true", help="leave out FlashAttention-2 and FlexAttention")
     parser.add_argument("--no-torch", action="store_true", help="run as if torch were not installed")
     parser.add_argument(
@@ -41,6 +48,7 @@ def execute(options: argparse.Namespace) -> int:
     burst_seconds = options.burst_ms / 1000
     with outputs.replacing(options.out) if options.out else nullcontext() as file:
         chosen = _runnable(_choose_cases(options), insist=bool(options.workloads))
+        chosen = _differentiable(chosen, use_torch=not options.no_torch)
         groups, failures = [], []
         for workload in dict.fromkeys(case.workload for case in chosen):
             its_cases = [case for case in chosen if case.workload == workload]
@@ -88,6 +96,8 @@ def _choose_cases(options: argparse.Namespace) -> list[cases.Case]:
         and not (options.no_peers and case.kernel in (Kernel.FLASH2, Kernel.FLEX))
         and options.dtype in (None, case.workload.dtype)
         and options.block in (None, case.pattern and case.pattern.block)
+        and options.pass_ in (None, "backward" if case.workload.backward else "forward")
+        and options.backend in (None, case.kernel.backend or _UNFORCED)
     ]
 
 
@@ -102,5 +112,17 @@ def _runnable(chosen: list[cases.Case], insist: bool) -> list[cases.Case]:
                 raise ValueError(f"{need_gpu[0].name} needs a GPU: {error}") from error
             terminal.progress(f"Leaving out the GPU workloads: {error}")
     if not chosen:
-        raise ValueError("no case of these workloads has this --block and --dtype")
+        raise ValueError("no case of these workloads has this --block, --dtype, --pass and --backend")
     return chosen
+
+
+def _differentiable(chosen: list[cases.Case], use_torch: bool) -> list[cases.Case]:
+    """Leaves out the backward cases of a device that torch does not serve, since gradients come from its autograd."""
+    devices = {case.workload.on_gpu for case in chosen if case.workload.backward}
+    unserved = {on_gpu for on_gpu in devices if find_platform(on_gpu, use_torch).dense_kernel is Kernel.OURS}
+    kept = [case for case in chosen if not (case.workload.backward and case.workload.on_gpu in unserved)]
+    if not kept:
+        raise ValueError("the backward pass needs a torch that can use the device")
+    if unserved:
+        terminal.progress("Leaving out the backward pass: it needs a torch that can use the device")
+    return kept

@@ -23,15 +23,23 @@ MIB = 1 << 20
 class Kernel(Enum):
     OURS = "blocksieve"
     PORTABLE = "blocksieve, sm80"
+    DETERMINISTIC = "blocksieve, sm80, deterministic"
+    PLAIN_TORCH = "blocksieve, torch"
     SELECT = "select"
     CUDNN = "cuDNN"
     FLASH2 = "FlashAttention-2"
     FLEX = "FlexAttention"
+    EFFICIENT = "memory-efficient"
     TORCH = "torch"
 
     @property
+    def backend(self) -> str | None:
+        """The back end of ours that it forces."""
+        return {Kernel.PORTABLE: "sm80", Kernel.DETERMINISTIC: "sm80", Kernel.PLAIN_TORCH: "torch"}.get(self)
+
+    @property
     def is_our_attention(self) -> bool:
-        return self in (Kernel.OURS, Kernel.PORTABLE)
+        return self is Kernel.OURS or self.backend is not None
 
 
 class Measure(Enum):
@@ -40,6 +48,7 @@ class Measure(Enum):
     EFFICIENCY = "efficiency"  # FLOP/s on the kept pairs, over the dense kernel's
     AGAINST_UNIFORM = "rate / uniform"  # FLOP/s, over ours on a uniform mask of equal density
     SPEEDUP = "speed-up"  # over the dense kernel, with launches queued
+    SPEEDUP_OVER_EFFICIENT = "speed-up / mem-eff."  # over torch's memory-efficient attention, which older GPUs have
     SPEEDUP_WITH_SELECT = "speed-up, selecting"  # of select and attention together
     WALL_SPEEDUP = "speed-up, wall clock"  # with from_dense, and a wait after each call
     HOST_MICROSECONDS = "host time, us"
@@ -82,9 +91,37 @@ def _wan(workload: Workload, must: float, goal: float, must_64x64: float) -> lis
     ]
 
 
+def _backward() -> list[Case]:
+    wan_480p, wan_720p, llm_prefill, cpu = (
+        replace(workload, backward=True) for workload in (WAN_480P, WAN_720P, LLM_PREFILL, CPU)
+    )
+    blocks = _SQUARE, _ENGINE
+    return [
+        Case(wan_480p, Pattern(0.2, _SQUARE), must=0.90, goal=1.10),
+        Case(wan_480p, Pattern(0.2, _ENGINE), must=0.85, goal=1.05),
+        Case(wan_480p, Pattern(0.2, _FINE)),
+        Case(wan_480p, None),
+        Case(wan_480p, Pattern(0.2, kind="skewed"), Measure.AGAINST_UNIFORM),
+        Case(wan_480p, None, kernel=Kernel.FLASH2),
+        *(Case(wan_480p, Pattern(0.2, block), must=0.49, goal=0.58, kernel=Kernel.PORTABLE) for block in blocks),
+        Case(wan_480p, Pattern(0.2, _SQUARE), kernel=Kernel.DETERMINISTIC),
+        *(Case(wan_720p, Pattern(0.2, block)) for block in blocks),
+        Case(llm_prefill, Pattern(0.2)),
+        Case(cpu, Pattern(0.1), Measure.SPEEDUP),
+    ]
+
+
 CASES = (
     *_wan(WAN_480P, must=1.00, goal=1.18, must_64x64=0.82),
     Case(WAN_480P, Pattern(0.2), must=0.48, goal=0.58, kernel=Kernel.PORTABLE),
+    Case(
+        replace(WAN_480P, dtype="float16"),
+        Pattern(0.1, _SQUARE),
+        Measure.SPEEDUP_OVER_EFFICIENT,
+        must=2,
+        goal=5,
+        kernel=Kernel.PLAIN_TORCH,
+    ),
     Case(replace(WAN_480P, dim=64), Pattern(0.2), must=0.85, goal=1.05),
     *_wan(WAN_720P, must=1.08, goal=1.22, must_64x64=0.72),
     Case(HUNYUAN_720P, Pattern(0.2)),
@@ -100,4 +137,5 @@ CASES = (
     _memory(SMALL),
     Case(CPU, Pattern(0.1), Measure.SPEEDUP, must=7, goal=11),
     Case(replace(CPU, dtype="bfloat16"), Pattern(0.1), Measure.SPEEDUP, must=7, goal=11),
+    *_backward(),
 )

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 import blocksieve
 from blocksieve.arrays import Array
 from blocksieve.cli.benchmark.cases import Kernel
-from blocksieve.cli.benchmark.check import Reference
+from blocksieve.cli.benchmark.check import GradientReference, Reference
 from blocksieve.cli.benchmark.masks import Pattern, make_blocks, real_density
 from blocksieve.cli.benchmark.platform import Platform
 from blocksieve.cli.benchmark.workloads import Workload
@@ -56,6 +56,11 @@ class Bench:
         self.device = platform.device
         self.inputs = workload.inputs(self.device)
         self.reference = Reference(self.device, *self.inputs, causal=workload.causal)
+        if workload.backward:
+            self._gradients = GradientReference(self.reference, workload)
+            self._d_out = self.device.normal(workload.q_shape, workload.dtype, seed=len(self.inputs))
+            for tensor in self.inputs:
+                tensor.requires_grad_()
         self._blocks: dict[Pattern, NDArray[np.bool_]] = {}
 
     def blocks(self, pattern: Pattern) -> NDArray[np.bool_]:
@@ -66,23 +71,33 @@ class Bench:
     def prepare(self, entry: Entry) -> Prepared:
         """Raises WrongResultError or UnavailableError."""
         pattern = entry.pattern
-        if pattern is None:
-            contender = self._attention(entry)
-            return Prepared(self._watched(contender, entry.watch), 1.0, self.reference.check(contender.result()))
-        if entry.kernel is Kernel.SELECT:
+        if pattern and entry.kernel is Kernel.SELECT:
             select = partial(blocksieve.select, *self.inputs[:2], pattern.density, pattern.block, self.workload.causal)
             density = real_density(self.workload, pattern, self.device.download(select().to_dense()))
             return Prepared(Contender(select, self.device.seconds, repeats=_SELECT_REPEATS), density, None)
-        blocks, contender = self.blocks(pattern), self._attention(entry)
-        error = self.reference.check(contender.result(), blocks, pattern.block)
-        return Prepared(self._watched(contender, entry.watch), real_density(self.workload, pattern, blocks), error)
+        mask = None if pattern is None else (self.blocks(pattern), pattern.block)
+        density = 1.0 if pattern is None else real_density(self.workload, pattern, self.blocks(pattern))
+        contender = self._attention(entry)
+        out = contender.result()
+        error = self.reference.check(out, mask)
+        if self.workload.backward:
+            error = self._gradients.check(
+                self.platform.backward(out, self.inputs, self._gradients.d_out).result(), mask
+            )
+            contender = self.platform.backward(out, self.inputs, self._d_out)
+        return Prepared(self._watched(contender, entry.watch), density, error)
 
     def _attention(self, entry: Entry) -> Contender:
         blocks = None if entry.pattern is None else self.device.upload(self.blocks(entry.pattern))
         if not entry.kernel.is_our_attention:
             return self.platform.peer(entry.kernel, self.inputs, self.workload.causal, blocks)
-        backend = "sm80" if entry.kernel is Kernel.PORTABLE else None
-        attend = partial(blocksieve.attention, *self.inputs, causal=self.workload.causal, backend=backend)
+        attend = partial(
+            blocksieve.attention,
+            *self.inputs,
+            causal=self.workload.causal,
+            backend=entry.kernel.backend,
+            deterministic=entry.kernel is Kernel.DETERMINISTIC,
+        )
         if entry.pattern is None:
             return Contender(attend, self.device.seconds)
         make_mask = partial(blocksieve.BlockMask.from_dense, blocks, entry.pattern.block)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Callable
 
 from blocksieve.arrays import Array
@@ -22,9 +23,13 @@ class Platform:
         self.dense_kernel = Kernel.OURS
 
     def peer(
-        self, kernel: Kernel, inputs: tuple[Array, Array, Array], causal: bool = False, blocks: Array | None = None
+        self, kernel: Kernel, inputs: Sequence[Array], causal: bool = False, blocks: Array | None = None
     ) -> Contender:
         """Another library's attention. `blocks`, of 128 x 128 and on the device, is for FlexAttention."""
+        raise UnavailableError("needs torch")
+
+    def backward(self, out: Array, inputs: Sequence[Array], d_out: Array) -> Contender:
+        """The backward call of what made `out` from `inputs`, which require gradients."""
         raise UnavailableError("needs torch")
 
     def extra_bytes(self, call: Callable[[], Array]) -> int:

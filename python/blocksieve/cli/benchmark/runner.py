@@ -63,6 +63,8 @@ class _Run:
             return [own]
         if case.measure is Measure.AGAINST_UNIFORM and case.pattern:
             return [own, Entry(Kernel.OURS, replace(case.pattern, kind="uniform"))]
+        if case.measure is Measure.SPEEDUP_OVER_EFFICIENT:
+            return [own, Entry(Kernel.EFFICIENT)]
         if case.measure is Measure.SPEEDUP_WITH_SELECT:
             return [own, dense, Entry(Kernel.OURS, case.pattern)]
         return [own, dense]

@@ -20,7 +20,8 @@ _WORDS = "kernel", "mask", "measure", "met"
 def show_group(group: dict[str, Any]) -> None:
     """Prints what `run_cases` returned."""
     console = terminal.console()
-    console.print(f"{group['name']}: {terminal.shape_text(group)}", style="bold")
+    name = group["name"] + (", backward" if group["backward"] else "")
+    console.print(f"{name}: {terminal.shape_text(group)}", style="bold")
     console.print(f"Back end {group['backend']} on {device_text(group['device'])}")
     columns = (Column(name, justify="left" if name in _WORDS else "right", overflow="fold") for name in _HEADERS)
     table = Table(*columns, box=box.SIMPLE_HEAD, show_edge=False, padding=(0, 1, 0, 0))

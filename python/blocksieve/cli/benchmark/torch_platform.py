@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, Callable
@@ -17,7 +18,11 @@ from blocksieve.cli.benchmark.platform import Platform, UnavailableError
 from blocksieve.cli.devices import DTYPES, Device, Gpu
 from blocksieve.cli.timing import Contender
 
-_FORCED_BACKENDS = {Kernel.CUDNN: SDPBackend.CUDNN_ATTENTION, Kernel.FLASH2: SDPBackend.FLASH_ATTENTION}
+_FORCED_BACKENDS = {
+    Kernel.CUDNN: SDPBackend.CUDNN_ATTENTION,
+    Kernel.FLASH2: SDPBackend.FLASH_ATTENTION,
+    Kernel.EFFICIENT: SDPBackend.EFFICIENT_ATTENTION,
+}
 
 
 class TorchDevice(Device):
@@ -73,10 +78,11 @@ class TorchPlatform(Platform):
         return not isinstance(device, Gpu) or torch.cuda.is_available()
 
     def peer(
-        self, kernel: Kernel, inputs: tuple[Array, Array, Array], causal: bool = False, blocks: Array | None = None
+        self, kernel: Kernel, inputs: Sequence[Array], causal: bool = False, blocks: Array | None = None
     ) -> Contender:
+        q, k, v = inputs
         try:
-            call = _flex_call(*inputs, blocks) if kernel is Kernel.FLEX else _dense_call(*inputs, causal)
+            call = _flex_call(q, k, v, blocks) if kernel is Kernel.FLEX else _dense_call(q, k, v, causal)
             contender = Contender(call, self.device.seconds)
             if kernel in _FORCED_BACKENDS:
                 contender = replace(contender, setting=partial(sdpa_kernel, _FORCED_BACKENDS[kernel]))
@@ -85,6 +91,9 @@ class TorchPlatform(Platform):
             reason = str(error).strip().partition("\n")[0]
             raise UnavailableError(f"{type(error).__name__}: {reason}") from error
         return contender
+
+    def backward(self, out: Array, inputs: Sequence[Array], d_out: Array) -> Contender:
+        return Contender(partial(torch.autograd.grad, out, inputs, d_out, retain_graph=True), self.device.seconds)
 
     def extra_bytes(self, call: Callable[[], Array]) -> int:
         # The library itself never allocates. Requested bytes leave out the allocator's rounding.

@@ -8,6 +8,9 @@ from blocksieve.arrays import Array
 from blocksieve.cli.devices import DTYPES, Device
 from blocksieve.cli.pairs import dense_flops
 
+# Five products of a block's size, where the forward pass has two.
+_BACKWARD_FLOPS = 2.5
+
 
 @dataclass(frozen=True)
 class Workload:
@@ -23,10 +26,11 @@ class Workload:
     causal: bool = False
     text_tokens: int = 0  # the last tokens, whose rows and columns are dense
     on_gpu: bool = True
+    backward: bool = False  # the backward call alone is timed
 
     @property
     def title(self) -> str:
-        return f"{self.name}, {self.dtype}, dim {self.dim}"
+        return f"{self.name}, {self.dtype}, dim {self.dim}" + (", backward" if self.backward else "")
 
     @property
     def q_shape(self) -> tuple[int, int, int, int]:
@@ -37,8 +41,8 @@ class Workload:
         return self.heads * self.q_tokens * self.dim * DTYPES[self.dtype].itemsize
 
     @property
-    def dense_flops(self) -> int:
-        return dense_flops(self.q_shape, self.kv_tokens, self.causal)
+    def dense_flops(self) -> float:
+        return dense_flops(self.q_shape, self.kv_tokens, self.causal) * (_BACKWARD_FLOPS if self.backward else 1)
 
     def inputs(self, device: Device) -> tuple[Array, Array, Array]:
         """q, k and v, of normal random values: zeros would draw less power, and run faster."""
