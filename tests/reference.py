@@ -110,17 +110,18 @@ def gradient_formula(q, k, v, d_out, d_lse, weights, scale, dtype):
     return [rounded(gradient, dtype) for gradient in (d_products @ k, d_products.mT @ q, weights.mT @ d_out)]
 
 
-def squared_terms(q, k, v, d_out, d_lse, weights, scale):
-    """For each element of (dq, dk, dv): the square of the size that it would have if its terms did not cancel.
-
-    Rounding errors add up as squares, except along a row of dq, whose terms all share the error of d_out . out.
-    """
-    eps_ratio = torch.finfo(torch.float32).eps / torch.finfo(q.dtype).eps
-    q, k, v, d_out, d_lse = (tensor.to(weights.dtype) for tensor in (q, k, v, d_out, d_lse))
+def score_gradient_terms(v, d_out, d_lse, weights, scale):
+    """The size that the gradient of each q . k would have if its terms did not cancel."""
+    eps_ratio = torch.finfo(torch.float32).eps / torch.finfo(v.dtype).eps
+    v, d_out = v.float(), d_out.float()
     # The second term is for the roundings within the sum d_out . v, which is taken in float32 whatever the dtype.
-    d_weights = (d_out.square() @ v.square().mT).sqrt() + eps_ratio * (d_out.abs() @ v.abs().mT)
-    d_products = weights * (d_weights + d_lse.abs()[..., None]) * abs(scale)
-    return (d_products @ k.abs()).square(), d_products.square().mT @ q.square(), weights.square().mT @ d_out.square()
+    d_weights = (d_out.square() @ v.square().mT).sqrt_().add_(d_out.abs() @ v.abs().mT, alpha=eps_ratio)
+    return d_weights.add_(d_lse.abs()[..., None]).mul_(weights).mul_(abs(scale))
+
+
+def squared_sizes(q, k, terms):
+    """Of dq and dk. Errors add up as squares, except in a row of dq, whose terms all share that of d_out . out."""
+    return (terms @ k.float().abs()).square(), terms.square().mT @ q.float().square()
 
 
 def largest(values) -> float:
@@ -202,7 +203,8 @@ def assert_accurate_gradients(gradients, q, k, v, d_out=None, d_lse=None, *, sca
     dtype, limits = q.dtype, torch.finfo(q.dtype)
     scale = q.shape[3] ** -0.5 if scale is None else scale
     visible = visible_pairs(q, k, torch.arange(q.shape[2], device=q.device), **visibility)
-    is_blind = ~visible.any(3, keepdim=True)
+    key_counts = visible.sum(3, keepdim=True)
+    is_blind = key_counts == 0
     inputs = (
         q.masked_fill(is_blind, 0),
         *for_each_query_head(q, visible, k, v),
@@ -218,24 +220,27 @@ def assert_accurate_gradients(gradients, q, k, v, d_out=None, d_lse=None, *, sca
     unfused = sum_groups(*gradient_formula(*inputs, weights, scale, dtype))
     _, weights = scores_and_weights(*inputs[:2], visible, scale, torch.float64)
     exact = sum_groups(*gradient_formula(*inputs, weights, scale, torch.float64))
-    terms = sum_groups(*squared_terms(*inputs, weights.float(), scale))
+    weights = weights.float()
+    terms = score_gradient_terms(*inputs[2:], weights, scale)
+    sizes = sum_groups(*squared_sizes(*inputs[:2], terms), weights.square().mT @ inputs[3].float().square())
+    # In a row with one key the terms cancel exactly, and the unfused formula subtracts a number from itself.
+    cancelled = *sum_groups(*squared_sizes(*inputs[:2], terms * (key_counts == 1))), terms.new_zeros(())
     is_seen = visible.any(2)[..., None]
     in_use = [counts > 0 for counts in sum_groups(~is_blind, is_seen, is_seen)]
-    has_few_pairs = visible.sum().item() < TINY_PAIRS
+    has_few_pairs = key_counts.sum().item() < TINY_PAIRS
 
-    def check(name, result, exact, unfused, squares, is_used):
+    def check(name, result, exact, unfused, squares, cancelled_squares, is_used):
         if result.numel() == 0:
             return None
         # A channel has a size of its own, so that one of large values does not excuse the others.
-        sizes = torch.maximum(squares.double().sqrt(), exact.abs()).amax((0, 1, 2)).clamp(min=limits.tiny)
-        assert sizes.isfinite().all(), f"{name} has no finite reference on these inputs"
-        bound = torch.full_like(sizes, 3 * largest(rounded(unfused, dtype) - exact))
-        cancels = largest(exact) < torch.finfo(torch.float32).eps * largest(sizes)
-        if has_few_pairs or is_used.sum().item() * q.shape[3] < TINY_ELEMENTS or cancels:
-            bound += TINY_ULPS * limits.eps * sizes
+        ulps = limits.eps * squares.sqrt().maximum(exact.abs()).amax((0, 1, 2)).clamp(min=limits.tiny)
+        is_tiny = has_few_pairs or is_used.sum().item() * q.shape[3] < TINY_ELEMENTS
+        spare = TINY_ULPS * (ulps if is_tiny else limits.eps * cancelled_squares.double().sqrt())
+        bound = 3 * largest(rounded(unfused, dtype) - exact) + spare
+        # As in the forward pass, a ceiling keeps a ruined unfused formula from passing anything.
         if dtype != torch.float32:
-            bound = bound.minimum(GRADIENT_CEILING_ULPS * limits.eps * sizes)
+            bound = bound.minimum(GRADIENT_CEILING_ULPS * ulps)
         assert bound.isfinite().all(), f"{name} has no finite reference on these inputs"
         return mismatch(name, result, exact, bound * is_used)
 
-    assert_none(map(check, ("dq", "dk", "dv"), gradients, exact, unfused, terms, in_use))
+    assert_none(map(check, ("dq", "dk", "dv"), gradients, exact, unfused, sizes, cancelled, in_use))
