@@ -8,7 +8,7 @@ from typing import Any
 from blocksieve import _arguments, _dispatch
 from blocksieve._mask import BlockMask
 from blocksieve._options import Options, Packing, Streaming, checked_options
-from blocksieve.arrays import Array, check_axes, is_autocast, is_differentiated, is_tensor, is_traced, kind_of
+from blocksieve.arrays import Array, check_axes, is_cast_or_differentiated, is_tensor, is_traced, kind_of
 
 PACKED_Q_AXES = ("total_q", "heads", "dim")
 PACKED_KV_AXES = ("total_k", "kv_heads", "dim")
@@ -52,7 +52,7 @@ def attention(
         Both are differentiable with torch's autograd.
     """
     options = checked_options(mask, causal, scale, key_lengths, precision, backend, window, streaming, deterministic)
-    return _attend(q, k, v, options, _arguments.flag(return_lse, "return_lse"))
+    return _attend(q, k, v, options, return_lse is not False and _arguments.flag(return_lse, "return_lse"))
 
 
 def varlen_attention(
@@ -110,7 +110,7 @@ def backends(q: Array) -> list[str]:
 
 
 def _attend(q: Array, k: Array, v: Array, options: Options, return_lse: bool) -> Any:
-    if is_traced(type(q), type(k), type(v)) or is_differentiated(q, k, v) or is_autocast(q):
+    if is_traced(type(q), type(k), type(v)) or is_cast_or_differentiated(q, k, v):
         from blocksieve import _torch_ops
 
         results = _torch_ops.attention(q, k, v, options)

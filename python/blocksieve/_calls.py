@@ -19,10 +19,11 @@ def forward(q: Array, k: Array, v: Array, options: Options, with_lse: bool) -> t
     inputs = describe_inputs(q, k, v)
     _arguments.check_tokens(q, "q", _native.MAX_TOKENS if options.packing is None else _native.MAX_PACKED_TOKENS)
     kind = kind_of(q, "q")
-    options = upload_lists(options, k)
+    if options.key_lengths is not None or options.streaming is not None:
+        options = upload_lists(options, k)
     out = kind.empty_like(q)
     lse = kind.empty(q, q.shape[:3], "float32") if with_lse else None
-    args = attention_args(inputs, kind.describe(out, "out"), kind.describe(lse, "lse") if with_lse else ABSENT, options)
+    args = attention_args(inputs, kind.describe_new(out), kind.describe_new(lse) if with_lse else ABSENT, options)
     workspace_bytes = ctypes.c_size_t()
     check(library.blocksieve_attention_query(args, None, workspace_bytes))
     context, _held_workspace = kind.context(q, workspace_bytes.value)
@@ -45,9 +46,9 @@ def backward(
         ctypes.addressof(forward_args),
         describe(d_out, "d_out", Q_AXES),
         ABSENT if d_lse is None else describe(d_lse, "d_lse", LSE_AXES),
-        kind.describe(dq, "dq"),
-        kind.describe(dk, "dk"),
-        kind.describe(dv, "dv"),
+        kind.describe_new(dq),
+        kind.describe_new(dk),
+        kind.describe_new(dv),
         options.deterministic,
         0,
     )

@@ -107,7 +107,7 @@ class BlockMask:
 
             return torch_backend.unpack_blocks(self._bits, self._shape[3])
         blocks = kind.empty(self._bits, self._shape, "bool")
-        tensor, (context, _) = kind.describe(blocks, "blocks"), kind.context(blocks)
+        tensor, (context, _) = kind.describe_new(blocks), kind.context(blocks)
         _native.check(_native.library.blocksieve_mask_to_dense(self._describe(), tensor, context))
         return blocks
 

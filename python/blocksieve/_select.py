@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from blocksieve import _arguments, _dispatch
 from blocksieve._mask import BlockMask
 from blocksieve._options import Choice, checked_options
-from blocksieve.arrays import Array, is_autocast, is_traced
+from blocksieve.arrays import Array, is_cast_or_differentiated, is_traced
 
 DEFAULT_DENSITY = 0.15
 
@@ -44,7 +44,7 @@ def select(
         budget = _arguments.real(top_p, "top_p")
     choice = Choice(budget, top_p is not None, _arguments.flag(spread, "spread"), _arguments.block_size(block))
     options = checked_options(None, causal, scale, key_lengths)
-    if is_traced(type(q), type(k)) or is_autocast(q):
+    if is_traced(type(q), type(k)) or is_cast_or_differentiated(q, k):
         from blocksieve import _torch_ops
 
         return _torch_ops.select(q, k, choice, options)

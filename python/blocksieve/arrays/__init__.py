@@ -5,15 +5,14 @@ from __future__ import annotations
 from typing import Any
 
 from blocksieve.arrays.kind import Array, Kind
-from blocksieve.arrays.torch_state import is_autocast, is_differentiated, is_symbolic, is_tensor, is_traced
+from blocksieve.arrays.torch_state import is_cast_or_differentiated, is_symbolic, is_tensor, is_traced
 
 __all__ = [
     "Array",
     "Kind",
     "check_axes",
     "describe",
-    "is_autocast",
-    "is_differentiated",
+    "is_cast_or_differentiated",
     "is_symbolic",
     "is_tensor",
     "is_traced",
@@ -35,7 +34,8 @@ def kind_of(array: Array, name: str) -> Kind:
 def describe(array: Array, name: str, axes: tuple[str, ...]) -> bytes:
     """The argument called `name` as a blocksieve_tensor, once it is known to have these axes."""
     kind = _kinds.get(type(array)) or kind_of(array, name)
-    check_axes(array, name, axes)
+    if array.ndim != len(axes):  # spares nearly every array a call
+        check_axes(array, name, axes)
     return kind.describe(array, name)
 
 

@@ -12,6 +12,8 @@ from blocksieve import _native
 
 Array = Any  # a torch tensor, a NumPy array or a CuPy array; naming them would import them
 
+_pack = _native.TENSOR.pack
+
 
 class Kind(ABC):
     """New arrays are made on the device of `like`. A dtype is named as NumPy names it."""
@@ -19,6 +21,10 @@ class Kind(ABC):
     @abstractmethod
     def describe(self, array: Array, name: str) -> bytes:
         """The array, of at most four axes, as a blocksieve_tensor."""
+
+    def describe_new(self, array: Array) -> bytes:
+        """`describe`, for an array from `empty` or `empty_like`, which needs no checks."""
+        return self.describe(array, "a result")
 
     @abstractmethod
     def locate(self, array: Array) -> tuple[int, int]:
@@ -65,11 +71,9 @@ def pack_tensor(address: int, dtype: int, device: int, shape: Sequence[int], str
     if len(shape) == 4:  # Nearly always; naming the fields takes half the time of splicing them in.
         batch, heads, tokens, dim = shape
         by_batch, by_head, by_token, by_dim = strides
-        return _native.TENSOR.pack(
-            address, dtype, device, batch, heads, tokens, dim, by_batch, by_head, by_token, by_dim
-        )
+        return _pack(address, dtype, device, batch, heads, tokens, dim, by_batch, by_head, by_token, by_dim)
     unused = (0,) * (4 - len(shape))
-    return _native.TENSOR.pack(address, dtype, device, *shape, *unused, *strides, *unused)
+    return _pack(address, dtype, device, *shape, *unused, *strides, *unused)
 
 
 def unknown_dtype(name: str, dtype: object) -> TypeError:

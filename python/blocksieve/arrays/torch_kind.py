@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
@@ -14,6 +14,7 @@ from blocksieve import _native
 from blocksieve.arrays.kind import Array, Kind, pack_tensor, unknown_dtype
 
 _DTYPES = {getattr(torch, name): code for name, code in _native.DTYPES.items()}
+_STRIDED = torch.strided
 _CUDA_IS_NVIDIA = torch.version.hip is None  # ROCm's tensors call themselves CUDA too
 
 
@@ -22,17 +23,20 @@ class TorchKind(Kind):
         dtype = _DTYPES.get(array.dtype)
         if dtype is None:
             raise unknown_dtype(name, array.dtype)
-        check_plain(array, name)
-        address, device = self.locate(array)
-        return pack_tensor(address, dtype, device, array.shape, array.stride())
+        # The questions of check_plain and locate, asked in place: two more calls for each tensor would show.
+        if array.layout is not _STRIDED or array.is_nested or array.is_neg():
+            check_plain(array, name)
+        if not ((array.is_cuda and _CUDA_IS_NVIDIA) or array.is_cpu):
+            _refuse_device(array, name)
+        return pack_tensor(array.data_ptr(), dtype, array.get_device() + 1, array.shape, array.stride())
+
+    def describe_new(self, array: Array) -> bytes:
+        return pack_tensor(array.data_ptr(), _DTYPES[array.dtype], array.get_device() + 1, array.shape, array.stride())
 
     def locate(self, array: Array) -> tuple[int, int]:
-        if array.is_cuda and _CUDA_IS_NVIDIA:
-            return array.data_ptr(), array.get_device() + 1
-        if array.is_cpu:
-            return array.data_ptr(), _native.CPU
-        device = "a ROCm GPU" if array.is_cuda else f"the device {array.device.type}"
-        raise _native.UnsupportedError(f"native code runs on the CPU and on NVIDIA GPUs, and not on {device}")
+        if not ((array.is_cuda and _CUDA_IS_NVIDIA) or array.is_cpu):
+            _refuse_device(array, "mask")
+        return array.data_ptr(), array.get_device() + 1
 
     def empty(self, like: Array, shape: Sequence[int], dtype: str) -> Array:
         return like.new_empty(shape, dtype=getattr(torch, dtype))
@@ -65,7 +69,7 @@ class TorchKind(Kind):
 
 def check_plain(tensor: Array, name: str) -> None:
     """Raises unless the tensor's values lie in memory as its strides say."""
-    if tensor.layout is not torch.strided or tensor.is_nested:
+    if tensor.layout is not _STRIDED or tensor.is_nested:
         raise TypeError(f"{name} is a sparse or nested tensor, expected a strided one")
     if tensor.is_meta:
         raise ValueError(f"{name} is on meta, expected a device that holds values")
@@ -76,6 +80,12 @@ def check_plain(tensor: Array, name: str) -> None:
 def check_device(tensor: Array, name: str, other: Array, other_name: str) -> None:
     if tensor.device != other.device:
         raise ValueError(f"{name} is on {tensor.device}, expected {other.device} like {other_name}")
+
+
+def _refuse_device(tensor: Array, name: str) -> NoReturn:
+    check_plain(tensor, name)
+    device = "a ROCm GPU" if tensor.is_cuda else f"the device '{tensor.device.type}'"
+    raise _native.UnsupportedError(f"{name} is on {device}, and native code needs the CPU or an NVIDIA GPU")
 
 
 @functools.cache

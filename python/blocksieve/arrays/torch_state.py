@@ -45,21 +45,20 @@ def is_traced(*array_types: type[Any]) -> bool:
     return is_intercepted(array_types)
 
 
-def is_autocast(q: Array) -> bool:
-    """Whether torch.autocast may apply to this array."""
-    torch = sys.modules.get("torch")
-    if torch is None or not isinstance(q, torch.Tensor):
-        return False
-    return bool(torch._C._is_any_autocast_enabled() or q.is_mps)  # That question leaves out Apple's GPUs.
-
-
-def is_differentiated(q: Array, k: Array, v: Array) -> bool:
-    """Whether torch may expect a derivative with respect to one of these."""
+def is_cast_or_differentiated(q: Array, k: Array, v: Array = None) -> bool:
+    """Whether torch.autocast may apply to these arrays, or torch may expect a derivative with respect to one."""
     torch = sys.modules.get("torch")
     if torch is None:
         return False
-    if torch.autograd.forward_ad._current_level >= 0:  # torch.no_grad() does not stop a tangent.
+    # The first question leaves out Apple's GPUs. torch.no_grad() does not stop a tangent.
+    if (
+        torch._C._is_any_autocast_enabled()
+        or getattr(q, "is_mps", False)
+        or torch.autograd.forward_ad._current_level >= 0
+    ):
         return is_tensor(q) or is_tensor(k) or is_tensor(v)
-    return bool(torch.is_grad_enabled()) and (
+    if not torch.is_grad_enabled():
+        return False
+    return (
         getattr(q, "requires_grad", False) or getattr(k, "requires_grad", False) or getattr(v, "requires_grad", False)
     )
