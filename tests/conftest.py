@@ -2,12 +2,17 @@
 
 A test that takes `backend` runs on every back end, and one that also takes `dtype` in each dtype of that back end.
 A test that takes `device` runs on "cpu" and "cuda".
+
+The back end `torch` is slow, and has no code of its own for any block or head size. So of a test's grid of parameters
+it runs only enough cases for every two values to meet, unless --whole-grids is given.
 """
 
 from __future__ import annotations
 
 import functools
 import gc
+import hashlib
+import itertools
 
 import pytest
 import torch
@@ -25,6 +30,7 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--require-gpu", action="store_true", help="fail the GPU tests, not skip them, with no GPU")
+    parser.addoption("--whole-grids", action="store_true", help="run every case on the back end torch too")
 
 
 def pytest_generate_tests(metafunc):
@@ -66,6 +72,23 @@ def why_no_gpu(backend_name: str | None) -> str | None:
 
 def backend_of(item):
     return item.callspec.params.get("backend") if hasattr(item, "callspec") else None
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("--whole-grids"):
+        return
+    on_torch = [item for item in items if getattr(backend_of(item), "name", None) == "torch"]
+    met, spare = set(), set()
+    # In their own order, neighbours differ in one value, and nearly every case would bring a new pair.
+    for item in sorted(on_torch, key=lambda item: hashlib.sha256(item.name.encode()).digest()):
+        values = sorted((name, repr(value)) for name, value in item.callspec.params.items() if name != "backend")
+        pairs = {(item.function, backend_of(item), pair) for pair in itertools.combinations(values, 2)}
+        if pairs and pairs <= met:
+            spare.add(item)
+        met |= pairs
+    config.hook.pytest_deselected(items=list(spare))
+    items[:] = [item for item in items if item not in spare]
 
 
 def pytest_runtest_setup(item):

@@ -66,11 +66,13 @@ def visible_pairs(q, k, rows, blocks=None, block=(128, 128), causal=False, key_l
     if packing is None:
         visible = visible_in_sequences(rows, q_tokens, k.shape[2], blocks, block, causal, key_lengths, **rules)
         return visible.expand(batch, heads, len(rows), k.shape[2])
-    visible = torch.zeros(1, heads, q_tokens, k.shape[2], dtype=torch.bool, device=q.device)
+    # On the CPU, because a GPU would be waited for at each sequence.
+    visible = torch.zeros(1, heads, q_tokens, k.shape[2], dtype=torch.bool)
+    blocks, key_lengths = (None if rule is None else torch.as_tensor(rule).cpu() for rule in (blocks, key_lengths))
     q_starts, k_starts = (torch.as_tensor(starts).tolist() for starts in packing[:2])
     for index, (q_start, q_end, k_start, k_end) in enumerate(zip(q_starts, q_starts[1:], k_starts, k_starts[1:])):
         visible[:, :, q_start:q_end, k_start:k_end] = visible_in_sequences(
-            torch.arange(q_end - q_start, device=q.device),
+            torch.arange(q_end - q_start),
             q_end - q_start,
             k_end - k_start,
             None if blocks is None else blocks[None, index % len(blocks)],
@@ -79,7 +81,7 @@ def visible_pairs(q, k, rows, blocks=None, block=(128, 128), causal=False, key_l
             None if key_lengths is None else key_lengths[index],
             **rules,
         )
-    return visible[:, :, rows]
+    return visible.to(q.device)[:, :, rows]
 
 
 def rounded(values, dtype):

@@ -96,16 +96,16 @@ def test_a_mask_is_shared_along_its_axes_of_one(backend, planes, block):
     check_gradients(backend, q, k, v, random_blocks(q, k, block)[: planes[0], : planes[1]], block)
 
 
-@pytest.mark.parametrize("block", [(128, 64), (64, 64), (192, 128)], ids=str)
+@pytest.mark.parametrize("block", [(128, 64), (64, 64), (64, 128)], ids=str)
 @pytest.mark.parametrize("long_axis", [2, 3], ids=["columns", "rows"])
 def test_rows_and_columns_of_several_words(backend, long_axis, block):
     """Kept blocks on both sides of each 32-bit word's edge, with whole empty words between them."""
-    blocks = torch.zeros(1, 1, 3, 100, dtype=torch.bool)
-    for line, kept in enumerate([[31, 32], [99], [0, 63, 64, 96]]):
+    blocks = torch.zeros(1, 1, 3, 98, dtype=torch.bool)
+    for line, kept in enumerate([[31, 32], [97], [0, 63, 64, 96]]):
         blocks[0, 0, line, kept] = True
     blocks = blocks.transpose(3, long_axis).to(backend.device)
     queries, keys = (count * side - 5 for count, side in zip(blocks.shape[2:], block))
-    check_gradients(backend, *random_qkv(backend.device, heads=1, queries=queries, keys=keys), blocks, block)
+    check_gradients(backend, *random_qkv(backend.device, heads=1, queries=queries, keys=keys, dim=32), blocks, block)
 
 
 @both_modes

@@ -1,15 +1,28 @@
 """Seeded random problems, which combine the options in ways that nobody listed."""
 
+import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
 import blocksieve as bs
-from problems import assert_same, check_attention, hide_past, random_blocks, random_qkv
+from problems import (
+    assert_same,
+    check_attention,
+    check_gradients,
+    hide_packed_past,
+    hide_past,
+    random_blocks,
+    random_d_results,
+    random_packed,
+    random_packed_blocks,
+    random_qkv,
+)
 
 near_edges = st.builds(lambda chunks, offset: max(64 * chunks + offset, 0), st.integers(0, 9), st.integers(-1, 1))
 token_counts = st.integers(1, 600) | near_edges
 block_sides = st.sampled_from([64, 128, 192, 256])
+reaches = st.integers(0, 300) | near_edges
 
 
 def draw_problem(draw, backend):
@@ -37,6 +50,54 @@ def draw_problem(draw, backend):
         "key_lengths": None if lengths is None else hide_past(lengths, k, v),
     }
     return (q, k, v), (blocks, block), options
+
+
+def draw_packed_problem(draw, backend):
+    torch.manual_seed(draw(st.integers(0, 2**31), "seed"))
+    lengths = st.integers(0, 200) | near_edges.map(lambda tokens: tokens % 256)
+    q_lengths, k_lengths = zip(*draw(st.lists(st.tuples(lengths, lengths), min_size=1, max_size=5), "lengths"))
+    kv_heads, group = (draw(st.integers(1, 2), name) for name in ("kv_heads", "group"))
+    q, k, v, packing = random_packed(
+        backend.device,
+        draw(st.sampled_from(backend.dtypes), "dtype"),
+        q_lengths,
+        k_lengths,
+        margins=draw(st.tuples(st.integers(0, 70), st.integers(0, 70)), "margins"),
+        heads=kv_heads * group,
+        kv_heads=kv_heads,
+        dim=draw(st.sampled_from([64, 128]) | st.integers(1, backend.max_dim), "dim"),
+    )
+    packing = packing._replace(max_seqlen_k=packing.max_seqlen_k + draw(reaches, "slack"))
+    block = draw(st.tuples(block_sides, block_sides), "block")
+    key_lengths = draw(st.none() | st.tuples(*(st.integers(0, keys) for keys in k_lengths)), "key_lengths")
+    options = {
+        "packing": packing,
+        "causal": draw(st.booleans(), "causal"),
+        "key_lengths": None if key_lengths is None else hide_packed_past(key_lengths, packing, k, v),
+    }
+    return (q, k, v), (random_packed_blocks(q, packing, block, 0.8), block), options
+
+
+def draw_rules(draw, heads):
+    def streaming(reach, block):
+        by_head = reach | st.lists(reach, min_size=heads, max_size=heads)
+        return st.builds(bs.Streaming, by_head, by_head, block)
+
+    in_tokens, in_blocks = streaming(reaches, st.none()), streaming(st.integers(0, 3), st.tuples(*[block_sides] * 2))
+    return {
+        "window": draw(st.none() | st.tuples(st.none() | reaches, st.none() | reaches), "window"),
+        "streaming": draw(st.none() | in_tokens | in_blocks, "streaming"),
+        "deterministic": draw(st.booleans(), "deterministic"),
+    }
+
+
+@pytest.mark.parametrize("draw_inputs", [draw_problem, draw_packed_problem], ids=["batched", "packed"])
+@given(data=st.data())
+def test_both_passes_are_accurate_under_any_rules(backend, draw_inputs, data):
+    (q, k, v), mask, options = draw_inputs(data.draw, backend)
+    mask = mask if data.draw(st.booleans(), "masked") else ()
+    d_results = random_d_results(q) if data.draw(st.booleans(), "through lse") else None
+    check_gradients(backend, q, k, v, *mask, d_results=d_results, **options, **draw_rules(data.draw, q.shape[1]))
 
 
 @given(data=st.data())

@@ -147,6 +147,8 @@ def test_one_long_sequence_among_very_many_short_ones(backend, block):
 
 
 def test_more_sequences_than_a_grid_axis_holds(backend):
+    if backend.device != "cuda":
+        pytest.skip("only a GPU has a grid, and the CPU would take seconds")
     count = 70_000
     q, k, v, packing = random_packed(backend.device, torch.bfloat16, [2] * count, [3] * count, heads=1, dim=8)
     d_out, _ = random_d_results(q)
