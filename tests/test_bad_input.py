@@ -9,6 +9,7 @@ import torch
 from torch.autograd import forward_ad
 
 import blocksieve as bs
+from foreign import on_foreign_device
 from problems import assert_same, random_qkv
 
 
@@ -28,6 +29,22 @@ def too_long(k):
     return k[:, :, :1].expand(-1, -1, 2**24 + 1, -1)
 
 
+def integers(q, *values):
+    return q.new_tensor(values, dtype=torch.int32)
+
+
+def streamed(qkv, *fields):
+    return bs.attention(*qkv, streaming=bs.Streaming(*fields))
+
+
+def packed(qkv, **changes):
+    """A good call of varlen_attention on sequences of 80 and 120 tokens, but for these changes."""
+    arguments = {name: tensor[0].transpose(0, 1) for name, tensor in zip("qkv", qkv)}
+    starts = integers(qkv[0], 0, 80, 200)
+    arguments.update(cu_seqlens_q=starts, cu_seqlens_k=starts, max_seqlen_q=120, max_seqlen_k=120)
+    return bs.varlen_attention(**{**arguments, **changes})
+
+
 # Each is called with bfloat16 q, k and v of shape [2, 4, 200, 64].
 BAD_VALUES = {
     "q has shape [4, 200, 64], expected [batch, heads, q_tokens, dim]": lambda q, k, v: bs.attention(q[0], k, v),
@@ -42,7 +59,7 @@ BAD_VALUES = {
     "q has head size 257, expected 1 to 256": lambda q, k, v: bs.attention(*[wide(q)] * 3),
     "k has 16777217 tokens, expected at most 16777216": lambda q, k, v: bs.attention(q, too_long(k), too_long(v)),
     "q has 16777217 tokens, expected at most 16777216": lambda q, k, v: bs.attention(too_long(q), k, v),
-    "k is on meta, expected the CPU or a CUDA GPU": lambda q, k, v: bs.attention(q, k.to("meta"), v),
+    "k is on meta, expected a device that holds values": lambda q, k, v: bs.attention(q, k.to("meta"), v),
     "mask has shape [1, 1, 2, 3], expected [1, 1, 2, 2]": lambda *qkv: bs.attention(*qkv, mask_of(qkv[0], 1, 1, 2, 3)),
     "mask has shape [3, 2, 2, 2], expected [2, 4, 2, 2]": lambda *qkv: bs.attention(*qkv, mask_of(qkv[0], 3, 2, 2, 2)),
     "mask has shape [1, 1, 0, 0], expected [1, 1, 2, 2]": lambda *qkv: bs.attention(*qkv, mask_of(qkv[0], 1, 1, 0, 0)),
@@ -69,6 +86,29 @@ BAD_VALUES = {
         lambda q, k, v: bs.BlockMask.from_indices(*lists_of(q, counts=(1, 1, 3)), 4)
     ),
     "q has shape [64], expected [batch, heads, q_tokens, dim]": lambda q, k, v: bs.backends(q[0, 0, 0]),
+    "q has head size 257, expected 1 to": lambda q, k, v: bs.backends(wide(q)),
+    "the left side of window is -1, expected 0 or more, or None": lambda *qkv: bs.attention(*qkv, window=(-1, 0)),
+    "the right side of window is -5, expected 0 or more, or None": lambda *qkv: packed(qkv, window=(None, -5)),
+    "sink is -1, expected 0 or more": lambda *qkv: streamed(qkv, -1, 1),
+    "local[2] is -3, expected 0 or more": lambda *qkv: streamed(qkv, 1, [1, 2, -3, 4]),
+    "sink has shape [1], expected [4] (heads)": lambda *qkv: streamed(qkv, [1], 1),
+    "local has shape [2], expected [4] (heads)": lambda *qkv: streamed(qkv, 1, integers(qkv[0], 1, 2)),
+    "sink has shape [], expected [heads]": lambda *qkv: streamed(qkv, integers(qkv[0], 1)[0], 1),
+    "the block of streaming is [64, 100], expected multiples of 64": lambda *qkv: streamed(qkv, 1, 1, (64, 100)),
+    "a side of the block of streaming is 0, expected 64 to": lambda *qkv: streamed(qkv, 1, 1, (0, 0)),
+    "q has shape [2, 4, 200, 64], expected [total_q, heads, dim]": lambda *qkv: packed(qkv, q=qkv[0]),
+    "k has shape [4, 200, 32], expected [4, 200, 64] (total_k,": lambda *qkv: packed(qkv, k=qkv[1][0, ..., :32]),
+    "v has shape [4, 200, 64], expected [200, 4, 64] (total_k,": lambda *qkv: packed(qkv, v=qkv[2][0]),
+    "cu_seqlens_q has shape [0], expected [1]": lambda *qkv: packed(qkv, cu_seqlens_q=integers(qkv[0])),
+    "cu_seqlens_k has shape [2], expected [3]": lambda *qkv: packed(qkv, cu_seqlens_k=integers(qkv[0], 0, 100)),
+    "cu_seqlens_q has shape [1, 2], expected [sequences + 1]": (
+        lambda *qkv: packed(qkv, cu_seqlens_q=integers(qkv[0], 0, 100)[None])
+    ),
+    "max_seqlen_q is -1, expected 0 to 16777216": lambda *qkv: packed(qkv, max_seqlen_q=-1),
+    "max_seqlen_k is 16777217, expected 0 to 16777216": lambda *qkv: packed(qkv, max_seqlen_k=2**24 + 1),
+    f"max_seqlen_k is {2**70}, expected 0 to 16777216": lambda *qkv: packed(qkv, max_seqlen_k=2**70),
+    "mask has shape [3, 1, 2, 2], expected [2, 1, 1, 1]": lambda *qkv: packed(qkv, mask=mask_of(qkv[0], 3, 1, 2, 2)),
+    "key_lengths has shape [1], expected [2]": lambda *qkv: packed(qkv, key_lengths=[5]),
 }
 BAD_TYPES = {
     "q is a list, expected a torch tensor, a NumPy array or a CuPy array": lambda q, k, v: bs.attention([1.0], k, v),
@@ -77,7 +117,7 @@ BAD_TYPES = {
     "q is int32, expected bfloat16 or float16 or float32": lambda q, k, v: bs.select(q.int(), k.int()),
     "k is float16, expected bfloat16 like q": lambda q, k, v: bs.attention(q, k.half(), v),
     "v is a sparse or nested tensor, expected a strided one": lambda q, k, v: bs.attention(q, k, v.cpu().to_sparse()),
-    "mask is a Tensor, expected a BlockMask": lambda q, k, v: bs.attention(q, k, v, q > 0),
+    "mask is a Tensor, expected a BlockMask": lambda q, k, v: bs.attention(q, k, v, q.cpu() > 0),
     "mask is an int, expected a BlockMask": lambda *qkv: bs.attention(*qkv, 1),
     "key_lengths is an int, expected a list of integers, a torch": lambda *qkv: bs.attention(*qkv, key_lengths=5),
     "causal is 'no', expected True or False": lambda *qkv: bs.attention(*qkv, causal="no"),
@@ -91,18 +131,75 @@ BAD_TYPES = {
     "blocks is bfloat16, expected bool": lambda q, k, v: bs.BlockMask.from_dense(q),
     "blocks is torch.uint8, expected bool": lambda q, k, v: bs.BlockMask.from_dense((q > 0).byte()),
     "indices is bfloat16, expected int32 or int64": lambda q, k, v: bs.BlockMask.from_indices(q, q[..., 0].int(), 4),
+    "q is torch.float64, expected bfloat16": lambda q, k, v: bs.backends(q.double()),
+    "window is 5, expected a pair (left, right)": lambda *qkv: bs.attention(*qkv, window=5),
+    "window is (1, 2, 3), expected a pair (left, right)": lambda *qkv: bs.attention(*qkv, window=(1, 2, 3)),
+    "the left side of window is 1.5, expected an integer": lambda *qkv: bs.attention(*qkv, window=(1.5, 0)),
+    "the right side of window is True, expected an integer": lambda *qkv: bs.attention(*qkv, window=(0, True)),
+    "streaming is a tuple, expected a Streaming or None": lambda *qkv: bs.attention(*qkv, streaming=(1, 2)),
+    "sink is None, expected an integer, or one for each head": lambda *qkv: streamed(qkv, None, 1),
+    "local[0] is '1', expected an integer": lambda *qkv: streamed(qkv, 1, ["1"] * 4),
+    "local is bfloat16, expected int32 or int64": lambda *qkv: streamed(qkv, 1, qkv[0][0, :, 0, 0]),
+    "sink is torch.int16, expected int32 or int64": lambda *qkv: streamed(qkv, qkv[0][0, :, 0, 0].short(), 1),
+    "the block of streaming is 128, expected a pair": lambda *qkv: streamed(qkv, 1, 1, 128),
+    "deterministic is 'yes', expected True or False": lambda *qkv: bs.attention(*qkv, deterministic="yes"),
+    "k is a list, expected a torch tensor": lambda *qkv: packed(qkv, k=[1.0]),
+    "cu_seqlens_q is a list, expected a torch tensor": lambda *qkv: packed(qkv, cu_seqlens_q=[0, 80, 200]),
+    "cu_seqlens_q is a NoneType, expected a torch tensor": lambda *qkv: packed(qkv, cu_seqlens_q=None),
+    "cu_seqlens_k is bfloat16, expected int32 or int64": lambda *qkv: packed(qkv, cu_seqlens_k=qkv[0][0, 0, 0, :3]),
+    "max_seqlen_q is 120.0, expected an integer": lambda *qkv: packed(qkv, max_seqlen_q=120.0),
+    "max_seqlen_k is None, expected an integer": lambda *qkv: packed(qkv, max_seqlen_k=None),
+    "return_lse is None, expected True or False": lambda *qkv: packed(qkv, return_lse=None),
 }
+# On a GPU these are found only under BLOCKSIEVE_CHECK=1.
+BAD_CONTENTS = {
+    "key_lengths[1] is -1, expected 0 to 200": lambda q, k, v: bs.select(q, k, key_lengths=integers(q, 5, -1)),
+    "key_lengths[0] is 81, expected 0 to 80": lambda *qkv: packed(qkv, key_lengths=[81, 0]),
+    "sink[3] is -1, expected 0 or more": lambda *qkv: streamed(qkv, integers(qkv[0], 0, 0, 0, -1), 1),
+    "cu_seqlens_q[2] is 70, expected 80 to 200": lambda *qkv: packed(qkv, cu_seqlens_q=integers(qkv[0], 0, 80, 70)),
+    "cu_seqlens_k[2] is 201, expected 90 to 200": lambda *qkv: packed(qkv, cu_seqlens_k=integers(qkv[0], 0, 90, 201)),
+    "cu_seqlens_q gives sequence 1 a length of 120, expected at most max_seqlen_q, 119": (
+        lambda *qkv: packed(qkv, max_seqlen_q=119)
+    ),
+    "counts[0, 0, 0] is 4, expected 0 to 3": (
+        lambda q, k, v: bs.BlockMask.from_indices(lists_of(q)[0], lists_of(q)[1] + 4, 4)
+    ),
+}
+REFUSALS = {**BAD_VALUES, **BAD_TYPES, **BAD_CONTENTS}
 
 
-@pytest.mark.parametrize("message", [*BAD_VALUES, *BAD_TYPES])
-def test_a_refusal_names_its_cause_and_does_no_harm(device, message):
+def check_refusal(message, inputs, monkeypatch):
+    if message in BAD_CONTENTS:
+        monkeypatch.setenv("BLOCKSIEVE_CHECK", "1")
+    with pytest.raises(TypeError if message in BAD_TYPES else ValueError, match="^" + re.escape(message)) as refusal:
+        REFUSALS[message](*inputs)
+    assert "\n" not in str(refusal.value)
+
+
+@pytest.mark.parametrize("message", REFUSALS)
+def test_a_refusal_names_its_cause_and_does_no_harm(device, message, monkeypatch):
     inputs = random_qkv(device, batch=2, heads=4, queries=200)
     before = bs.attention(*inputs)
-    error, call = (ValueError, BAD_VALUES[message]) if message in BAD_VALUES else (TypeError, BAD_TYPES[message])
-    with pytest.raises(error, match="^" + re.escape(message)) as refusal:
-        call(*inputs)
-    assert "\n" not in str(refusal.value)
+    check_refusal(message, inputs, monkeypatch)
     assert_same(bs.attention(*inputs), before)
+
+
+@pytest.mark.parametrize("message", REFUSALS)
+def test_a_device_without_native_code_refuses_alike(message, monkeypatch):
+    check_refusal(message, map(on_foreign_device, random_qkv("cpu", batch=2, heads=4, queries=200)), monkeypatch)
+
+
+@pytest.mark.parametrize("message", REFUSALS)
+def test_inputs_that_require_grad_are_refused_alike(message, monkeypatch):
+    inputs = [tensor.requires_grad_() for tensor in random_qkv("cpu", batch=2, heads=4, queries=200)]
+    check_refusal(message, inputs, monkeypatch)
+
+
+def test_reaches_of_any_size_and_integer_type_are_taken():
+    inputs = random_qkv("cpu")
+    expected = bs.attention(*inputs)
+    assert_same(bs.attention(*inputs, window=[10**30, np.int32(300)]), expected)
+    assert_same(bs.attention(*inputs, streaming=bs.Streaming(np.int64(0), (10**30, 300))), expected)
 
 
 def test_too_many_tokens_are_refused_before_the_result_is_allocated():
@@ -133,33 +230,26 @@ def test_arguments_on_different_devices():
         "v": lambda: bs.attention(q, k, v.cpu()),
         "mask": lambda: bs.attention(q, k, v, bs.select(q.cpu(), k.cpu())),
         "key_lengths": lambda: bs.select(q, k, key_lengths=torch.tensor([5])),
+        "sink": lambda: streamed((q, k, v), torch.tensor([1, 1]), 1),
+        "cu_seqlens_k": lambda: packed((q, k, v), cu_seqlens_k=torch.tensor([0, 80, 200])),
         "counts": lambda: bs.BlockMask.from_indices(lists_of(q)[0], lists_of(q.cpu())[1], 4),
     }.items():
         with pytest.raises(ValueError, match=f"^{name} is on cpu, expected cuda:0 like"):
             call()
     with pytest.raises(ValueError, match="cpu: q is on cuda:0, expected cpu"):
         bs.attention(q, k, v, backend="cpu")
+    with pytest.raises(ValueError, match=r"^v is on cpu, expected cuda:0 like q"):
+        bs.attention(q, k, v.cpu(), backend="torch")
 
 
 @pytest.mark.gpu
 @pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
-def test_a_list_of_lengths_is_refused_in_a_cuda_graph():
+@pytest.mark.parametrize("name", ["key_lengths", "local"])
+def test_a_list_is_refused_in_a_cuda_graph(name):
     q, k, v = random_qkv("cuda")
-    with torch.cuda.graph(torch.cuda.CUDAGraph()), pytest.raises(ValueError, match="key_lengths is a list"):
-        bs.attention(q, k, v, key_lengths=[100])
-
-
-@pytest.mark.parametrize("position", range(3), ids=["q", "k", "v"])
-def test_nothing_detaches_silently(device, position):
-    inputs = random_qkv(device)
-    expected = bs.attention(*inputs, bs.select(*inputs[:2]))
-    inputs[position].requires_grad_()
-    mask = bs.select(*inputs[:2])
-    with pytest.raises(NotImplementedError, match="no backward pass"):
-        bs.attention(*inputs, mask)
-    for mode in torch.no_grad, torch.inference_mode:
-        with mode():
-            assert_same(bs.attention(*inputs, mask), expected)
+    options = {"key_lengths": [100]} if name == "key_lengths" else {"streaming": bs.Streaming(1, [5, 5])}
+    with torch.cuda.graph(torch.cuda.CUDAGraph()), pytest.raises(ValueError, match=f"{name} is a list"):
+        bs.attention(q, k, v, **options)
 
 
 @pytest.mark.parametrize("position", range(3), ids=["q", "k", "v"])
@@ -167,7 +257,7 @@ def test_a_tensor_among_numpy_arrays_does_not_detach_silently(position):
     tensors = random_qkv("cpu", torch.float32)
     inputs = [tensor.numpy() for tensor in tensors]
     inputs[position] = tensors[position].requires_grad_()
-    with pytest.raises(NotImplementedError, match="no backward pass"):
+    with pytest.raises(TypeError, match="is not a torch tensor, which is all that torch can trace or differentiate"):
         bs.attention(*inputs)
 
 

@@ -6,6 +6,8 @@ import torch
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._mode_utils import no_dispatch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import blocksieve as bs
@@ -109,34 +111,145 @@ print(torch.equal(torch.compile(attend, fullgraph=True, backend="eager")(q), att
     assert run_python("-c", program).split() == ["False", "True"]
 
 
-def test_fake_results_are_like_the_real_ones():
-    from blocksieve import _torch_ops
+def packed_layer(qkv, starts, longest, local, backend=None):
+    q, k, v = qkv.unbind(1)
+    rules = {"causal": True, "window": (longest // 2, None), "streaming": bs.Streaming([3, 0], local)}
+    options = {"return_lse": True, "backend": backend, "deterministic": True}
+    return bs.varlen_attention(q, k, v, starts, starts, longest, longest, **rules, **options)
 
-    operators = _torch_ops.torch.ops.blocksieve
-    qkv, lengths, blocks, indices, counts = layer_inputs("cpu", 300)
+
+def packed_inputs(device, *lengths):
+    qkv = torch.randn(sum(lengths), 3, 2, 64).bfloat16().to(device).requires_grad_()
+    return qkv, torch.tensor([0, *lengths]).cumsum(0).to(device), max(lengths), torch.tensor([40, 9], device=device)
+
+
+def sparse_layer(qkv, backend=None):
     q, k, v = qkv.permute(2, 0, 3, 1, 4).unbind()
-    bits = operators.mask_from_dense(blocks, (64, 64))
-    for operator, arguments in [
-        (operators.attention, (q, k, v, bits, 5, (64, 64), True, None, lengths, None, True, None)),
-        (operators.attention, (q, k, v, None, 0, (0, 0), False, 0.5, None, [3, 4], False, "cpu")),
-        (operators.select, (q, k, 0.5, False, True, (128, 64), False, None, None, None)),
-        (operators.mask_from_dense, (blocks, (64, 64))),
-        (operators.mask_from_indices, (indices, counts, 40, (64, 64))),
-        (operators.mask_to_dense, (bits, 5, (64, 64))),
-    ]:
-        torch.library.opcheck(operator, arguments, test_utils=("test_schema", "test_faketensor"))
+    mask = bs.select(q, k[:, :1], density=0.5)
+    options = {"streaming": bs.Streaming(1, 3, (64, 64)), "backend": backend, "deterministic": True}
+    return bs.attention(q, k[:, :1], v[:, :1], mask, return_lse=True, **options)
 
 
-def test_inputs_that_require_grad_are_refused():
+def sparse_input(device, tokens, dtype=torch.bfloat16):
+    return torch.randn(2, tokens, 3, 2, 64).to(device, dtype).requires_grad_()
+
+
+def with_gradient(function, leaf, *others):
+    """The results, and the gradient of a loss that depends on them all."""
+    results = function(leaf, *others)
+    generator = torch.Generator().manual_seed(0)
+    d_results = [torch.randn(result.shape, generator=generator).to(result) for result in results]
+    return *results, *torch.autograd.grad(results, leaf, d_results)
+
+
+def check_both_passes(function, eager, *arguments):
+    assert_same(with_gradient(function, *arguments), with_gradient(eager, *arguments))
+
+
+def test_both_passes_on_every_back_end(backend):
+    check_both_passes(compiled(sparse_layer), sparse_layer, sparse_input(backend.device, 300), backend.name)
+    check_both_passes(compiled(packed_layer), packed_layer, *packed_inputs(backend.device, 70, 0, 200), backend.name)
+
+
+def test_both_passes_under_inductor(device):
+    check_both_passes(compiled(sparse_layer, backend="inductor"), sparse_layer, sparse_input(device, 300))
+    check_both_passes(compiled(packed_layer, backend="inductor"), packed_layer, *packed_inputs(device, 70, 0, 200))
+
+
+def test_one_pair_of_graphs_serves_every_size():
+    sparse, packed = compiled(sparse_layer, dynamic=True), compiled(packed_layer, dynamic=True)
+    with torch._dynamo.config.patch(error_on_recompile=True):
+        for tokens in 300, 450:
+            check_both_passes(sparse, sparse_layer, sparse_input("cpu", tokens))
+        for lengths in (70, 0, 200), (5, 310, 64, 9, 100):
+            check_both_passes(packed, packed_layer, *packed_inputs("cpu", *lengths))
+
+
+def test_the_longest_length_may_be_computed_in_the_graph():
+    def measure_and_attend(qkv, starts):
+        longest = starts.diff().max().item()
+        return bs.varlen_attention(*qkv.unbind(1), starts, starts, longest, longest, return_lse=True)
+
+    with torch._dynamo.config.patch(capture_scalar_outputs=True):
+        check_both_passes(compiled(measure_and_attend), measure_and_attend, *packed_inputs("cpu", 70, 200)[:2])
+
+
+def test_a_streaming_rule_enters_a_graph():
     q, k, v = random_qkv("cpu")
-    v.requires_grad_()
-    with pytest.raises(NotImplementedError, match="no backward pass"):
-        compiled(bs.attention, fullgraph=False)(q, k, v)
-    torch.compiler.reset()
-    with pytest.raises(Exception, match="no backward pass"):
-        compiled(bs.attention)(q, k, v)
+    function = compiled(lambda streaming: bs.attention(q, k, v, streaming=streaming))
+    for rule in bs.Streaming(4, 50), bs.Streaming(9, 70), bs.Streaming(torch.tensor([0, 1]), (2, 1), [64, 128]):
+        assert_same(function(rule), bs.attention(q, k, v, streaming=rule))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_autocast_outside_and_inside_a_graph(device, dtype):
+    def cast_inside(qkv):
+        with torch.autocast(device, dtype):
+            return sparse_layer(qkv)
+
+    qkv = sparse_input(device, 300, torch.float32)
+    check_both_passes(compiled(cast_inside), lambda qkv: sparse_layer(qkv.to(dtype)), qkv)
+    with torch.autocast(device, dtype):
+        check_both_passes(compiled(sparse_layer), cast_inside, qkv)
+
+
+def test_checkpointing_inside_a_graph(device):
+    function = compiled(lambda qkv: checkpoint(sparse_layer, qkv, use_reentrant=False))
+    check_both_passes(function, sparse_layer, sparse_input(device, 300))
+
+
+def test_a_traced_graph_is_differentiable():
     with torch.no_grad():
-        assert_same(compiled(bs.attention)(q, k, v), bs.attention(q, k, v))
+        graph = make_fx(lambda qkv: sparse_layer(qkv))(sparse_input("cpu", 300))
+    check_both_passes(graph, sparse_layer, sparse_input("cpu", 300))
+
+
+def test_an_exported_program_keeps_the_number_of_tokens_open():
+    class Packed(torch.nn.Module):
+        def forward(self, qkv, starts, local):
+            return packed_layer(qkv, starts, qkv.shape[0], local)
+
+    examples, others = (packed_inputs("cpu", *lengths) for lengths in ((70, 200), (300, 64)))
+    sizes = {0: torch.export.Dim.DYNAMIC}, None, None
+    program = torch.export.export(Packed(), (*examples[:2], examples[3]), dynamic_shapes=sizes, strict=False)
+    check_both_passes(program.module(), Packed(), *others[:2], others[3])
+
+
+class OperatorCalls(TorchDispatchMode):
+    """Records the calls of Blocksieve's operators."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        if operator.namespace == "blocksieve":
+            self.calls.append((operator, args))
+        return operator(*args, **(kwargs or {}))
+
+
+def check_operators(calls, names):
+    """With all of opcheck's tests. Only attention has a derivative."""
+    assert {operator.name().removeprefix("blocksieve::") for operator, _ in calls} == names
+    for operator, arguments in calls:
+        leaves = [value.detach() if isinstance(value, torch.Tensor) else value for value in arguments]
+        for tensor in leaves[:3] if operator is torch.ops.blocksieve.attention.default else ():
+            tensor.requires_grad_()
+        torch.library.opcheck(operator, tuple(leaves))
+
+
+def test_opcheck_of_both_passes(backend):
+    with OperatorCalls() as mode:
+        with_gradient(sparse_layer, sparse_input(backend.device, 200), backend.name)
+        with_gradient(packed_layer, *packed_inputs(backend.device, 70, 0, 130), backend.name)
+    check_operators(mode.calls, {"attention", "attention_backward", "select"})
+
+
+def test_opcheck_of_masks(device):
+    with OperatorCalls() as mode:
+        layer(*layer_inputs(device, 200))
+    calls = [call for call in mode.calls if call[0] is not torch.ops.blocksieve.attention.default]
+    check_operators(calls, {"select", "mask_from_dense", "mask_from_indices", "mask_to_dense"})
 
 
 def test_bad_input_keeps_its_message():
@@ -148,6 +261,8 @@ def test_bad_input_keeps_its_message():
 def test_numpy_arrays_break_the_graph_and_stay_right():
     q, k, v = (tensor.numpy() for tensor in random_qkv("cpu", torch.float32))
     np.testing.assert_array_equal(compiled(bs.attention, fullgraph=False)(q, k, v), bs.attention(q, k, v))
+    packed = *(array[0].swapaxes(0, 1) for array in (q, k, v)), *[np.array([0, 100, 300])] * 2, 200, 200
+    np.testing.assert_array_equal(compiled(bs.varlen_attention, fullgraph=False)(*packed), bs.varlen_attention(*packed))
 
 
 class Layer(torch.nn.Module):

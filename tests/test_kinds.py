@@ -8,7 +8,7 @@ import torch
 import blocksieve as bs
 from backend_table import BACKENDS
 from blocksieve.arrays.gpu_array import GpuArray
-from problems import assert_same, random_qkv
+from problems import assert_same, random_packed, random_qkv
 
 
 def to_numpy(tensor):
@@ -31,7 +31,19 @@ def call_every_function(q, k, v, blocks, indices, counts, lengths):
         *bs.attention(q, k, v, chosen, key_lengths=lengths, return_lse=True),
         bs.attention(q, k, v, bs.BlockMask.from_dense(blocks, (128, 64)), causal=True),
         bs.attention(q, k, v, listed, key_lengths=[17, 300]),
+        bs.attention(q, k, v, window=(70, 9), streaming=bs.Streaming(lengths, [40, 7])),
     )
+
+
+def check_packed_kind(device, dtype, kind, upload, download):
+    *inputs, packing = random_packed(device, dtype, [70, 0, 130], [100, 5, 64], heads=4, kv_heads=2)
+    tensors = [*(tensor[0].transpose(0, 1) for tensor in inputs), *packing[:2]]
+    arrays = [upload(to_numpy(tensor)) for tensor in tensors]
+    results, expected = (bs.varlen_attention(*x, 130, 100, causal=True, return_lse=True) for x in (arrays, tensors))
+    assert results[0].flags.c_contiguous
+    for result, tensor in zip(results, expected):
+        assert type(result) is kind
+        np.testing.assert_array_equal(download(result), to_numpy(tensor), strict=True)
 
 
 def check_kind(device, dtype, kind, upload, download):
@@ -50,6 +62,7 @@ def cupy():
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
 def test_numpy(dtype):
     check_kind("cpu", dtype, np.ndarray, np.asarray, np.asarray)
+    check_packed_kind("cpu", dtype, np.ndarray, np.asarray, np.asarray)
 
 
 @pytest.mark.parametrize("axis", range(4))
@@ -72,6 +85,7 @@ def test_cupy(cupy, dtype):
     if dtype == torch.bfloat16 and int(cupy.__version__.split(".")[0]) < 14:
         pytest.skip("needs CuPy 14 for bfloat16")
     check_kind("cuda", dtype, cupy.ndarray, cupy.asarray, cupy.asnumpy)
+    check_packed_kind("cuda", dtype, cupy.ndarray, cupy.asarray, cupy.asnumpy)
 
 
 @pytest.mark.gpu
@@ -129,6 +143,7 @@ def test_a_mask_serves_every_kind_on_its_device():
     assert_same(bs.attention(q, k, v, from_numpy), bs.attention(q, k, v, bs.select(q, k, 0.5)))
 
 
+@pytest.mark.filterwarnings("ignore:blocksieve is using its slower back end")
 @pytest.mark.parametrize("dim", [1, 64, 128, 129, 256])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
 def test_a_back_end_is_listed_where_it_runs(backend, dtype, dim):
@@ -137,6 +152,7 @@ def test_a_back_end_is_listed_where_it_runs(backend, dtype, dim):
     assert set(names) <= {other.name for other in BACKENDS if other.device == backend.device}
     if dtype in backend.dtypes and dim <= backend.max_dim:
         assert backend.name in names
+        assert names[-1] == "torch"
         assert_same(bs.attention(q, k, v), bs.attention(q, k, v, backend=names[0]))
     else:
         assert backend.name not in names
@@ -146,3 +162,11 @@ def test_a_back_end_is_listed_where_it_runs(backend, dtype, dim):
 
 def test_backends_of_a_numpy_array():
     assert bs.backends(np.zeros((1, 2, 3, 4), np.float32)) == ["cpu"]
+
+
+def test_the_torch_back_end_takes_only_tensors():
+    q, k, v = random_qkv("cpu", torch.float32)
+    with pytest.raises(ValueError, match=r"no back end can run this \(torch: q is an ndarray, expected a torch"):
+        bs.attention(q.numpy(), k, v, backend="torch")
+    with pytest.raises(TypeError, match="mask is an ndarray, expected a torch tensor for the back end 'torch'"):
+        bs.attention(q, k, v, bs.select(q.numpy(), k.numpy()), backend="torch")

@@ -19,9 +19,9 @@ NATIVE_LAYERS = {
     "cuda/sm90": ("core", "cuda/common"),
     "api": ("core", "select", "cpu", "cuda/common", "cuda/select", "cuda/sm80", "cuda/sm90"),
 }
-# The modules that may import each library.
+# The modules and packages that may import each library.
 OPTIONAL_LIBRARIES = {
-    "torch": {"_torch_ops.py", "arrays/torch_kind.py"},
+    "torch": {"_torch_ops/", "torch_backend/", "_fallback.py", "_stand_ins.py", "arrays/torch_kind.py"},
     "cupy": {"arrays/cupy_kind.py"},
     "matplotlib": {"_plot.py"},
     "rich": set(),
@@ -94,7 +94,14 @@ def test_the_library_does_not_use_the_command_line():
 
 
 def test_optional_libraries_stay_in_their_modules():
-    assert {library: library_modules_that_import(library) for library in OPTIONAL_LIBRARIES} == OPTIONAL_LIBRARIES
+    for library, places in OPTIONAL_LIBRARIES.items():
+        modules = library_modules_that_import(library)
+        assert {next((place for place in places if name.startswith(place)), name) for name in modules} == places
+
+
+def test_the_torch_back_end_calls_no_native_code():
+    for layer in "_calls", "_dispatch", "_attention", "_select", "_mask", "_torch_ops":
+        assert not [name for name in library_modules_that_import(f"blocksieve.{layer}") if "torch_backend/" in name]
 
 
 def test_numpy_callers_load_no_optional_library():
@@ -106,6 +113,8 @@ import blocksieve as bs
 q = np.ones((1, 1, 200, 8), np.float32)
 mask = bs.BlockMask.from_dense(bs.select(q, q).to_dense(), (128, 64))
 bs.attention(q, q, q, mask, key_lengths=[100]), bs.backends(q), mask.density()
+starts, packed = np.array([0, 200]), q[0].swapaxes(0, 1)
+bs.varlen_attention(packed, packed, packed, starts, starts, 200, 200, window=(9, 9), streaming=bs.Streaming([1], 2))
 print(*sys.modules)
 """
     loaded = set(run_python("-c", program).split())

@@ -62,9 +62,12 @@ def packed_fields(layout):
 def test_the_binding_lays_out_structs_and_numbers_as_a_c_compiler_does(tmp_path):
     if shutil.which("cc") is None:
         pytest.skip("needs a C compiler")
-    info = [getattr(_native.DeviceInfo, name) for name in header_fields("blocksieve_cuda_device_info")]
-    structs = {"cuda_device_info": (ctypes.sizeof(_native.DeviceInfo), [(field.offset, field.size) for field in info])}
-    for name in "tensor", "mask", "context", "attention_args", "select_args":
+    structs = {}
+    for name, info in ("cuda_device_info", _native.DeviceInfo), ("cuda_kernel_info", _native.KernelInfo):
+        fields = [getattr(info, field) for field in header_fields(f"blocksieve_{name}")]
+        structs[name] = ctypes.sizeof(info), [(field.offset, field.size) for field in fields]
+    parts = "tensor", "mask", "context", "window", "streaming", "packing"
+    for name in *parts, "attention_args", "backward_args", "select_args":
         layout = getattr(_native, name.upper())
         structs[name] = layout.size, packed_fields(layout)
 

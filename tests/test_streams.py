@@ -8,14 +8,23 @@ import torch
 
 import blocksieve as bs
 from backend_table import BACKENDS
-from problems import TUNED_BLOCKS, add_to_scores, assert_same, each_tile_height, random_blocks, random_qkv
+from problems import (
+    TUNED_BLOCKS,
+    add_to_scores,
+    assert_same,
+    differentiate,
+    each_tile_height,
+    random_blocks,
+    random_d_results,
+    random_qkv,
+)
 
-each_gpu_backend = pytest.mark.parametrize(
+each_native_gpu_backend = pytest.mark.parametrize(
     "backend",
     [
         pytest.param(backend, id=backend.label, marks=pytest.mark.gpu)
         for backend in BACKENDS
-        if backend.device == "cuda"
+        if backend.device == "cuda" and backend.name != "torch"  # which waits for the GPU
     ],
 )
 
@@ -61,7 +70,7 @@ def test_hundreds_of_calls_on_a_side_stream(backend):
     assert_same([[result.cpu() for result in results] for results in queued], alone)
 
 
-@each_gpu_backend
+@each_native_gpu_backend
 def test_calls_on_several_streams_at_once(backend):
     problems = [random_qkv("cuda", heads=heads, queries=3000) for heads in (1, 3, 8, 20)]
 
@@ -79,7 +88,7 @@ def test_calls_on_several_streams_at_once(backend):
     assert_same(together, alone * 10)
 
 
-@each_gpu_backend
+@each_native_gpu_backend
 @each_tile_height
 @pytest.mark.parametrize("dim", [20, 128])
 def test_a_graph_is_replayed_with_new_masks_and_values(backend, dim, block):
@@ -111,3 +120,61 @@ def test_a_graph_is_replayed_with_new_masks_and_values(backend, dim, block):
             tensor.copy_(values)
         graph.replay()
         assert_same(replayed, step(*inputs))
+
+
+def check_replays(step, new_inputs):
+    """Captures step(*new_inputs(0)), and compares it with eager calls on the inputs of later turns."""
+    inputs = new_inputs(0)
+    with torch.cuda.stream(torch.cuda.Stream()):  # Autograd starts its threads outside the capture.
+        torch.cuda.synchronize()
+        step(*inputs)
+    torch.cuda.synchronize()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        replayed = step(*inputs)
+    for turn in 1, 2, 3:
+        for tensor, values in zip(inputs, new_inputs(turn)):
+            tensor.copy_(values)
+        graph.replay()
+        assert_same(replayed, step(*inputs))
+
+
+@each_native_gpu_backend
+@pytest.mark.parametrize("dim", [20, 128])
+def test_a_graph_of_selection_and_both_passes_is_replayed(backend, dim):
+    def new_inputs(turn):
+        q, k, v = random_qkv("cuda", batch=2, heads=4, kv_heads=2, queries=700, dim=dim)
+        return q, k, v, *random_d_results(q), torch.randint(701, (2,)).cuda(), torch.randint(500, (4,)).cuda()
+
+    def step(q, k, v, d_out, d_lse, lengths, local):
+        blocks = bs.select(q, k, density=0.5, causal=True, key_lengths=lengths).to_dense()
+        rules = {"causal": True, "key_lengths": lengths, "streaming": bs.Streaming(70, local)}
+        return differentiate(backend, q, k, v, d_out, d_lse, blocks, (128, 64), **rules, deterministic=True)
+
+    check_replays(step, new_inputs)
+
+
+@each_native_gpu_backend
+def test_a_graph_of_packed_sequences_is_replayed_with_new_lengths(backend):
+    starts = [0, 300, 600, 900], [0, 0, 400, 800], [50, 51, 451, 700], [0, 0, 0, 0]
+
+    def new_inputs(turn):
+        q, k, v = random_qkv("cuda", heads=4, kv_heads=2, queries=900)
+        return q, k, v, *random_d_results(q), torch.tensor(starts[turn]).cuda(), (torch.rand(3, 4, 4, 4) < 0.6).cuda()
+
+    def step(q, k, v, d_out, d_lse, cu_seqlens, blocks):
+        packing = cu_seqlens, cu_seqlens, 400, 400
+        options = {"packing": packing, "window": (200, 50), "deterministic": True}
+        return differentiate(backend, q, k, v, d_out, d_lse, blocks, (128, 128), **options)
+
+    check_replays(step, new_inputs)
+
+
+@each_native_gpu_backend
+def test_the_backward_pass_runs_on_the_stream_of_the_forward_pass(backend):
+    inputs = random_qkv("cuda")
+    inputs += random_d_results(inputs[0])
+    expected = differentiate(backend, *inputs, deterministic=True)
+    with busy_side_stream("cuda"):
+        results = differentiate(backend, *(tensor.clone() for tensor in inputs), deterministic=True)
+    assert_same(results, expected)

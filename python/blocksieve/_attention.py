@@ -110,10 +110,14 @@ def backends(q: Array) -> list[str]:
 
 
 def _attend(q: Array, k: Array, v: Array, options: Options, return_lse: bool) -> Any:
-    if is_traced(type(q), type(k), type(v)) or is_cast_or_differentiated(q, k, v):
+    if is_traced(type(q), type(k), type(v)):
         from blocksieve import _torch_ops
 
         results = _torch_ops.attention(q, k, v, options)
+    elif is_cast_or_differentiated(q, k, v):
+        from blocksieve import _torch_ops
+
+        results = _torch_ops.eager_attention(q, k, v, options, return_lse)
     else:
         results = _dispatch.forward(q, k, v, options, return_lse)
     return results if return_lse else results[0]

@@ -32,7 +32,7 @@ def forward(q: Array, k: Array, v: Array, options: Options, with_lse: bool) -> t
         _warned.add(reason)
         reason = reason.replace("no back end", "no native back end")
         message = f"blocksieve is using its slower back end 'torch' because {reason}; backend='torch' silences this"
-        warnings.warn(message, stacklevel=4)
+        warnings.warn(message, stacklevel=2)
     return results
 
 

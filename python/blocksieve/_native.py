@@ -47,6 +47,16 @@ class DeviceInfo(ctypes.Structure):
     )
 
 
+class KernelInfo(ctypes.Structure):
+    _fields_ = (
+        ("size", c_size_t),
+        ("backend", c_char_p),
+        ("symbol", c_char_p),
+        ("threads", c_int32),
+        ("shared_bytes", c_int32),
+    )
+
+
 class UnsupportedError(ValueError):
     """The arguments are valid, but this build cannot run them on their device."""
 
@@ -66,6 +76,7 @@ _STATUS_FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "mask_from_indices": (c_char_p, c_char_p, c_char_p, c_char_p),
     "cpu_isa": (POINTER(c_char_p),),
     "cuda_device_count": (POINTER(c_int32),),
+    "cuda_kernel": (c_int32, c_int32, POINTER(KernelInfo)),
     "cuda_describe": (c_int32, POINTER(DeviceInfo)),
     "cuda_allocate": (c_int32, c_size_t, POINTER(c_void_p)),
     "cuda_free": (c_int32, c_void_p),

@@ -44,8 +44,12 @@ def select(
         budget = _arguments.real(top_p, "top_p")
     choice = Choice(budget, top_p is not None, _arguments.flag(spread, "spread"), _arguments.block_size(block))
     options = checked_options(None, causal, scale, key_lengths)
-    if is_traced(type(q), type(k)) or is_cast_or_differentiated(q, k):
+    if is_traced(type(q), type(k)):
         from blocksieve import _torch_ops
 
         return _torch_ops.select(q, k, choice, options)
+    if is_cast_or_differentiated(q, k):
+        from blocksieve import _torch_ops
+
+        q, k = _torch_ops.autocast(q), _torch_ops.autocast(k)
     return _dispatch.select(q, k, choice, options)

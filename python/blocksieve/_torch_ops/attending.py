@@ -11,8 +11,9 @@ from torch.autograd import forward_ad
 from blocksieve import _dispatch
 from blocksieve._arguments import KV_AXES, Q_AXES
 from blocksieve._options import Options
-from blocksieve._torch_ops.common import check_tensors, define, follow_autocast
+from blocksieve._torch_ops.common import autocast, check_tensors, define, follow_autocast
 from blocksieve._torch_ops.schema import SCHEMA, TENSORS, Flat, flatten, unflatten
+from blocksieve.arrays import Array, is_traced
 
 
 def attention(q: Tensor, k: Tensor, v: Tensor, options: Options) -> Any:
@@ -22,13 +23,37 @@ def attention(q: Tensor, k: Tensor, v: Tensor, options: Options) -> Any:
     return torch.ops.blocksieve.attention.default(q, k, v, *flatten(options, q, k))
 
 
-def _refuse_tangents(**tensors: Tensor | None) -> None:
+def eager_attention(q: Array, k: Array, v: Array, options: Options, with_lse: bool) -> Any:
+    """What the operator does, autocast and autograd included, for calls that nothing traces."""
+    q, k, v = autocast(q), autocast(k), autocast(v)
+    _refuse_tangents(q=q, k=k, v=v)
+    if not (torch.is_grad_enabled() and any(getattr(array, "requires_grad", False) for array in (q, k, v))):
+        return _dispatch.forward(q, k, v, options, with_lse)
+    check_tensors((q, "q", Q_AXES), (k, "k", KV_AXES), (v, "v", KV_AXES))
+    return Attention.apply(q, k, v, *flatten(options, q, k))  # type: ignore[no-untyped-call]
+
+
+class Attention(torch.autograd.Function):
+    """The operator's autograd formula, without the dispatcher, which would take most of a call's host time."""
+
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> Any:
+        output = _run_forward(*inputs)
+        _save(ctx, inputs, output)
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, *d_results: Any) -> Any:
+        return _differentiate(ctx, *d_results)
+
+
+def _refuse_tangents(**arrays: Array) -> None:
     if forward_ad._current_level < 0:
         return
     # Unpacking makes a view, and fails without this key, which torch turns off below a dispatch mode.
     with torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.ADInplaceOrView, False):
-        for name, tensor in tensors.items():
-            if tensor is not None and forward_ad.unpack_dual(tensor).tangent is not None:  # type: ignore[no-untyped-call]
+        for name, array in arrays.items():
+            if isinstance(array, Tensor) and forward_ad.unpack_dual(array).tangent is not None:  # type: ignore[no-untyped-call]
                 raise NotImplementedError(
                     f"attention has no forward-mode derivative, and {name} has a tangent: detach it"
                 )
@@ -62,8 +87,9 @@ def _differentiate(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> tupl
     q, k, v, out, lse, *tensors = ctx.saved_tensors
     flat = (*tensors, *ctx.constants)
     d_out = torch.zeros_like(out) if d_out is None else d_out
-    gradients = torch.ops.blocksieve.attention_backward.default(q, k, v, out, lse, d_out, d_lse, *flat)
-    return (*gradients, *[None] * len(flat))
+    is_recorded = is_traced(type(q), type(d_out)) or torch.is_grad_enabled()
+    run = torch.ops.blocksieve.attention_backward.default if is_recorded else _run_backward
+    return (*run(q, k, v, out, lse, d_out, d_lse, *flat), *[None] * len(flat))
 
 
 def _refuse_second_derivative(ctx: Any, *gradients: Tensor) -> NoReturn:

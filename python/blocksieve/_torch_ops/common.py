@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
 from typing import Any, Callable
 
@@ -11,10 +10,8 @@ from torch import Tensor
 
 from blocksieve import _arguments
 from blocksieve._mask import BlockMask, bits_shape
-from blocksieve.arrays import check_axes
+from blocksieve.arrays import check_axes, kind_of
 from blocksieve.arrays.torch_kind import check_device
-
-_AUTOCAST_KEYS = {"cpu": "AutocastCPU", "cuda": "AutocastCUDA", "xpu": "AutocastXPU", "mps": "AutocastMPS"}
 
 
 def define(name: str, schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> None:
@@ -24,30 +21,36 @@ def define(name: str, schema: str, run: Callable[..., Any], fake: Callable[..., 
     torch.library.register_fake(f"blocksieve::{name}", fake)
 
 
-def follow_autocast(name: str) -> None:
-    """Casts the operator's inputs as autocast does those of scaled_dot_product_attention.
+def autocast(value: Any) -> Any:
+    """The value as autocast would hand it to scaled_dot_product_attention."""
+    if not isinstance(value, Tensor) or not value.is_floating_point() or value.dtype == torch.float64:
+        return value
+    device_type = value.device.type
+    if not (torch.amp.is_autocast_available(device_type) and torch.is_autocast_enabled(device_type)):
+        return value
+    dtype = torch.get_autocast_dtype(device_type)
+    return value if value.dtype == dtype else value.to(dtype)
 
-    torch.library.register_autocast would cast to one fixed dtype, whichever the caller chose.
-    """
+
+def follow_autocast(name: str) -> None:
+    """torch.library.register_autocast would cast to one fixed dtype, whichever the caller has chosen."""
     operator = getattr(torch.ops.blocksieve, name).default
 
-    def cast_and_run(device_type: str, *arguments: Any) -> Any:
-        def is_eligible(value: Any) -> bool:
-            is_float = isinstance(value, Tensor) and value.is_floating_point() and value.dtype != torch.float64
-            return is_float and value.device.type == device_type
-
-        dtype = torch.get_autocast_dtype(device_type)
+    def cast_and_run(*arguments: Any) -> Any:
+        cast = [autocast(value) for value in arguments]
         with torch._C._DisableAutocast():
-            return operator(*(value.to(dtype) if is_eligible(value) else value for value in arguments))
+            return operator(*cast)
 
-    for device_type, key in _AUTOCAST_KEYS.items():
+    for key in "AutocastCPU", "AutocastCUDA", "AutocastXPU", "AutocastMPS", "AutocastPrivateUse1":
         if torch._C._parse_dispatch_key(key) is not None:  # An older torch knows fewer devices.
-            torch.library.impl(f"blocksieve::{name}", key, functools.partial(cast_and_run, device_type))
+            torch.library.impl(f"blocksieve::{name}", key, cast_and_run)
 
 
 def check_tensor(value: object, name: str, beside: Tensor | None = None, beside_name: str = "q") -> Tensor:
     if not isinstance(value, Tensor):
-        raise TypeError(f"{name} is not a torch tensor, which is all that torch can trace, cast or differentiate")
+        if not torch.compiler.is_dynamo_compiling():
+            kind_of(value, name)  # has the better message for what is no array at all
+        raise TypeError(f"{name} is not a torch tensor, which is all that torch can trace or differentiate")
     if beside is not None:  # One meta tensor would send the call to the fake, and the others' results would be noise.
         check_device(value, name, beside, beside_name)
     return value

@@ -79,6 +79,7 @@ def check_plain(tensor: Array, name: str) -> None:
 
 def check_device(tensor: Array, name: str, other: Array, other_name: str) -> None:
     if tensor.device != other.device:
+        check_plain(tensor, name)
         raise ValueError(f"{name} is on {tensor.device}, expected {other.device} like {other_name}")
 
 
