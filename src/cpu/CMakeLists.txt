@@ -1,6 +1,7 @@
 # No file here takes an instruction-set flag: kernel/prelude.hpp says why.
 target_sources(blocksieve PRIVATE
   backend.cpp
+  backward.cpp
   forward.cpp
   isa.cpp
   masks.cpp

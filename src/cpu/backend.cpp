@@ -1,5 +1,6 @@
 // The CPU's attention back end.
 #include "core/error.hpp"
+#include "cpu/backward.hpp"
 #include "cpu/cpu.hpp"
 #include "cpu/forward.hpp"
 
@@ -12,10 +13,6 @@ std::string objection(const Problem& problem) {
 
 size_t workspace_bytes(const Problem& /*problem*/) { return 0; }
 
-size_t backward_workspace_bytes(const Backward&) {
-  throw Error(BLOCKSIEVE_UNSUPPORTED, "the CPU backward pass is not published yet");
-}
-
 }  // namespace
 
 const Backend kBackend{.name = "cpu",
@@ -23,6 +20,6 @@ const Backend kBackend{.name = "cpu",
                        .workspace_bytes = workspace_bytes,
                        .forward = forward,
                        .backward_workspace_bytes = backward_workspace_bytes,
-                       .backward = nullptr};
+                       .backward = backward};
 
 }  // namespace blocksieve::cpu

@@ -4,17 +4,14 @@
 
 #include "cpu/isa.hpp"
 #include "cpu/schedule.hpp"
-#include "cpu/thread_pool.hpp"
 #include "cpu/unused.hpp"
 
 namespace blocksieve::cpu {
 
 void forward(const Problem& problem, const Context& context) {
   const Kernels& kernels = chosen_kernels();
-  const Workload workload{.side = Side::kQueries, .mask = problem.visibility.mask, .products = 2};
-  const Schedule schedule = make_schedule(problem, workload, context, kernels.panel_rows);
-  parallel_for(std::ssize(schedule.tasks), schedule.threads,
-               [&](int64_t task) { kernels.attend(problem, schedule.tasks[task]); });
+  for_each_tile(problem, {.side = Side::kQueries, .mask = problem.visibility.mask, .products = 2}, context,
+                kernels.panel_rows, [&](const Tile& tile) { kernels.attend(problem, tile); });
 
   for (const Tokens& queries : unused_tokens(problem, Side::kQueries)) {
     write_zeros(problem.out, queries);

@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "cpu/route.hpp"
+#include "cpu/statistics.hpp"
 
 #if defined(__x86_64__) || (defined(_M_X64) && !defined(_M_ARM64EC))
 #define BLOCKSIEVE_X86_64
@@ -21,6 +22,10 @@ struct Kernels {
   int panel_rows;
   // Writes out and lse for a tile of queries.
   void (*attend)(const Problem&, const Tile&);
+  // Writes dq for a tile of queries, and their part of `statistics`.
+  void (*query_gradient)(const Backward&, const Tile&, RowStatistics* statistics);
+  // Writes dk and dv for a tile of keys.
+  void (*key_gradients)(const Backward&, const Mask& transposed, const Tile&, const RowStatistics* statistics);
   // The padded mean of at least one token.
   void (*mean)(const Tensor&, const Tokens&, float* result);
   // The product of one mean with each of `count` others.

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 #include <bit>
-#include <functional>
+#include <vector>
 
 #include "cpu/isa.hpp"
 #include "cpu/thread_pool.hpp"
@@ -44,7 +44,8 @@ std::vector<CountedTile> make_tiles(const Pairs& pairs, const Workload& workload
 
 }  // namespace
 
-Schedule make_schedule(const Pairs& pairs, const Workload& workload, const Context& context, int panel_rows) {
+void for_each_tile(const Pairs& pairs, const Workload& workload, const Context& context, int panel_rows,
+                   const std::function<void(const Tile&)>& task) {
   std::vector<CountedTile> tiles = make_tiles(pairs, workload);
   // Long tiles go first. Those of like length keep their order, so that a head's columns stay in the cache.
   std::ranges::stable_sort(tiles, std::greater{}, [](const CountedTile& counted) {
@@ -55,20 +56,21 @@ Schedule make_schedule(const Pairs& pairs, const Workload& workload, const Conte
   int64_t steps_left = 0;  // counted for each panel
   for (const auto& [tile, steps] : tiles) steps_left += steps * panels(tile);
   const double operations = static_cast<double>(steps_left) * workload.products * panel_rows * kChunk * pairs.dim;
-  Schedule schedule{.tasks = {}, .threads = threads_for(context, operations)};
+  const int threads = threads_for(context, operations);
 
   // Each piece of a tile copies the columns again, so only a tile that exceeds one thread's share of the remaining work
   // is cut.
+  std::vector<Tile> tasks;
   for (const auto& [tile, steps] : tiles) {
-    const int64_t share = steps_left / schedule.threads / steps;
+    const int64_t share = steps_left / threads / steps;
     const int pieces = ceil_div(panels(tile), static_cast<int>(std::clamp<int64_t>(share, 1, panels(tile))));
     const int piece_rows = ceil_div(panels(tile), pieces) * panel_rows;
     for (int offset = 0; offset < tile.rows.count; offset += piece_rows) {
-      schedule.tasks.push_back({tile.sequence, tile.rows.part(offset, piece_rows)});
+      tasks.push_back({tile.sequence, tile.rows.part(offset, piece_rows)});
     }
     steps_left -= steps * panels(tile);
   }
-  return schedule;
+  parallel_for(std::ssize(tasks), threads, [&](int64_t index) { task(tasks[index]); });
 }
 
 }  // namespace blocksieve::cpu

@@ -1,17 +1,12 @@
 // Cuts a problem's queries or keys into tasks, so that all threads finish together.
 #pragma once
 
-#include <vector>
+#include <functional>
 
 #include "core/backend.hpp"
 #include "cpu/route.hpp"
 
 namespace blocksieve::cpu {
-
-struct Schedule {
-  std::vector<Tile> tasks;  // to be started in this order
-  int threads = 1;
-};
 
 struct Workload {
   Side side;     // of the tiles
@@ -19,6 +14,8 @@ struct Workload {
   int products;  // of matrices, for each chunk
 };
 
-Schedule make_schedule(const Pairs& pairs, const Workload& workload, const Context& context, int panel_rows);
+// Calls `task` with each tile, from several threads. A tile may be cut at multiples of `panel_rows`.
+void for_each_tile(const Pairs& pairs, const Workload& workload, const Context& context, int panel_rows,
+                   const std::function<void(const Tile&)>& task);
 
 }  // namespace blocksieve::cpu

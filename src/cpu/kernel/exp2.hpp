@@ -2,7 +2,7 @@
 #pragma once
 
 // unit * 2^x for x <= 0, to about one unit in the last place. Exact at 0, zero from -127 down, and NaN for NaN.
-// `unit` is a power of two.
+// A unit that is no power of two costs one more rounding.
 inline Vec scaled_exp2(Vec x, Vec unit) {
   // A minimax fit of 2^f on [-1/2, 1/2], highest power first, with a relative error below 1e-8.
   constexpr std::array kCoefficients{

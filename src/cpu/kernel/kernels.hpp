@@ -13,6 +13,14 @@
 #include "cpu/kernel/weights.hpp"
 #include "cpu/kernel/panel.hpp"
 #include "cpu/kernel/attend.hpp"
+#include "cpu/kernel/gradient.hpp"
+#include "cpu/kernel/query_gradient.hpp"
+#include "cpu/kernel/key_gradients.hpp"
 // clang-format on
 
-constexpr Kernels kEntryPoints{.panel_rows = kPanel, .attend = attend, .mean = mean, .products = products};
+constexpr Kernels kEntryPoints{.panel_rows = kPanel,
+                               .attend = attend,
+                               .query_gradient = query_gradient,
+                               .key_gradients = key_gradients,
+                               .mean = mean,
+                               .products = products};

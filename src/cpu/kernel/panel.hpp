@@ -54,7 +54,7 @@ class alignas(kCacheLine) Panel {
   // Turns scores into weights, and returns what the earlier sums shrink by.
   Line weigh(std::span<Line> scores) {
     const float gain = gain_;
-    const float unit = unit_;
+    const Vec unit = broadcast(unit_);
     const Line best = best_of(scores, best_);
     Line total{};
     for (size_t first = 0; first < scores.size(); first += kWeightsInRun) {
@@ -70,7 +70,7 @@ class alignas(kCacheLine) Panel {
     }
     Line fade{};
     for (int vector = 0; vector < kPanelVectors; ++vector) {
-      fade[vector] = weight(best_[vector], best[vector], gain, 1);
+      fade[vector] = weight(best_[vector], best[vector], gain, broadcast(1));
       recent_[kDenominator][vector] = multiply_add(recent_[kDenominator][vector], fade[vector], total[vector]);
     }
     best_ = best;
@@ -86,7 +86,7 @@ class alignas(kCacheLine) Panel {
     }
     Line fade{};
     for (int vector = 0; vector < kPanelVectors; ++vector) {
-      fade[vector] = weight(settled_best_[vector], best_[vector], gain_, 1);
+      fade[vector] = weight(settled_best_[vector], best_[vector], gain_, broadcast(1));
     }
     for (int line = 0; line < sum_lines(); ++line) {
       for (int vector = 0; vector < kPanelVectors; ++vector) {

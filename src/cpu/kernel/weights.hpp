@@ -40,8 +40,8 @@ struct Scale {
 };
 
 // unit * 2^(gain * (score - best))
-inline Vec weight(Vec score, Vec best, float gain, float unit) {
-  return scaled_exp2((score - best) * broadcast(gain), broadcast(unit));
+inline Vec weight(Vec score, Vec best, float gain, Vec unit) {
+  return scaled_exp2((score - best) * broadcast(gain), unit);
 }
 
 inline Line best_of(std::span<const Line> scores, Line best) {

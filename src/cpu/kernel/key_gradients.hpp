@@ -1,0 +1,92 @@
+// dk and dv for one tile of keys, in one sweep over the queries of each head that shares them.
+#pragma once
+
+class alignas(kCacheLine) KeyPanel {
+ public:
+  void begin(const Backward& pass, const Tokens& keys, Stage& stage) {
+    tokens_ = keys;
+    gain_ = Scale(pass.scale).gain_in_base_two;
+    operands_.read(pass, pass.k, pass.v, keys, stage);
+  }
+
+  void begin_sum(const Backward& pass, float unit) {
+    unit_ = unit;
+    dk_.clear(pass);
+    dv_.clear(pass);
+  }
+
+  // Takes in the chunk whose q and d_out the stage holds.
+  void visit(const Sight& sight, const Stage& stage, const RowStatistics* statistics, Pairing& pairing,
+             Lookahead& lookahead) {
+    if (sight.is_empty()) return;
+    operands_.pair_up(sight, stage, pairing, lookahead);
+    ChunkLines& weights = pairing.scores;
+    ChunkLines& d_scores = pairing.d_weights;
+    const float gain = gain_;
+    const float unit = unit_;
+    for (int query = sight.begin(), end = sight.end(); query < end; ++query) {
+      const RowStatistics& row = statistics[query];
+      const Softmax softmax{.best = broadcast(row.best),
+                            .best_weight = broadcast(row.best_weight * unit),
+                            .mean = broadcast(row.mean),
+                            .offset = broadcast(row.offset)};
+      BLOCKSIEVE_UNROLL
+      for (int vector = 0; vector < kPanelVectors; ++vector) {
+        weights[query][vector] = softmax.weight_of(pairing.scores[query][vector], gain);
+        d_scores[query][vector] = softmax.d_score(weights[query][vector], pairing.d_weights[query][vector]);
+      }
+    }
+    // Hidden last, so that an unseen key gets zeros whatever it or the statistics hold.
+    sight.hide(weights, 0);
+    sight.hide(d_scores, 0);
+    dv_.add(sight, weights, stage.second, lookahead);
+    dk_.add(sight, d_scores, stage.first, lookahead);
+  }
+
+  bool write(const Backward& pass, Stage& stage) const {
+    const bool dk_is_finite = dk_.write(pass.dk, tokens_, unit_, pass.scale, stage);
+    return dv_.write(pass.dv, tokens_, unit_, 1, stage) && dk_is_finite;
+  }
+
+  [[nodiscard]] const Tokens& rows() const { return tokens_; }
+
+ private:
+  Operands operands_;
+  GradientSum dk_;
+  GradientSum dv_;
+  Tokens tokens_;
+  float gain_;
+  float unit_;
+};
+
+struct KeyGradientMemory {
+  Stage stage;
+  Pairing pairing;
+  std::array<KeyPanel, kTilePanels> panels;
+};
+
+void sum_queries(const Backward& pass, const KeyRoute& route, const RowStatistics* statistics,
+                 std::span<KeyPanel> panels, KeyGradientMemory& memory) {
+  follow(route, pass.q, pass.d_out, [&](int chunk, Lookahead& lookahead) {
+    const Tokens queries = route.columns(chunk);
+    memory.stage.read(pass.q, pass.d_out, queries);
+    for (KeyPanel& panel : panels) {
+      panel.visit(Sight(route, panel.rows(), chunk), memory.stage, statistics + query_index(pass, queries),
+                  memory.pairing, lookahead);
+    }
+  });
+}
+
+void key_gradients(const Backward& pass, const Mask& transposed, const Tile& tile, const RowStatistics* statistics) {
+  auto& memory = scratch_for<KeyGradientMemory>();
+  const std::span panels(memory.panels.data(), ceil_div(tile.rows.count, kPanel));
+  for (int offset = 0; offset < tile.rows.count; offset += kPanel) {
+    panels[offset / kPanel].begin(pass, tile.rows.part(offset, kPanel), memory.stage);
+  }
+  write_gradients(pass, panels, memory.stage, [&](std::span<KeyPanel> some, float unit) {
+    for (KeyPanel& panel : some) panel.begin_sum(pass, unit);
+    for_query_heads(pass, tile.rows.head, [&](int64_t head) {
+      sum_queries(pass, KeyRoute(pass, transposed, tile, head), statistics, some, memory);
+    });
+  });
+}
