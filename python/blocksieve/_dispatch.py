@@ -27,7 +27,7 @@ def forward(q: Array, k: Array, v: Array, options: Options, with_lse: bool) -> t
         raise UnsupportedError(f"no back end can run this (torch: q is {type_text(type(q))}, expected a torch tensor)")
     from blocksieve import _fallback
 
-    results = _fallback.forward(q, k, v, options)
+    results = _fallback.forward(q, k, v, options, with_lse)
     if reason is not None and reason not in _warned:
         _warned.add(reason)
         reason = reason.replace("no back end", "no native back end")

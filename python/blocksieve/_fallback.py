@@ -13,10 +13,10 @@ from blocksieve._mask import BlockMask, mask_shape
 from blocksieve._options import Choice, Options, upload_lists
 
 
-def forward(q: Tensor, k: Tensor, v: Tensor, options: Options) -> tuple[Tensor, Tensor]:
+def forward(q: Tensor, k: Tensor, v: Tensor, options: Options, with_lse: bool) -> tuple[Tensor, Tensor | None]:
     _stand_ins.check_attention(q, k, v, options)
     with torch.no_grad(), torch._C._DisableAutocast():
-        return torch_backend.forward(q, k, v, _rules(q, k, options))
+        return torch_backend.forward(q, k, v, _rules(q, k, options), with_lse)
 
 
 def backward(

@@ -118,9 +118,12 @@ def _checked_streaming(streaming: object) -> Streaming:
 def _checked_range(value: Any, name: str) -> Any:
     if isinstance(value, (list, tuple)):
         return [_arguments.reach(entry, f"{name}[{head}]") for head, entry in enumerate(value)]
-    if hasattr(value, "shape") and not isinstance(value, np.generic):
-        return value
-    return _arguments.reach(value, name, ", or one for each head")
+    return value if is_array(value) else _arguments.reach(value, name, ", or one for each head")
+
+
+def is_array(value: object) -> bool:
+    # torch.compile cannot look for an attribute of a symbolic integer.
+    return not isinstance(value, (int, np.generic)) and hasattr(value, "shape")
 
 
 def map_arrays(options: Options, convert: Callable[[Array, str], Array]) -> Options:
@@ -130,7 +133,7 @@ def map_arrays(options: Options, convert: Callable[[Array, str], Array]) -> Opti
         return value if value is None or isinstance(value, (list, tuple)) else convert(value, name)
 
     def mapped_range(value: Any, name: str) -> Any:
-        return convert(value, name) if hasattr(value, "shape") else value
+        return convert(value, name) if is_array(value) else value
 
     mask, streaming, packing = options.mask, options.streaming, options.packing
     if mask is not None:

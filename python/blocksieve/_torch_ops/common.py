@@ -7,6 +7,7 @@ from typing import Any, Callable
 
 import torch
 from torch import Tensor
+from torch.amp.autocast_mode import is_autocast_available
 
 from blocksieve import _arguments
 from blocksieve._mask import BlockMask, bits_shape
@@ -26,7 +27,7 @@ def autocast(value: Any) -> Any:
     if not isinstance(value, Tensor) or not value.is_floating_point() or value.dtype == torch.float64:
         return value
     device_type = value.device.type
-    if not (torch.amp.is_autocast_available(device_type) and torch.is_autocast_enabled(device_type)):
+    if not (is_autocast_available(device_type) and torch.is_autocast_enabled(device_type)):
         return value
     dtype = torch.get_autocast_dtype(device_type)
     return value if value.dtype == dtype else value.to(dtype)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from blocksieve._options import Options, Packing, Streaming, checked_backend
+from blocksieve._options import Options, Packing, Streaming, checked_backend, is_array
 from blocksieve._torch_ops.common import check_tensor, either, join_mask, split_lengths
 
 SCHEMA = (
@@ -97,4 +97,4 @@ def unflatten(flat: Flat) -> Options:
 def _split_range(value: Any, name: str, q: Tensor) -> tuple[Tensor | None, list[int] | None, int | None]:
     if isinstance(value, list):
         return None, value, None
-    return (check_tensor(value, name, q), None, None) if hasattr(value, "shape") else (None, None, value)
+    return (check_tensor(value, name, q), None, None) if is_array(value) else (None, None, value)
