@@ -41,7 +41,7 @@ def _small_steps(monkeypatch):
     for limits in "CPU_STEP_BYTES", "GPU_STEP_BYTES":
         monkeypatch.setattr(problem, limits, (MIB // 4, MIB // 4))
     monkeypatch.setattr(tiling, "SLICE_BLOCKS", 100)
-    monkeypatch.setattr(formula, "PIECE_KEYS", 192)
+    monkeypatch.setattr(formula, "PIECE_KEYS", 256)
     monkeypatch.setattr(fused, "MOST_KEYS", 384)
 
 
@@ -156,17 +156,15 @@ def test_only_chunks_with_a_visible_key_are_visited(rules, chunks):
 
 @pytest.mark.parametrize("shape", ["one row", "window", "mask"])
 def test_no_tensor_outgrows_the_input_at_a_million_tokens(shape):
-    tokens, dim = 2**20, 8
-    k = torch.randn(1, 1, tokens, dim)
-    q = k[:, :, :128] if shape == "one row" else k
-    # One key, or one block, for each of a few tiles keeps the arithmetic short and the walk as long as ever.
-    rules = Rules(window=(0, 0) if shape == "window" else (None, None), key_lengths=torch.tensor([4096]))
-    if shape == "one row":
-        rules = Rules()
-    elif shape == "mask":
-        bits = torch.zeros(1, 1, tokens // 128, tokens // 128 // 32, dtype=torch.int32)
-        bits[0, 0, ::100, -1] = 1
-        rules = Rules(bits=bits, kv_blocks=tokens // 128)
+    k = torch.randn(1, 1, 2**20, 8)
+    # In the last two, few tiles see a key, which keeps the test short.
+    bits = torch.zeros(1, 1, 4096, 256, dtype=torch.int32)
+    bits[0, 0, ::100, -1] = 1
+    q, rules = {
+        "one row": (k[:, :, :16], Rules()),
+        "window": (k, Rules(window=(0, 0), key_lengths=torch.tensor([4096]))),
+        "mask": (k[:, :, : 2**19], Rules(bits=bits, kv_blocks=8192)),
+    }[shape]
     with Results() as results:
         both_passes(q, k, k, rules)
     assert results.most_bytes <= k.nbytes
@@ -219,6 +217,17 @@ def test_wrong_indices_are_ignored_and_wrong_counts_clamped(device):
     counts = torch.tensor([3, 99, 0, -2])
     bits = torch_backend.pack_indices(indices[None, None].to(device), counts[None, None].to(device), 40)
     assert torch_backend.unpack_blocks(bits, 40)[0, 0].nonzero().tolist() == [[0, 3], [0, 39], [1, 5]]
+
+
+def test_selection_ignores_the_default_dtype():
+    q, k, _ = random_qkv("cpu", queries=1500, dim=16)
+    arguments = q, k, 0.3, False, True, (128, 64), False, None, None
+    expected = torch_backend.select(*arguments)
+    torch.set_default_dtype(torch.float16)
+    try:
+        assert_same(torch_backend.select(*arguments), expected)
+    finally:
+        torch.set_default_dtype(torch.float32)
 
 
 @pytest.mark.usefixtures("_small_steps")

@@ -1,4 +1,4 @@
-"""The backward pass: the weights again from lse, then the gradients, all in float32."""
+"""The backward pass: the weights again, then the gradients, all in float32."""
 
 from __future__ import annotations
 
@@ -63,14 +63,21 @@ def backward(
 def _differentiate(batch: Batch, rows: _Rows, columns: _Columns, rules: Rules) -> Tensor:
     """Adds the batch's share to dk and dv, and gives its dq."""
     queries, out, d_out, lse, d_lse = (tiles.index_select(0, batch.tiles).float() for tiles in rows)
-    delta = (d_out * out).sum(2, keepdim=True) - d_lse
     dq = torch.zeros_like(queries)
     for piece in batch.pieces(formula.PIECE_KEYS):
-        keys = piece.gather(columns.k).float()
-        # A huge score that is rounded otherwise than in the forward pass must not give an infinite weight.
-        weights = formula.scores_of(piece, queries, keys, rules.scale).sub_(lse).clamp_(max=0).exp_()
+        keys, visible = piece.gather(columns.k).float(), piece.visible()
+        weights = formula.scores_of(queries, keys, visible, rules.scale)
+        d_weights = d_out @ piece.gather(columns.v).float().mT
+        if piece.keys == batch.keys:
+            # A whole row needs neither out nor lse, whose rounding shows where one key has nearly all the weight.
+            weights = weights.softmax(2) if visible is None else weights.softmax(2).masked_fill_(~visible, 0)
+            delta = (weights * d_weights).sum(2, keepdim=True)
+        else:
+            # A huge score that is rounded otherwise than in the forward pass must not give an infinite weight.
+            weights.sub_(lse).clamp_(max=0).exp_()
+            delta = (d_out * out).sum(2, keepdim=True)
+        d_scores = d_weights.sub_(delta - d_lse).mul_(weights)
         _add(columns.dv, piece, weights.mT @ d_out, rules.deterministic)
-        d_scores = (d_out @ piece.gather(columns.v).float().mT).sub_(delta).mul_(weights)
         _add(columns.dk, piece, d_scores.mT @ queries, rules.deterministic)
         dq += d_scores @ keys
     return dq.mul_(rules.scale)

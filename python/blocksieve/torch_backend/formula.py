@@ -12,7 +12,7 @@ from blocksieve.torch_backend.batch import Batch
 from blocksieve.torch_backend.problem import Problem
 
 # A row is taken in pieces, which bounds its memory and the rounding error of its sums.
-PIECE_KEYS = 4096
+PIECE_KEYS = 2048
 
 
 def steps(problem: Problem, batch: Batch) -> Iterator[Batch]:
@@ -23,10 +23,9 @@ def steps(problem: Problem, batch: Batch) -> Iterator[Batch]:
     return batch.split(problem.step_bytes // (4 * (piece_floats + result_floats)))
 
 
-def scores_of(piece: Batch, queries: Tensor, keys: Tensor, scale: float) -> Tensor:
+def scores_of(queries: Tensor, keys: Tensor, visible: Tensor | None, scale: float) -> Tensor:
     """[tiles, queries, keys], and -inf where a query does not see a key."""
     scores = (queries @ keys.mT).mul_(scale)
-    visible = piece.visible()
     return scores if visible is None else scores.masked_fill_(~visible, -math.inf)
 
 
@@ -35,13 +34,14 @@ def attend(batch: Batch, q: Tensor, k: Tensor, v: Tensor | None, scale: float) -
     queries = q.index_select(0, batch.tiles).float()
     peaks, totals, outs = [], [], []
     for piece in batch.pieces(PIECE_KEYS):
-        scores = scores_of(piece, queries, piece.gather(k).float(), scale)
+        scores = scores_of(queries, piece.gather(k).float(), piece.visible(), scale)
         peaks.append(scores.amax(2, keepdim=True).clamp_(min=torch.finfo(torch.float32).min))
         weights = scores.sub_(peaks[-1]).exp_()
         totals.append(weights.sum(2, keepdim=True))
         if v is not None:
-            # Dividing first keeps huge values from overflowing their sum. A total is 0, or at least 1.
-            outs.append(weights.div_(totals[-1].clamp(min=1)) @ piece.gather(v).float())
+            # A power of two keeps huge values from overflowing their sum, and rounds nothing.
+            sums = weights.div_(PIECE_KEYS) @ piece.gather(v).float()
+            outs.append(sums.div_(totals[-1].clamp(min=1) / PIECE_KEYS))  # only an empty row's total is below 1
     if len(peaks) == 1:
         return outs[0] if outs else None, peaks[0] + totals[0].log()
 

@@ -30,9 +30,7 @@ def is_suited(q: Tensor, k: Tensor, v: Tensor, scale: float) -> bool:
     """Whether a fused kernel takes these tiles and chunks, and is accurate on them. Waits for the device."""
     if q.dtype == torch.float32 or scale < _SMALLEST_SCALE or not _has_kernel(q[:1, None], k[:1, None]):
         return False
-    # A NaN or an infinity may lie in a block that is off, where it must not sway the choice.
-    peaks = [torch.linalg.vector_norm(tiles.flatten(1), torch.inf, 1).nan_to_num(0, 0).amax() for tiles in (q, k, v)]
-    q_peak, k_peak, v_peak = torch.stack(peaks).tolist()
+    q_peak, k_peak, v_peak = torch.stack([_peak(tiles) for tiles in (q, k, v)]).tolist()
     return bool(q_peak * k_peak * q.shape[2] * scale <= _LARGEST_SCORE and v_peak <= _LARGEST_VALUE)
 
 
@@ -53,6 +51,11 @@ def attend(batch: Batch, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tenso
         out = torch.nn.functional.scaled_dot_product_attention(*inputs, attn_mask=mask, scale=scale)[:, 0]
     # What a row with no key gets depends on the kernel.
     return out if visible is None else out.masked_fill_(~visible.any(2, keepdim=True), 0)
+
+
+def _peak(tiles: Tensor) -> Tensor:
+    """The largest magnitude. A NaN or an infinity may lie in a block that is off, and must not sway the choice."""
+    return tiles.amax((1, 2)).maximum(-tiles.amin((1, 2))).nan_to_num(0, 0).amax()
 
 
 def _has_kernel(q: Tensor, k: Tensor) -> bool:

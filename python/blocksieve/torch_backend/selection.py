@@ -43,7 +43,7 @@ def select(
         q_means, _ = _block_means(q, block[0], None)
         k_means, keys = _block_means(k, block[1], key_lengths)
         k_means = k_means.repeat_interleave(heads // k.shape[1], 1)
-        short_blocks = (keys / block[1]).log()[:, None, None]
+        short_blocks = (keys.float() / block[1]).log()[:, None, None]
         first_keys = torch.arange(kv_blocks, device=q.device) * block[1]
         length = keys.sum(1).view(batch, 1, 1, 1)
         for rows in row_slices(q_blocks, batch * heads * kv_blocks):
@@ -99,14 +99,14 @@ class _Choice:
         """What spreads a density, given the best blocks."""
         is_skipped = self._is_candidate & ~is_kept
         blocks, attention = _row_sums(self._is_candidate), _row_sums(self._attention).float()
-        skipped = _row_sums(is_skipped)
+        skipped = _row_sums(is_skipped).float()
         background = _row_sums(self._attention * is_skipped) / skipped
         large_share = 4 / (blocks - skipped).clamp(min=64)
         standing_out = (_STANDS_OUT * background).minimum(large_share * attention)
         stands_out = scores > self._best_score + (standing_out / _ATTENTION_OF_BEST).log()
         is_faint = scores < self._best_score + (_FAINT * background / _ATTENTION_OF_BEST).log()
         phases = (q_blocks * _ROW_STEP + torch.arange(scores.shape[3], device=scores.device) * _COLUMN_STEP) % 2**32
-        shares = (phases * 2.0**-32 * ~is_faint).masked_fill(stands_out | is_own, 1)
+        shares = (phases.float() * 2.0**-32 * ~is_faint).masked_fill(stands_out | is_own, 1)
         return (_BONUS * background / (attention / blocks) * blocks / skipped).masked_fill(skipped == 0, 0) * shares
 
 

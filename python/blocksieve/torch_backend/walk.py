@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Iterator
+from functools import reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -72,10 +74,10 @@ def _list_chunks(problem: Problem, heads: Tensor, tiles: Tensor) -> _Lists:
         first_keys, is_visited = _enumerate(spans)
     else:
         first_keys = torch.arange(0, problem.keys.longest, CHUNK, dtype=torch.int32, device=problem.device)[None]
-        is_reached = torch.stack([(first_keys >= begin) & (first_keys < end) for begin, end in spans]).any(0)
-        is_visited = is_reached & _mask_rows(problem, problem.rules.bits, heads, tiles, first_keys[0])
+        is_reached = reduce(operator.or_, ((first_keys >= begin) & (first_keys < end) for begin, end in spans))
+        is_visited = is_reached & _mask_rows(problem, problem.rules.bits, heads, tiles)[:, : first_keys.shape[1]]
     has_edge = (is_visited & _is_edge(sight, first_keys)).any(1)
-    return _Lists(first_keys.masked_select(is_visited), is_visited.sum(1), has_edge)
+    return _Lists(first_keys.expand_as(is_visited)[is_visited], is_visited.sum(1, dtype=torch.int32).long(), has_edge)
 
 
 def _reached_spans(sight: Sight) -> list[tuple[Tensor, Tensor]]:
@@ -102,12 +104,14 @@ def _enumerate(spans: list[tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
     return torch.cat(first_keys, 1), torch.cat(is_real, 1)
 
 
-def _mask_rows(problem: Problem, bits: Tensor, heads: Tensor, tiles: Tensor, first_keys: Tensor) -> Tensor:
-    """bool [tiles, chunks]"""
+def _mask_rows(problem: Problem, bits: Tensor, heads: Tensor, tiles: Tensor) -> Tensor:
+    """bool [tiles, chunks], for at least as many chunks as the longest sequence has."""
     block_queries, block_keys = problem.rules.block
     sequences, q_blocks = problem.queries.sequences[tiles], problem.queries.first_tokens[tiles] // block_queries
     words = bits[sequences % bits.shape[0], heads % bits.shape[1], q_blocks]
-    return unpack_blocks(words, problem.rules.kv_blocks).index_select(1, first_keys // block_keys)
+    blocks = unpack_blocks(words, problem.rules.kv_blocks)
+    # A block may be far longer than the sequence.
+    return blocks[..., None].expand(-1, -1, ceil_div(min(block_keys, problem.keys.longest), CHUNK)).flatten(1)
 
 
 def _is_edge(sight: Sight, first_keys: Tensor) -> Tensor:
