@@ -9,6 +9,7 @@
 enum { BLOCK = 64, BLOCKS = 2, TOKENS = BLOCKS * BLOCK, DIM = 4, OUT_STRIDE = DIM + 3 };
 
 static float q[TOKENS][DIM], k[TOKENS][DIM], v[TOKENS][DIM], out[TOKENS][OUT_STRIDE], lse[TOKENS];
+static float d_out[TOKENS][DIM], dq[TOKENS][OUT_STRIDE], dk[TOKENS][OUT_STRIDE], dv[TOKENS][OUT_STRIDE];
 static int failures;
 
 static void expect(int holds, const char* claim, int line) {
@@ -29,6 +30,14 @@ static blocksieve_tensor one_head(void* data, int64_t row_stride) {
   return (blocksieve_tensor){data, BLOCKSIEVE_FLOAT32, BLOCKSIEVE_CPU, {1, 1, TOKENS, DIM}, {0, 0, row_stride, 1}};
 }
 
+static blocksieve_tensor one_per_query(float* data, int64_t stride) {
+  return (blocksieve_tensor){data, BLOCKSIEVE_FLOAT32, BLOCKSIEVE_CPU, {1, 1, TOKENS}, {0, 0, stride}};
+}
+
+static blocksieve_tensor list_of(int32_t* values, int64_t count) {
+  return (blocksieve_tensor){values, BLOCKSIEVE_INT32, BLOCKSIEVE_CPU, {count}, {1}};
+}
+
 static blocksieve_attention_args dense_args(void) {
   return (blocksieve_attention_args){.size = sizeof(blocksieve_attention_args),
                                      .q = one_head(q, DIM),
@@ -37,11 +46,47 @@ static blocksieve_attention_args dense_args(void) {
                                      .out = one_head(out, OUT_STRIDE)};
 }
 
+/* At a scale of zero, a query's result is the mean of the numbers of the keys that it sees. */
+static blocksieve_attention_args averaging_args(void) {
+  blocksieve_attention_args args = dense_args();
+  args.lse = one_per_query(lse, 1);
+  args.has_scale = 1;
+  return args;
+}
+
+static blocksieve_backward_args backward_args(const blocksieve_attention_args* forward) {
+  return (blocksieve_backward_args){.size = sizeof(blocksieve_backward_args),
+                                    .forward = forward,
+                                    .d_out = one_head(d_out, DIM),
+                                    .dq = one_head(dq, OUT_STRIDE),
+                                    .dk = one_head(dk, OUT_STRIDE),
+                                    .dv = one_head(dv, OUT_STRIDE)};
+}
+
+/* The results start as sevens, and the workspace is odd in address and content. */
+static void run_both_passes(const blocksieve_backward_args* args) {
+  for (int token = 0; token < TOKENS; ++token) {
+    lse[token] = 7;
+    for (int at = 0; at < OUT_STRIDE; ++at) out[token][at] = dq[token][at] = dk[token][at] = dv[token][at] = 7;
+  }
+  EXPECT(blocksieve_attention(args->forward, NULL) == BLOCKSIEVE_OK);
+  const char* backend = "";
+  blocksieve_context context = {.size = sizeof context};
+  EXPECT(blocksieve_backward_query(args, &backend, &context.workspace_bytes) == BLOCKSIEVE_OK);
+  EXPECT(strcmp(backend, "cpu") == 0);
+  char* memory = malloc(context.workspace_bytes + 1);
+  if (memory == NULL) abort();
+  memset(memory, 0xFF, context.workspace_bytes + 1);
+  context.workspace = memory + 1;
+  EXPECT(blocksieve_backward(args, &context) == BLOCKSIEVE_OK);
+  free(memory);
+}
+
 static void select_then_attend(void) {
   uint32_t bits[BLOCKS] = {~0U, ~0U};
   blocksieve_attention_args args = dense_args();
   args.mask = (blocksieve_mask){.bits = bits, .shape = {1, 1, BLOCKS, BLOCKS}, .block = {BLOCK, BLOCK}};
-  args.lse = (blocksieve_tensor){lse, BLOCKSIEVE_FLOAT32, BLOCKSIEVE_CPU, {1, 1, TOKENS}, {0, 0, 1}};
+  args.lse = one_per_query(lse, 1);
   const blocksieve_select_args choice = {
       .size = sizeof choice, .q = args.q, .k = args.k, .mask = args.mask, .budget = 0.5};
 
@@ -61,10 +106,91 @@ static void select_then_attend(void) {
   EXPECT(out[0][DIM] == 7);
 }
 
+static void gradients_follow_a_mask_whose_spare_bits_are_on(void) {
+  uint32_t bits[BLOCKS] = {~1U, ~3U}; /* the first queries see the last keys, and the others none */
+  blocksieve_attention_args forward = dense_args();
+  forward.mask = (blocksieve_mask){.bits = bits, .shape = {1, 1, BLOCKS, BLOCKS}, .block = {BLOCK, BLOCK}};
+  forward.lse = one_per_query(lse, 1);
+  blocksieve_backward_args args = backward_args(&forward);
+  run_both_passes(&args);
+  EXPECT(near(dq[0][0], 0) && near(dk[BLOCK][0], 0.5F * (BLOCK - 95.5F)) && near(dv[BLOCK][0], 1));
+  EXPECT(dq[BLOCK][0] == 0 && dk[0][0] == 0 && dv[0][0] == 0);
+  EXPECT(dq[0][DIM] == 7 && dk[0][DIM] == 7 && dv[0][DIM] == 7);
+
+  float d_lse = 3;
+  args.d_lse = one_per_query(&d_lse, 0);
+  run_both_passes(&args);
+  EXPECT(near(dq[0][0], 1.5F) && near(dk[BLOCK][0], 0.5F * (BLOCK - 95.5F + 3)) && dq[BLOCK][0] == 0);
+}
+
+static void a_side_of_a_window_counts_only_if_given(void) {
+  blocksieve_attention_args args = averaging_args();
+  args.window = (blocksieve_window){.has_left = 1, .left = 3, .right = -1};
+  EXPECT(blocksieve_attention(&args, NULL) == BLOCKSIEVE_OK && near(out[100][0], (97 + 127) / 2.0F));
+  args.window = (blocksieve_window){.has_left = 1, .has_right = 1, .left = INT64_MAX};
+  EXPECT(blocksieve_attention(&args, NULL) == BLOCKSIEVE_OK && near(out[100][0], 50));
+  args.window.right = -1;
+  EXPECT(refused(blocksieve_attention(&args, NULL), "right side of window is -1"));
+}
+
+static void streaming_counts_only_if_enabled(void) {
+  blocksieve_attention_args args = averaging_args();
+  args.causal = 1;
+  args.streaming = (blocksieve_streaming){.sink = 1, .local = 2};
+  EXPECT(blocksieve_attention(&args, NULL) == BLOCKSIEVE_OK && near(out[100][0], 50));
+  args.streaming.enabled = 1;
+  EXPECT(blocksieve_attention(&args, NULL) == BLOCKSIEVE_OK && near(out[100][0], (0 + 99 + 100) / 3.0F));
+  int32_t no_sink = 0;
+  args.streaming = (blocksieve_streaming){
+      .enabled = 1, .sink = 1, .local = 1, .head_sinks = list_of(&no_sink, 1), .block = {BLOCK, BLOCK}};
+  EXPECT(blocksieve_attention(&args, NULL) == BLOCKSIEVE_OK && near(out[100][0], (64 + 100) / 2.0F));
+  args.streaming.block[1] = 0;
+  EXPECT(refused(blocksieve_attention(&args, NULL), "the block of streaming is"));
+}
+
+static void tokens_outside_packed_sequences_get_zeros(void) {
+  int32_t q_starts[] = {2, 10, 10, 100};
+  int32_t k_starts[] = {1, 5, 20, 120};
+  blocksieve_attention_args forward = averaging_args();
+  forward.packing = (blocksieve_packing){list_of(q_starts, 4), list_of(k_starts, 4), 90, 100};
+  const blocksieve_backward_args args = backward_args(&forward);
+  run_both_passes(&args);
+  EXPECT(near(out[2][0], 2.5F) && near(out[99][0], 69.5F) && near(dv[1][0], 2) && near(dv[119][0], 0.9F));
+  EXPECT(out[1][0] == 0 && out[100][DIM - 1] == 0 && lse[1] == -INFINITY && lse[100] == -INFINITY);
+  EXPECT(dq[1][0] == 0 && dq[100][0] == 0 && dk[0][0] == 0 && dv[5][0] == 0 && dv[120][0] == 0);
+  EXPECT(out[1][DIM] == 7 && dq[1][DIM] == 7 && dk[0][DIM] == 7);
+
+  forward.packing.max_seqlen_k = 99;
+  EXPECT(refused(blocksieve_attention(&forward, NULL), "a length of 100"));
+  forward.packing.cu_seqlens_k = (blocksieve_tensor){0};
+  EXPECT(blocksieve_attention(&forward, NULL) == BLOCKSIEVE_BAD_TYPE);
+}
+
+static void bad_backward_calls_are_refused(void) {
+  blocksieve_attention_args forward = averaging_args();
+  blocksieve_backward_args args = backward_args(NULL);
+  EXPECT(refused(blocksieve_backward(NULL, NULL), "args is null"));
+  EXPECT(refused(blocksieve_backward_query(&args, NULL, NULL), "args->forward is null"));
+  args.forward = &forward;
+  EXPECT(refused(blocksieve_backward(&args, NULL), "workspace has 0 bytes"));
+  args.dk.strides[2] = 0;
+  EXPECT(refused(blocksieve_backward_query(&args, NULL, NULL), "dk has stride 0 on axis 2"));
+  args = backward_args(&forward);
+  args.d_out.shape[2] = BLOCK;
+  EXPECT(refused(blocksieve_backward_query(&args, NULL, NULL), "d_out has shape"));
+  args = backward_args(&forward);
+  args.dv.dtype = BLOCKSIEVE_FLOAT16;
+  EXPECT(blocksieve_backward_query(&args, NULL, NULL) == BLOCKSIEVE_BAD_TYPE);
+  args = backward_args(&forward);
+  forward.lse = (blocksieve_tensor){0};
+  EXPECT(blocksieve_backward_query(&args, NULL, NULL) == BLOCKSIEVE_BAD_TYPE);
+}
+
 static void an_older_caller_gets_the_defaults(void) {
   blocksieve_attention_args args = dense_args();
   args.size = offsetof(blocksieve_attention_args, lse);
   args.backend = "past the end of the struct";
+  args.streaming = (blocksieve_streaming){.enabled = 1, .sink = -1};
   EXPECT(blocksieve_attention(&args, NULL) == BLOCKSIEVE_OK);
 }
 
@@ -118,10 +244,16 @@ int main(void) {
     q[token][token / BLOCK] = 1;
     k[token][1 - token / BLOCK] = 1;
     v[token][0] = (float)token;
+    d_out[token][0] = 1;
   }
   null_pointers_are_refused();
   bad_fields_are_refused();
   select_then_attend();
+  gradients_follow_a_mask_whose_spare_bits_are_on();
+  a_side_of_a_window_counts_only_if_given();
+  streaming_counts_only_if_enabled();
+  tokens_outside_packed_sequences_get_zeros();
+  bad_backward_calls_are_refused();
   an_older_caller_gets_the_defaults();
   a_newer_caller_is_served_until_it_sets_a_new_field();
   return failures;

@@ -15,7 +15,16 @@ import torch
 import blocksieve as bs
 from backend_table import BACKENDS
 from blocksieve import _native
-from problems import check_attention, hide_past, random_blocks, random_qkv
+from problems import (
+    assert_same,
+    check_attention,
+    check_gradients,
+    differentiate,
+    hide_past,
+    random_blocks,
+    random_d_results,
+    random_qkv,
+)
 
 CPU = next(backend for backend in BACKENDS if backend.name == "cpu")
 ISAS = ("portable", "avx2", "avx512")
@@ -81,7 +90,7 @@ def test_an_unknown_instruction_set_is_refused(monkeypatch):
 def test_head_sizes_around_whole_vectors(isa, dtype, dim):
     q, k, v = random_qkv("cpu", dtype, batch=2, heads=4, kv_heads=2, queries=201, keys=333, dim=dim)
     lengths = hide_past([333, 150], k, v)
-    check_attention(CPU, q, k, v, random_blocks(q, k, (64, 64), 0.7), (64, 64), causal=True, key_lengths=lengths)
+    check_gradients(CPU, q, k, v, random_blocks(q, k, (64, 64), 0.7), (64, 64), causal=True, key_lengths=lengths)
 
 
 @each_isa
@@ -110,10 +119,48 @@ def test_every_16_bit_value_is_read_and_rounded_as_torch_does(isa, dtype):
 @each_isa
 @pytest.mark.parametrize("climb", [-300, 0, 300])
 def test_long_rows(isa, climb):
+    """Longer than the backward pass keeps the scores of."""
     q, k, v = random_qkv("cpu", torch.float32, heads=1, queries=40, keys=9000, dim=32)
     q[..., 0] = 1
     k[..., 0] = torch.linspace(0, climb * math.sqrt(32), 9000)
-    check_attention(CPU, q, k, v + 3)
+    check_gradients(CPU, q, k, v + 3)
+
+
+@each_isa
+def test_long_columns(isa):
+    q, k, v = random_qkv("cpu", torch.float32, heads=4, kv_heads=1, queries=9000, keys=40, dim=32)
+    d_out, d_lse = random_d_results(q)
+    check_gradients(CPU, q + 1, k, v, d_results=(d_out + 3, d_lse))
+
+
+@each_isa
+@each_dtype
+def test_gradients_do_not_gather_the_rounding_of_out(isa, dtype):
+    """The common part of v makes that rounding large, and the common part of k adds it up along a row."""
+    q, k, v = random_qkv("cpu", dtype, heads=1, queries=100, keys=4000)
+    check_gradients(CPU, q / 8, k + 4, v + 8)
+
+
+@each_isa
+def test_gradients_do_not_depend_on_the_rounding_of_lse(isa):
+    """The scores are large but exact, so that the unfused formula loses nothing to their size."""
+    q, k, v = random_qkv("cpu", torch.float32)
+    q, k = q.round(), k.round()
+    q[..., 0] = k[..., 0] = 512
+    check_gradients(CPU, q, k, v)
+
+
+@each_isa
+def test_nan_in_tokens_that_meet_no_other_reaches_nothing(isa):
+    """They share their chunks with tokens that count."""
+    q, k, v = random_qkv("cpu", torch.float32, queries=20, keys=200)
+    k[:, :, 3:150] = v[:, :, 3:150] = math.nan
+    check_gradients(CPU, q, k, v, causal=True, streaming=bs.Streaming(sink=3, local=31))
+
+    q, k, v = random_qkv("cpu", torch.float32, queries=270, keys=200)
+    d_out, d_lse = random_d_results(q)
+    q[:, :, :70] = d_out[:, :, :70] = d_lse[:, :, :70] = math.nan
+    check_gradients(CPU, q, k, v, d_results=(d_out, d_lse), causal=True)
 
 
 @each_isa
@@ -121,6 +168,16 @@ def test_long_rows(isa, climb):
 def test_values_at_the_ends_of_the_range(isa, magnitude):
     q, k, v = random_qkv("cpu", torch.float32)
     check_attention(CPU, q, k, v * magnitude)
+
+
+@each_isa
+@pytest.mark.parametrize("power", [-100, 100])
+def test_gradients_at_the_ends_of_the_range(isa, power):
+    q, k, v = random_qkv("cpu", torch.float32)
+    d_out, _ = random_d_results(q)
+    usual = check_gradients(CPU, q, k, v, d_results=(d_out, None))[2:]
+    scaled = differentiate(CPU, q, k, v, d_out * 2.0**power)[2:]
+    assert_same([gradient * 2.0**-power for gradient in scaled], usual)
 
 
 @each_isa
@@ -147,7 +204,26 @@ def test_the_number_of_threads_changes_no_bit(isa, causal):
 
     alone = results(1)
     for count in 2, 3, 16:
-        torch.testing.assert_close(results(count), alone, rtol=0, atol=0)
+        assert_same(results(count), alone)
+
+
+@each_isa
+@pytest.mark.parametrize(
+    "rules", [{}, {"window": (150, 70)}, {"causal": True, "streaming": bs.Streaming(5, 40)}], ids=["", "window", "sink"]
+)
+def test_the_number_of_threads_changes_no_bit_of_a_gradient(isa, rules):
+    q, k, v = random_qkv("cpu", torch.float32, heads=2, kv_heads=1, queries=700, keys=900, dim=72)
+    d_out, d_lse = random_d_results(q)
+    d_out[0, 1, 305] = 1e30  # Its panel, and those of the keys that it sees, are summed again at a smaller scale.
+    blocks = random_blocks(q, k, (192, 128), 0.8)
+
+    def results(count):
+        with threads(count):
+            return differentiate(CPU, q, k, v, d_out, d_lse, blocks, (192, 128), **rules)
+
+    alone = results(1)
+    for count in 2, 3, 16:
+        assert_same(results(count), alone)
 
 
 def test_helpers_flush_denormals_as_the_caller_does():
@@ -175,7 +251,7 @@ def test_calls_from_several_threads_equal_calls_made_alone():
     with threads(4), ThreadPoolExecutor(len(problems)) as callers:
         alone = [attend(problem) for problem in problems]
         together = list(callers.map(attend, problems * 10))
-    torch.testing.assert_close(together, alone * 10, rtol=0, atol=0)
+    assert_same(together, alone * 10)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
