@@ -49,6 +49,13 @@ def blocks_with_counts(q, k, block, counts):
     return (torch.rand(shape).argsort(3) < row_counts).to(q.device)
 
 
+def three_blocks(count, device):
+    """Which blocks of 128 are the first, the middle and the last of `count` tokens, and the tokens of those."""
+    is_used = torch.zeros(math.ceil(count / 128), dtype=torch.bool, device=device)
+    is_used[[0, len(is_used) // 2, -1]] = True
+    return is_used, is_used.repeat_interleave(128)[:count].nonzero()[:, 0]
+
+
 def checkerboard(side, device):
     index = torch.arange(side, device=device)
     return ((index[:, None] + index) % 2 == 0)[None, None]

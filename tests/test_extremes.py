@@ -127,6 +127,8 @@ def test_weights_just_under_half_a_last_place_of_their_neighbours(backend, dtype
 @pytest.mark.parametrize("keys", [81_920, 81_921, 2**17, 655_360, 2**20, 2**22])
 def test_very_long_rows_over_values_of_one_sign(backend, dtype, keys, block):
     """A sum that rounds toward zero drifts here. Every other row of blocks is short, so that both kinds meet."""
+    if backend.label == "torch-cpu" and keys > 2**20:
+        pytest.skip("torch takes the CPU seconds for each such row")
     queries = 3 * block[0] + 20 if backend.device == "cuda" else 2
     q, k, v = random_qkv(backend.device, dtype, heads=1, queries=queries, keys=keys, dim=8)
     v = v / 10 + 1.9

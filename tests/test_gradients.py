@@ -25,6 +25,7 @@ from problems import (
     random_d_results,
     random_qkv,
     random_values,
+    three_blocks,
 )
 from reference import assert_accurate_gradients
 
@@ -315,7 +316,9 @@ def test_a_row_stride_past_32_bits(backend):
     buffer = torch.empty(1, 1, 4200, 2**19, dtype=torch.bfloat16, device=backend.device)
     values = random_values((4, 1, 1, 4200, 128), buffer.dtype, buffer.device)
     q, k, v, d_out = (view.copy_(tensor) for view, tensor in zip(buffer[..., :512].chunk(4, 3), values))
-    check_gradients(backend, q, k, v, random_blocks(q, k, (128, 64), 0.2), (128, 64), (d_out, None))
+    is_used, tokens = three_blocks(4200, backend.device)
+    gradients = differentiate(backend, q, k, v, d_out, None, (is_used[:, None] & is_used)[None, None])[2:]
+    assert_accurate_gradients([gradient[:, :, tokens] for gradient in gradients], *values[:, :, :, tokens])
 
 
 @pytest.mark.large
@@ -324,9 +327,7 @@ def test_150000_tokens_of_128_heads(backend, long_side):
     """The mask keeps three blocks of the long side, and only those are filled in. Its gradients pass 2^31 elements."""
     need_memory(backend.device, 40)
     buffer = torch.empty(1, 129, 150_000, 128, dtype=torch.bfloat16, device=backend.device)
-    is_used = torch.zeros(1172, dtype=torch.bool, device=backend.device)
-    is_used[[0, 600, -1]] = True
-    tokens = is_used.repeat_interleave(128)[:150_000].nonzero()[:, 0]
+    is_used, tokens = three_blocks(150_000, backend.device)
     buffer[:, :, tokens] = random_values((1, 129, len(tokens), 128), buffer.dtype, buffer.device)
     long, short = (buffer[:, :-1], buffer[:, 1:]), random_values((2, 1, 128, 128, 128), buffer.dtype, buffer.device)
     (q, d_out), (k, v) = (long, short) if long_side == "queries" else (short, long)

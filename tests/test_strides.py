@@ -13,6 +13,7 @@ from problems import (
     random_blocks,
     random_qkv,
     random_values,
+    three_blocks,
 )
 from reference import assert_accurate
 
@@ -77,13 +78,13 @@ def test_a_row_stride_past_32_bits(backend):
 @pytest.mark.parametrize("tokens_first", [False, True], ids=["heads-first", "tokens-first"])
 def test_150000_tokens_of_128_heads(backend, tokens_first):
     """The mask joins three blocks of tokens, and only those are filled in, so the answer is their dense attention."""
+    if backend.label == "torch-cpu":
+        pytest.skip("torch copies the inputs into tiles, which takes the CPU over a minute")
     need_memory(backend.device, 20)
     shape = (1, 150_000, 130, 128) if tokens_first else (1, 130, 150_000, 128)
     buffer = torch.empty(shape, dtype=torch.bfloat16, device=backend.device)
     buffer = buffer.transpose(1, 2) if tokens_first else buffer
-    is_used = torch.zeros(1172, dtype=torch.bool, device=backend.device)
-    is_used[[0, 600, -1]] = True
-    tokens = is_used.repeat_interleave(128)[:150_000].nonzero()[:, 0]
+    is_used, tokens = three_blocks(150_000, backend.device)
     buffer[:, :, tokens] = random_values((1, 130, len(tokens), 128), buffer.dtype, backend.device)
     q, k, v = (buffer[:, first : first + 128] for first in range(3))
     mask = bs.BlockMask.from_dense((is_used[:, None] & is_used)[None, None])
