@@ -37,8 +37,8 @@ class Layer(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         q, k, v = self.project_in(x).unflatten(2, (3, HEADS, -1)).permute(2, 0, 3, 1, 4)
         x = x + self.project_out(self.attend(q, k, v).transpose(1, 2).flatten(2))
-        change: Tensor = self.mlp(x)
-        return x + change
+        result: Tensor = x + self.mlp(x)
+        return result
 
 
 class Transformer(nn.Module):

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from blocksieve import _stand_ins, torch_backend
@@ -15,23 +14,20 @@ from blocksieve._options import Choice, Options, upload_lists
 
 def forward(q: Tensor, k: Tensor, v: Tensor, options: Options, with_lse: bool) -> tuple[Tensor, Tensor | None]:
     _stand_ins.check_attention(q, k, v, options)
-    with torch.no_grad(), torch._C._DisableAutocast():
-        return torch_backend.forward(q, k, v, _rules(q, k, options), with_lse)
+    return torch_backend.forward(q, k, v, _rules(q, k, options), with_lse)
 
 
 def backward(
     q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, d_out: Tensor, d_lse: Tensor | None, options: Options
 ) -> tuple[Tensor, Tensor, Tensor]:
     _stand_ins.check_attention(q, k, v, options)
-    with torch.no_grad(), torch._C._DisableAutocast():
-        return torch_backend.backward(q, k, v, out, lse, d_out, d_lse, _rules(q, k, options))
+    return torch_backend.backward(q, k, v, out, lse, d_out, d_lse, _rules(q, k, options))
 
 
 def select(q: Tensor, k: Tensor, choice: Choice, options: Options) -> BlockMask:
     _stand_ins.check_select(q, k, choice, options)
     rules = _rules(q, k, options)
-    with torch.no_grad(), torch._C._DisableAutocast():
-        bits = torch_backend.select(q, k, *choice, rules.causal, rules.scale, rules.key_lengths)
+    bits = torch_backend.select(q, k, *choice, rules.causal, rules.scale, rules.key_lengths)
     return _mask(bits, mask_shape(q, k, choice.block)[3], choice.block)
 
 
