@@ -55,6 +55,15 @@
 #define BLOCKSIEVE_UNROLL
 #endif
 
+// For the products, whose sums stay in registers only if each is compiled whole, and apart from its callers.
+#if defined(__GNUC__)
+#define BLOCKSIEVE_ALWAYS_INLINE [[gnu::always_inline]] inline
+#define BLOCKSIEVE_NEVER_INLINE [[gnu::noinline]]
+#else
+#define BLOCKSIEVE_ALWAYS_INLINE __forceinline
+#define BLOCKSIEVE_NEVER_INLINE __declspec(noinline)
+#endif
+
 // Into the second-level cache. A macro, because GCC drops calls to a function that does nothing but prefetch.
 #if defined(__GNUC__)
 #define BLOCKSIEVE_PREFETCH(address) __builtin_prefetch(address, 0, 2)

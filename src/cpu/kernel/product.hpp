@@ -39,7 +39,8 @@ struct FadeAndAdd {
 
 // The sums start from zero and meet the earlier values once, which rounds far less than adding each term to those.
 template <int kRows, typename Matrix, typename Merge>
-inline void multiply_in_registers(Matrix factors, const Line* lines, int terms, Line* results, const Merge& merge) {
+BLOCKSIEVE_ALWAYS_INLINE void multiply_in_registers(Matrix factors, const Line* lines, int terms, Line* results,
+                                                    const Merge& merge) {
   std::array<Line, kRows> sums;  // NOLINT(*-member-init): the first term sets them
   BLOCKSIEVE_UNROLL
   for (int row = 0; row < kRows; ++row) {
@@ -69,8 +70,8 @@ inline void multiply_in_registers(Matrix factors, const Line* lines, int terms, 
 // Merges the sum over terms of factors.at(row, term) * lines[term] into results[row], for `rows` rounded up to
 // kRowStep. There is at least one term.
 template <typename Matrix, typename Merge>
-void multiply(Matrix factors, int rows, const Line* lines, int terms, Line* results, const Merge& merge,
-              Lookahead& lookahead) {
+BLOCKSIEVE_NEVER_INLINE void multiply(Matrix factors, int rows, const Line* lines, int terms, Line* results,
+                                      const Merge& merge, Lookahead& lookahead) {
   constexpr int kCommonStep = 12;
   static_assert(kCommonStep % kProductRows == 0 && kCommonStep % kRowStep == 0);
   int row = 0;

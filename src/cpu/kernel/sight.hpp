@@ -4,6 +4,16 @@
 // One line for each column of a chunk.
 using ChunkLines = std::array<Line, kChunk>;
 
+// Calls `visit` with each run of ones.
+template <typename Visit>
+void for_each_run(uint64_t bits, const Visit& visit) {
+  while (bits != 0) {
+    const uint64_t carried = bits + (bits & (0 - bits));  // the lowest run becomes a single one just past its end
+    visit(Interval{std::countr_zero(bits), std::countr_zero(carried)});
+    bits &= carried;
+  }
+}
+
 // Does not depend on the tile that the panel is in, so neither on the schedule.
 class Sight {
  public:
@@ -29,10 +39,11 @@ class Sight {
   void hide(ChunkLines& lines, float value) const {
     const uint64_t columns = Interval{begin(), end()}.bits_from(0);
     for (int row = 0; row < edge_rows_; ++row) {
-      for (uint64_t missed = columns & ~meets_[row]; missed != 0; missed &= missed - 1) {
-        auto* line = reinterpret_cast<std::byte*>(&lines[std::countr_zero(missed)]);
-        std::memcpy(line + row * sizeof(float), &value, sizeof(float));
-      }
+      for_each_run(columns & ~meets_[row], [&](const Interval& missed) {
+        for (int column = missed.begin; column < missed.end; ++column) {
+          std::memcpy(reinterpret_cast<std::byte*>(&lines[column]) + row * sizeof(float), &value, sizeof(float));
+        }
+      });
     }
   }
 
@@ -51,15 +62,16 @@ class Sight {
 
   // sums = sums * fade + the weighted sum of the chunk's tokens, in runs of at most `terms`. Tokens that no row meets
   // are left out, since zero times NaN is NaN.
-  void add_weighted(const ChunkLines& weights, const Stage::Rows& chunk, int dim, int terms, Line fade, Line* sums,
-                    Lookahead& lookahead) const {
-    for (uint64_t left = met_; left != 0; fade = same_in_all_lanes(1)) {
-      const int first = std::countr_zero(left);
-      const int count = std::min(std::countr_one(left >> first), terms);
-      multiply(Factors<1, kRowStride>{chunk.data() + first * kRowStride}, dim, &weights[first], count, sums,
-               FadeAndAdd{fade}, lookahead);
-      left &= ~Interval{first, first + count}.bits_from(0);
-    }
+  void add_weighted(const ChunkLines& weights, const Stage::Rows& chunk, int dim, int terms, const Line& fade,
+                    Line* sums, Lookahead& lookahead) const {
+    FadeAndAdd merge{fade};
+    for_each_run(met_, [&](const Interval& met) {
+      for (int first = met.begin; first < met.end; first += terms) {
+        multiply(Factors<1, kRowStride>{chunk.data() + first * kRowStride}, dim, &weights[first],
+                 std::min(terms, met.end - first), sums, merge, lookahead);
+        merge.fade = same_in_all_lanes(1);
+      }
+    });
   }
 
  private:
