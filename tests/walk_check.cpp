@@ -10,6 +10,7 @@
 #include <random>
 #include <string>
 #include <type_traits>
+#include <utility>
 #include <vector>
 
 #include "core/walk.hpp"
@@ -102,9 +103,10 @@ class Case {
  private:
   void draw_lengths(Dice& dice) {
     // One side may be long enough for several words of the mask.
-    const int shape = dice.below(8);
-    queries_ = dice.tokens(shape == 0 ? 4300 : (shape == 1 ? 130 : 600));
-    keys_ = shape == 2 ? queries_ : dice.tokens(shape == 1 ? 4300 : (shape == 0 ? 130 : 600));
+    const bool is_long = dice.one_in(4);
+    queries_ = dice.tokens(is_long ? 4300 : 600);
+    keys_ = !is_long && dice.one_in(6) ? queries_ : dice.tokens(is_long ? 130 : 600);
+    if (dice.one_in(2)) std::swap(queries_, keys_);
     length_ = keys_;
     rules.q_tokens = queries_;
     rules.kv_tokens = keys_;
