@@ -213,6 +213,18 @@ typedef struct blocksieve_cuda_device_info {
   int32_t driver_version;
 } blocksieve_cuda_device_info;
 
+typedef struct blocksieve_cuda_kernel_info {
+  size_t size;
+  const char* backend;
+  const char* symbol; /* the mangled name of the type that the kernel is a template of; null past the last kernel */
+  int32_t threads;
+  int32_t shared_bytes; /* asked for at launch */
+} blocksieve_cuda_kernel_info;
+
+/* Lists, with repeats, the attention kernels for a GPU that offers a CTA this much shared memory. Needs no GPU. */
+BLOCKSIEVE_API blocksieve_status blocksieve_cuda_kernel(int32_t index, int32_t shared_bytes,
+                                                        blocksieve_cuda_kernel_info* info);
+
 /* Here and below, `device` is BLOCKSIEVE_CUDA(index). */
 BLOCKSIEVE_API blocksieve_status blocksieve_cuda_describe(int32_t device, blocksieve_cuda_device_info* info);
 BLOCKSIEVE_API blocksieve_status blocksieve_cuda_allocate(int32_t device, size_t bytes, void** data);

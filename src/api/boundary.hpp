@@ -46,6 +46,13 @@ Struct read_versioned(const char* name, const Struct* given) {
   return result;
 }
 
+// Fills as much of such a struct as the caller knows.
+template <typename Struct>
+void write_versioned(const char* name, Struct* to, Struct value) {
+  value.size = std::min(required(name, to).size, sizeof(Struct));
+  std::memcpy(to, &value, value.size);
+}
+
 Context read_context(const blocksieve_context* given, size_t workspace_bytes = 0);
 
 }  // namespace blocksieve::api

@@ -1,5 +1,6 @@
 // The C ABI: the machine, and a GPU for programs that have no CUDA runtime of their own.
 #include "api/boundary.hpp"
+#include "api/devices.hpp"
 #include "cpu/cpu.hpp"
 #include "cuda/common/device.hpp"
 
@@ -13,12 +14,24 @@ blocksieve_status blocksieve_cuda_device_count(int32_t* count) {
   return api::guarded([&] { api::required("count", count) = gpu::device_count(); });
 }
 
+blocksieve_status blocksieve_cuda_kernel(int32_t index, int32_t shared_bytes, blocksieve_cuda_kernel_info* info) {
+  return api::guarded([&] {
+    std::vector<blocksieve_cuda_kernel_info> kernels;
+    for (const Backend* backend : api::backends()) {
+      if (backend->kernels == nullptr) continue;
+      for (const KernelNeeds& needs : backend->kernels(shared_bytes)) {
+        kernels.push_back({0, backend->name, needs.symbol, needs.threads, needs.shared_bytes});
+      }
+    }
+    const bool exists = index >= 0 && index < std::ssize(kernels);
+    api::write_versioned("info", info, exists ? kernels[index] : blocksieve_cuda_kernel_info{});
+  });
+}
+
 blocksieve_status blocksieve_cuda_describe(int32_t device, blocksieve_cuda_device_info* info) {
   return api::guarded([&] {
-    const size_t size = std::min(api::required("info", info).size, sizeof(*info));
-    blocksieve_cuda_device_info known = gpu::describe(device);
-    known.size = size;
-    std::memcpy(info, &known, size);
+    api::required("info", info);
+    api::write_versioned("info", info, gpu::describe(device));
   });
 }
 

@@ -3,12 +3,19 @@
 
 #include <cstddef>
 #include <string>
+#include <vector>
 
 #include "core/problem.hpp"
 
 namespace blocksieve {
 
 using Context = blocksieve_context;
+
+struct KernelNeeds {
+  const char* symbol;
+  int threads;
+  int shared_bytes;
+};
 
 struct Backend {
   const char* name;
@@ -20,6 +27,8 @@ struct Backend {
   // Likewise, for one that has queries or keys.
   size_t (*backward_workspace_bytes)(const Backward&);
   void (*backward)(const Backward&, const Context&);
+  // On a GPU: the kernels that it may launch where a CTA is offered this much shared memory.
+  std::vector<KernelNeeds> (*kernels)(int shared_bytes) = nullptr;
 };
 
 }  // namespace blocksieve

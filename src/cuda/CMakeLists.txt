@@ -15,18 +15,22 @@ list(TRANSFORM architectures APPEND -real)
 set_property(TARGET blocksieve PROPERTY CUDA_ARCHITECTURES ${architectures} ${last_architecture})
 
 target_sources(blocksieve PRIVATE
+  common/backward.cpp
+  common/backward_steps.cu
   common/device.cpp
   common/runtime.cpp
   common/staging.cu
+  common/unowned.cu
   select/masks.cu
   select/pool.cu
   select/select.cu
   sm80/backend.cpp
+  sm80/backward.cu
   sm80/forward.cu
   sm90/backend.cpp
   sm90/tensor_map.cpp)
 
-add_library(blocksieve_hopper OBJECT sm90/forward.cu sm90/plan.cu)
+add_library(blocksieve_hopper OBJECT sm90/backward.cu sm90/forward.cu sm90/plan.cu)
 set_target_properties(blocksieve_hopper PROPERTIES CUDA_ARCHITECTURES 90a-real POSITION_INDEPENDENT_CODE ON)
 target_include_directories(blocksieve_hopper PRIVATE ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src)
 target_sources(blocksieve PRIVATE $<TARGET_OBJECTS:blocksieve_hopper>)
@@ -39,8 +43,8 @@ foreach(target blocksieve blocksieve_hopper)
 endforeach()
 
 if(BLOCKSIEVE_STRICT)
-  set_source_files_properties(sm80/forward.cu sm90/forward.cu TARGET_DIRECTORY blocksieve blocksieve_hopper
-    PROPERTIES COMPILE_OPTIONS -Xptxas=-v)
+  set_source_files_properties(sm80/backward.cu sm80/forward.cu sm90/backward.cu sm90/forward.cu
+    TARGET_DIRECTORY blocksieve blocksieve_hopper PROPERTIES COMPILE_OPTIONS -Xptxas=-v)
   set_target_properties(blocksieve blocksieve_hopper PROPERTIES
     CUDA_COMPILER_LAUNCHER "${CMAKE_COMMAND};-P;${PROJECT_SOURCE_DIR}/cmake/check_ptxas.cmake;--")
 endif()

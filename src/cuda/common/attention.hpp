@@ -8,13 +8,14 @@
 #include "core/error.hpp"
 #include "cuda/common/runtime.hpp"
 #include "cuda/common/staging.hpp"
+#include "cuda/common/unowned.hpp"
 
 namespace blocksieve::gpu {
 
-inline constexpr int64_t kMaxTiles = 1 << 30;
+inline constexpr int64_t kMaxChunks = 1 << 28;
 
-// The most queries that share a row of the mask, up to what one CTA takes.
-inline int tile_rows(const Problem& problem) { return problem.visibility.mask.block[0] % 128 == 0 ? 128 : 64; }
+// The most tokens of a side that share their blocks, up to what one CTA takes.
+inline int tile_rows(const Pairs& pairs, Side side) { return pairs.visibility.block_tokens(side) % 128 == 0 ? 128 : 64; }
 
 // What any kernel for the tensor cores objects to, given the compute capabilities that it serves.
 inline std::string objection(const Problem& problem, bool (*serves)(int capability), const char* served) {
@@ -23,8 +24,9 @@ inline std::string objection(const Problem& problem, bool (*serves)(int capabili
     return text("the GPU has compute capability ", capability / 10, ".", capability % 10, ", not ", served);
   }
   if (problem.q.dtype == BLOCKSIEVE_FLOAT32) return "q is float32, not bfloat16 or float16";
-  const double tiles = static_cast<double>(problem.batch) * problem.heads * ceil_div(problem.visibility.q_tokens, 64);
-  if (tiles > kMaxTiles) return text("q has ", tiles, " tiles of 64 queries, over ", kMaxTiles);
+  const int64_t whole_chunks = std::max(problem.q.shape[2], problem.k.shape[2]) / kChunk;
+  const double chunks = (static_cast<double>(problem.q.shape[0]) * whole_chunks + problem.batch) * problem.heads;
+  if (chunks > kMaxChunks) return text("the heads have ", chunks, " chunks of 64 tokens, over ", kMaxChunks);
   return {};
 }
 
@@ -51,13 +53,16 @@ inline Problem with_vector_rows(Problem problem, Workspace& workspace) {
 template <typename Attend>
 void attend_staged(const Problem& problem, const Context& context, const Attend& attend) {
   const DeviceScope scope(problem.q.device);
-  Workspace workspace(context.workspace);
-  const Problem staged = with_vector_rows(problem, workspace);
-  copy_if_staged(staged.q, problem.q, context);
-  copy_if_staged(staged.k, problem.k, context);
-  copy_if_staged(staged.v, problem.v, context);
-  attend(staged, workspace);
-  copy_if_staged(problem.out, staged.out, context);
+  if (problem.batch > 0) {
+    Workspace workspace(context.workspace);
+    const Problem staged = with_vector_rows(problem, workspace);
+    copy_if_staged(staged.q, problem.q, context);
+    copy_if_staged(staged.k, problem.k, context);
+    copy_if_staged(staged.v, problem.v, context);
+    attend(staged, workspace);
+    copy_if_staged(problem.out, staged.out, context);
+  }
+  clear_unowned(problem.out, problem.lse, problem.visibility.q_packing, problem.batch, context);
 }
 
 }  // namespace blocksieve::gpu

@@ -17,6 +17,8 @@ namespace blocksieve::gpu {
 inline constexpr int kWarpRows = 16;
 inline constexpr int kQuad = 4;
 
+BLOCKSIEVE_DEVICE int row_in_warp(int side) { return lane_index() / kQuad + side * 8; }
+
 // The result of a product.
 template <int kColumns>
 struct Sums {
@@ -30,6 +32,12 @@ struct Sums {
   BLOCKSIEVE_DEVICE void clear() {
 #pragma unroll
     for (int i = 0; i < kSize; ++i) at[i] = 0;
+  }
+
+  // Clears all but the first rows.
+  BLOCKSIEVE_DEVICE void keep_rows(int rows) {
+#pragma unroll
+    for (int i = 0; i < kSize; ++i) at[i] = row_in_warp(side(i)) < rows ? at[i] : 0;
   }
 
   BLOCKSIEVE_DEVICE void add(const Sums& other) {
@@ -52,13 +60,32 @@ struct Sums {
   }
 };
 
-BLOCKSIEVE_DEVICE int row_in_warp(int side) { return lane_index() / kQuad + side * 8; }
-
 template <typename Element>
 inline constexpr bool kIsHalf = std::is_same_v<Element, __half>;
 
 template <typename Element>
 inline constexpr uint32_t kPairOfOnes = kIsHalf<Element> ? 0x3C003C00 : 0x3F803F80;
+
+// These two convert between a word of two 16-bit elements and their values.
+template <typename Element>
+BLOCKSIEVE_DEVICE uint32_t narrow(float first, float second) {
+  if constexpr (kIsHalf<Element>) {
+    const __half2 pair = __floats2half2_rn(first, second);
+    return reinterpret_cast<const uint32_t&>(pair);
+  } else {
+    const __nv_bfloat162 pair = __floats2bfloat162_rn(first, second);
+    return reinterpret_cast<const uint32_t&>(pair);
+  }
+}
+
+template <typename Element>
+BLOCKSIEVE_DEVICE float2 widen(uint32_t word) {
+  if constexpr (kIsHalf<Element>) {
+    return __half22float2(reinterpret_cast<const __half2&>(word));
+  } else {
+    return __bfloat1622float2(reinterpret_cast<const __nv_bfloat162&>(word));
+  }
+}
 
 // The left operand of a product: the same layout, with two 16-bit elements to a word.
 template <typename Element, int kColumns>
@@ -72,15 +99,7 @@ struct Operand {
   BLOCKSIEVE_DEVICE void round_from(const Sums<kAllColumns>& sums) {
     static_assert(kAllColumns >= kColumns);
 #pragma unroll
-    for (int i = 0; i < kSize; ++i) {
-      Pair pair;
-      if constexpr (kIsHalf<Element>) {
-        pair = __floats2half2_rn(sums.at[2 * i], sums.at[2 * i + 1]);
-      } else {
-        pair = __floats2bfloat162_rn(sums.at[2 * i], sums.at[2 * i + 1]);
-      }
-      at[i] = reinterpret_cast<const uint32_t&>(pair);
-    }
+    for (int i = 0; i < kSize; ++i) at[i] = narrow<Element>(sums.at[2 * i], sums.at[2 * i + 1]);
   }
 
   // The bits of this lane's largest element. None is negative, so that their bits have their order.

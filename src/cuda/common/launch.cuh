@@ -4,7 +4,7 @@
 #include <algorithm>
 #include <cstdint>
 
-#include "core/backend.hpp"
+#include "cuda/common/kernel.hpp"
 #include "cuda/common/runtime.hpp"
 #include "cuda/common/warp.cuh"
 
@@ -41,6 +41,12 @@ void launch(void (*kernel)(Parameters...), const Grid& grid, const Context& cont
                                   .attrs = &early,
                                   .numAttrs = grid.starts_early ? 1U : 0U};
   check(cudaLaunchKernelEx(&config, kernel, arguments...), "launching a kernel");
+}
+
+template <typename Arguments>
+void launch(const Kernel<Arguments>& kernel, int ctas, const Context& context, const Arguments& arguments,
+            bool starts_early = false) {
+  launch(kernel.function, {ctas, kernel.needs.threads, kernel.needs.shared_bytes, starts_early}, context, arguments);
 }
 
 // Calls `work(item)` for every item, each on `group` neighbouring threads.

@@ -12,6 +12,7 @@
 
 #include "core/tensor.hpp"
 #include "cuda/common/fragment.cuh"
+#include "cuda/common/route.hpp"
 
 namespace blocksieve::gpu {
 
@@ -48,14 +49,13 @@ struct RowTotals {
     rows.round_from(out);
   }
 
-  // Of the warp's 16 rows, if lse is wanted.
-  BLOCKSIEVE_DEVICE void store_lse(const Tensor& lse, int batch, int head, int first_query) const {
+  // Of the warp's 16 rows, which are the first of `queries`, if lse is wanted.
+  BLOCKSIEVE_DEVICE void store_lse(const Tensor& lse, const Run& queries) const {
     if (!is_given(lse)) return;
 #pragma unroll
     for (int side = 0; side < 2; ++side) {
-      const int query = first_query + row_in_warp(side);
-      if (lane_index() % kQuad != 0 || query >= lse.shape[2]) continue;
-      *element_at<float>(lse, batch, head, query) =
+      if (lane_index() % kQuad != 0 || row_in_warp(side) >= queries.count) continue;
+      *element_at<float>(lse, queries.slab, queries.head, queries.start + row_in_warp(side)) =
           sum[side] == 0 ? -INFINITY : (offset[side] + log2f(exact_sum[side])) * std::numbers::ln2_v<float>;
     }
   }

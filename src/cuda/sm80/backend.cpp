@@ -5,7 +5,7 @@
 #include <string_view>
 
 #include "cuda/common/attention.hpp"
-#include "cuda/sm80/forward.hpp"
+#include "cuda/sm80/kernels.hpp"
 
 namespace blocksieve::sm80 {
 namespace {
@@ -39,8 +39,31 @@ void forward(const Problem& problem, const Context& context) {
   });
 }
 
+size_t backward_workspace_bytes(const Backward& pass) {
+  return gpu::setup_bytes(pass, backward_layout(pass, shared_bytes(pass.q.device)));
+}
+
+void backward(const Backward& pass, const Context& context) {
+  const int offered = shared_bytes(pass.q.device);
+  gpu::run_backward(pass, backward_layout(pass, offered), context,
+                    [&](const gpu::BackwardSetup& setup, Workspace& /*unused*/) { launch_backward(setup, offered, context); });
+}
+
+std::vector<KernelNeeds> kernels(int offered) {
+  std::vector<KernelNeeds> all;
+  list_forward(all, offered);
+  list_backward(all, offered);
+  return all;
+}
+
 }  // namespace
 
-const Backend kBackend{.name = "sm80", .objection = objection, .workspace_bytes = workspace_bytes, .forward = forward};
+const Backend kBackend{.name = "sm80",
+                       .objection = objection,
+                       .workspace_bytes = workspace_bytes,
+                       .forward = forward,
+                       .backward_workspace_bytes = backward_workspace_bytes,
+                       .backward = backward,
+                       .kernels = kernels};
 
 }  // namespace blocksieve::sm80

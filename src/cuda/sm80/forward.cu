@@ -3,16 +3,16 @@
 // A CTA takes one tile of queries, with one buffer for keys and one for values: the values load under the first
 // product and the softmax, and the next keys under the second product.
 #include "cuda/common/attention.hpp"
+#include "cuda/common/edge.cuh"
 #include "cuda/common/launch.cuh"
-#include "cuda/sm80/forward.hpp"
+#include "cuda/sm80/guide.cuh"
+#include "cuda/sm80/kernels.hpp"
 #include "cuda/sm80/products.cuh"
-#include "cuda/sm80/route.cuh"
 
 namespace blocksieve::sm80 {
-namespace {
 
 template <typename ElementType, int kHeadDim, int kWarps, int kWarpBands>
-struct Config {
+struct ForwardConfig {
   using Element = ElementType;
   static constexpr int kDim = kHeadDim;
   static constexpr int kBands = kWarpBands;
@@ -23,62 +23,67 @@ struct Config {
     Tile<kRows, kDim> queries;  // and at the end the output
     Tile<kChunk, kDim> keys;
     Tile<kChunk, kDim> values;
-    Route route;
+    Guide<Side::kQueries, kChunk, 2> guide;
   };
   static_assert(sizeof(SharedMemory) <= kLeastSharedBytes);
 };
 
-using Scores = gpu::Sums<kChunk>;
+namespace {
 
-BLOCKSIEVE_DEVICE void hide_keys(Scores& scores, const KeyRange range, int first_query, int first_key) {
-  // Counted from the lane's first column, so that the others are constants.
-  const int lane_key = first_key + Scores::column(0);
-  const int seen[2] = {range.end(first_query + gpu::row_in_warp(0)) - lane_key,
-                       range.end(first_query + gpu::row_in_warp(1)) - lane_key};
-#pragma unroll
-  for (int i = 0; i < Scores::kSize; ++i) {
-    scores.at[i] = Scores::column(i) - Scores::column(0) < seen[Scores::side(i)] ? scores.at[i] : -INFINITY;
-  }
-}
+struct Arguments {
+  Tensor q;
+  Tensor k;
+  Tensor v;
+  Tensor out;
+  Tensor lse;
+  gpu::Sweep sweep;
+  gpu::Scale scale;
+};
 
 template <typename Config>
-__global__ void __launch_bounds__(Config::kThreads, 1)
-    attend(const __grid_constant__ Problem problem, const gpu::Scale scale) {
+__global__ void __launch_bounds__(Config::kThreads, 1) attend(const __grid_constant__ Arguments args) {
+  using Scores = gpu::Sums<kChunk>;
   using Element = Config::Element;
   constexpr int kBands = Config::kBands;
   extern __shared__ __align__(128) std::byte memory[];
   auto& shared = *reinterpret_cast<Config::SharedMemory*>(memory);
 
-  Route& route = shared.route;
+  auto& guide = shared.guide;
+  const gpu::Scale scale = args.scale;
   const int first_row = static_cast<int>(threadIdx.x / gpu::kWarp) * kBands * gpu::kWarpRows;
   const auto start_loading = [](auto& tile, const Tokens& tokens) {
     tile.template start_loading<Config::kThreads>(tokens);
   };
 
-  if (threadIdx.x == 0) route.start(problem, Config::kRows);
+  const auto find_stop = [&](int turn) {
+    if (threadIdx.x == 0) guide.find_stop(turn, args.sweep, args.k, args.v);
+  };
+
+  if (!guide.start(args.sweep)) return;
+  find_stop(0);
   __syncthreads();
-  if (const Stop& first = route.stops[0]; first.keys > 0) {
-    start_loading(shared.queries, route.rows_of(problem.q));
-    start_loading(shared.keys, Tokens::of(problem.k, first.key_offset, first.keys));
+  if (const auto& first = guide.stops[0]; first.count > 0) {
+    start_loading(shared.queries, Tokens::of(args.q, guide.rows()));
+    start_loading(shared.keys, Tokens::of(args.k, first.offsets[0], first.count));
   }
 
   gpu::RunningMaximum<Element> softmax[kBands];
   gpu::Sums<Config::kDim + gpu::kSumColumns> out[kBands];
 #pragma unroll
   for (int band = 0; band < kBands; ++band) out[band].clear();
-  for (int turn = 0; route.stops[turn].keys > 0; turn ^= 1) {
-    const Stop& stop = route.stops[turn];
+  for (int turn = 0; guide.stops[turn].count > 0; turn ^= 1) {
+    const auto& stop = guide.stops[turn];
     await_tiles();
-    start_loading(shared.values, Tokens::of(problem.v, stop.value_offset, stop.keys));
-    if (threadIdx.x == 0) route.find_stop(problem, turn ^ 1);
+    start_loading(shared.values, Tokens::of(args.v, stop.offsets[1], stop.count));
+    find_stop(turn ^ 1);
     Scores scores[kBands];
     score<Element>(scores, shared.queries, first_row, shared.keys);
     if (scale.sign <= 0 || stop.on_edge) [[unlikely]] {
 #pragma unroll
       for (int band = 0; band < kBands; ++band) {
         scores[band].scale_rows({static_cast<float>(scale.sign), static_cast<float>(scale.sign)});
-        hide_keys(scores[band], route.walk.range(), route.first_query + first_row + band * gpu::kWarpRows,
-                  stop.first_key);
+        gpu::hide<kChunk>(scores[band], guide.route.range(), guide.route.tile().first + first_row + band * gpu::kWarpRows,
+                          {stop.first}, -INFINITY);
       }
     }
     gpu::Operand<Element, kChunk> weights[kBands];
@@ -89,10 +94,10 @@ __global__ void __launch_bounds__(Config::kThreads, 1)
     }
 
     await_tiles();
-    if (const Stop& next = route.stops[turn ^ 1]; next.keys > 0) {
-      start_loading(shared.keys, Tokens::of(problem.k, next.key_offset, next.keys));
+    if (const auto& next = guide.stops[turn ^ 1]; next.count > 0) {
+      start_loading(shared.keys, Tokens::of(args.k, next.offsets[0], next.count));
     }
-    weigh(out, factors, weights, shared.values, problem.dim);
+    weigh(out, factors, weights, shared.values, static_cast<int>(args.v.shape[3]));
   }
 
 #pragma unroll
@@ -101,39 +106,48 @@ __global__ void __launch_bounds__(Config::kThreads, 1)
     const gpu::RowTotals totals = softmax[band].finish(out[band], scale.magnitude);
     gpu::Operand<Element, Config::kDim> rows;
     totals.normalise(out[band], rows);
-    shared.queries.store(row, rows, route.rows_of(problem.out));
-    totals.store_lse(problem.lse, route.batch, route.head, route.first_query + row);
+    shared.queries.store(row, rows, Tokens::of(args.out, guide.rows()));
+    totals.store_lse(args.lse, guide.rows().from(row));
   }
 }
 
-struct Kernel {
-  void (*function)(Problem, gpu::Scale);
-  int threads;
-  int rows;
-  int shared_bytes;
-};
+using Kernel = gpu::Kernel<Arguments>;
 
-template <typename Element, int kDim, int kWarps, int kBands, typename Shape = Config<Element, kDim, kWarps, kBands>>
-constexpr Kernel kKernel{attend<Shape>, Shape::kThreads, Shape::kRows, sizeof(typename Shape::SharedMemory)};
+template <typename Element, int kDim, int kWarps, int kBands>
+Kernel kernel_of() {
+  using Config = ForwardConfig<Element, kDim, kWarps, kBands>;
+  return Kernel::of<Config>(attend<Config>);
+}
 
 template <typename Element>
-Kernel choose_kernel(int dim, int rows, int shared_bytes) {
-  if (dim > 128) return kKernel<Element, 256, 4, 1>;
-  if (dim <= 64) return rows == 64 ? kKernel<Element, 64, 4, 1> : kKernel<Element, 64, 4, 2>;
-  if (rows == 64) return kKernel<Element, 128, 4, 1>;
+Kernel choose_shape(int dim, int rows, int shared_bytes) {
+  if (dim > 128) return kernel_of<Element, 256, 4, 1>();
+  if (dim <= 64) return rows == 64 ? kernel_of<Element, 64, 4, 1>() : kernel_of<Element, 64, 4, 2>();
+  if (rows == 64) return kernel_of<Element, 128, 4, 1>();
   // Two bands halve a warp's reads of shared memory, but four warps keep an SM busy only if it holds two such CTAs.
-  constexpr Kernel kTwoBands = kKernel<Element, 128, 4, 2>;
-  return 2 * kTwoBands.shared_bytes < shared_bytes ? kTwoBands : kKernel<Element, 128, 8, 1>;
+  const Kernel two_bands = kernel_of<Element, 128, 4, 2>();
+  return 2 * two_bands.needs.shared_bytes < shared_bytes ? two_bands : kernel_of<Element, 128, 8, 1>();
+}
+
+Kernel choose_kernel(int32_t dtype, int dim, int rows, int shared_bytes) {
+  return (dtype == BLOCKSIEVE_FLOAT16 ? choose_shape<__half> : choose_shape<__nv_bfloat16>)(dim, rows, shared_bytes);
 }
 
 }  // namespace
 
 void launch_forward(const Problem& problem, int shared_bytes, const Context& context) {
-  const auto choose = problem.q.dtype == BLOCKSIEVE_FLOAT16 ? choose_kernel<__half> : choose_kernel<__nv_bfloat16>;
-  const Kernel kernel = choose(problem.dim, gpu::tile_rows(problem), shared_bytes);
-  const int64_t tiles = problem.batch * problem.heads * ceil_div(problem.visibility.q_tokens, kernel.rows);
-  gpu::launch(kernel.function, {static_cast<int>(tiles), kernel.threads, kernel.shared_bytes}, context, problem,
-              gpu::Scale::of(problem));
+  const Kernel kernel =
+      choose_kernel(problem.q.dtype, problem.dim, gpu::tile_rows(problem, Side::kQueries), shared_bytes);
+  const Arguments arguments{problem.q,   problem.k,   problem.v,
+                            problem.out, problem.lse, gpu::Sweep::of_queries(problem, kernel.rows),
+                            gpu::Scale::of(problem)};
+  gpu::launch(kernel, arguments.sweep.tiling.count(), context, arguments);
+}
+
+void list_forward(std::vector<KernelNeeds>& kernels, int shared_bytes) {
+  gpu::list_choices(kernels, kMaxDim, [&](int32_t dtype, int dim, int rows) {
+    return choose_kernel(dtype, dim, rows, shared_bytes);
+  });
 }
 
 }  // namespace blocksieve::sm80

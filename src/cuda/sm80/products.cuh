@@ -1,4 +1,4 @@
-// A warp's two matrix products, on mma.sync. A warp has kBands runs of 16 queries, which share each read of k and v.
+// A warp's matrix products, on mma.sync. A warp has kBands runs of 16 rows, which share each read of the right operand.
 #pragma once
 
 #include "core/mask.hpp"
@@ -20,26 +20,75 @@ BLOCKSIEVE_DEVICE void multiply_add(float* sums, const uint32_t* left, const uin
 #undef BLOCKSIEVE_MMA
 }
 
-template <typename Element, int kBands, int kRows, int kDim>
-BLOCKSIEVE_DEVICE void score(gpu::Sums<kChunk> (&scores)[kBands], const Tile<kRows, kDim>& queries, int first_row,
-                             const Tile<kChunk, kDim>& keys) {
+// The same for 16 columns of `sums`, from `column` on.
+template <typename Element, int kColumns>
+BLOCKSIEVE_DEVICE void multiply_add_twice(gpu::Sums<kColumns>& sums, int column, const uint32_t* left,
+                                          const uint32_t (&right)[4]) {
+  multiply_add<Element>(&sums.at[column / 2], left, &right[0]);
+  multiply_add<Element>(&sums.at[column / 2 + 4], left, &right[2]);
+}
+
+// scores = rows of `left` times the transpose of `right`
+template <typename Element, int kBands, int kRows, int kColumns, int kDim>
+BLOCKSIEVE_DEVICE void score(gpu::Sums<kColumns> (&scores)[kBands], const Tile<kRows, kDim>& left, int first_row,
+                             const Tile<kColumns, kDim>& right) {
 #pragma unroll
   for (int band = 0; band < kBands; ++band) scores[band].clear();
 #pragma unroll
   for (int channel = 0; channel < kDim; channel += 16) {
-    uint32_t left[kBands][4];
+    uint32_t rows[kBands][4];
 #pragma unroll
     for (int band = 0; band < kBands; ++band) {
-      queries.template read_by_columns<false>(first_row + band * gpu::kWarpRows, channel, left[band]);
+      left.template read_by_columns<false>(first_row + band * gpu::kWarpRows, channel, rows[band]);
     }
 #pragma unroll
-    for (int key = 0; key < kChunk; key += 16) {
-      uint32_t right[4];
-      keys.read_by_rows(key, channel, right);
+    for (int column = 0; column < kColumns; column += 16) {
+      uint32_t columns[4];
+      right.template read_by_rows<false>(column, channel, columns);
+#pragma unroll
+      for (int band = 0; band < kBands; ++band) multiply_add_twice<Element>(scores[band], column, rows[band], columns);
+    }
+  }
+}
+
+// sums += weights times `right`
+template <typename Element, int kBands, int kTerms, int kDim>
+BLOCKSIEVE_DEVICE void add_product(gpu::Sums<kDim> (&sums)[kBands], const gpu::Operand<Element, kTerms> (&weights)[kBands],
+                                   const Tile<kTerms, kDim>& right) {
+#pragma unroll
+  for (int term = 0; term < kTerms; term += 16) {
+#pragma unroll
+    for (int channel = 0; channel < kDim; channel += 16) {
+      uint32_t columns[4];
+      right.template read_by_columns<true>(term, channel, columns);
 #pragma unroll
       for (int band = 0; band < kBands; ++band) {
-        multiply_add<Element>(&scores[band].at[key / 2], left[band], &right[0]);
-        multiply_add<Element>(&scores[band].at[key / 2 + 4], left[band], &right[2]);
+        multiply_add_twice<Element>(sums[band], channel, &weights[band].at[term / 4], columns);
+      }
+    }
+  }
+}
+
+// sums = the transpose of `left` times the columns of `right` from `first_channel` on
+template <typename Element, int kBands, int kColumns, int kTerms, int kLeftColumns, int kDim>
+BLOCKSIEVE_DEVICE void multiply_transposed(gpu::Sums<kColumns> (&sums)[kBands], const Tile<kTerms, kLeftColumns>& left,
+                                           const Tile<kTerms, kDim>& right, int first_channel) {
+#pragma unroll
+  for (int band = 0; band < kBands; ++band) sums[band].clear();
+#pragma unroll
+  for (int term = 0; term < kTerms; term += 16) {
+    uint32_t columns[kColumns / 16][4];
+#pragma unroll
+    for (int column = 0; column < kColumns; column += 16) {
+      right.template read_by_columns<true>(term, first_channel + column, columns[column / 16]);
+    }
+#pragma unroll
+    for (int band = 0; band < kBands; ++band) {
+      uint32_t rows[4];
+      left.template read_by_rows<true>(term, band * gpu::kWarpRows, rows);
+#pragma unroll
+      for (int column = 0; column < kColumns; column += 16) {
+        multiply_add_twice<Element>(sums[band], column, rows, columns[column / 16]);
       }
     }
   }

@@ -1,24 +1,21 @@
 // Rows of a 16-bit tensor in shared memory, and their way there and back.
 #pragma once
 
-#include "core/tensor.hpp"
-#include "cuda/common/fragment.cuh"
 #include "cuda/common/shared.cuh"
 #include "cuda/common/staging.hpp"
+#include "cuda/common/tokens.cuh"
 
 namespace blocksieve::sm80 {
 
-// Where a run of one head's tokens lies in global memory.
-struct Tokens {
-  uint16_t* first;
-  int64_t stride;
-  int count;
-  int dim;  // a whole number of pieces
+using gpu::Tokens;
 
-  static BLOCKSIEVE_DEVICE Tokens of(const Tensor& tensor, int64_t offset, int count) {
-    return {static_cast<uint16_t*>(tensor.data) + offset, tensor.strides[2], count, static_cast<int>(tensor.shape[3])};
-  }
-};
+// Of 16 bytes, or of zeros in their place.
+BLOCKSIEVE_DEVICE void start_copy(uint32_t to, const void* from, bool exists) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
+               :
+               : "r"(to), "l"(from), "r"(exists ? gpu::kVectorBytes : 0)
+               : "memory");
+}
 
 // A row is cut in pieces of 16 bytes. Piece p lies at p ^ (row % 8), which spreads a column over all banks.
 template <int kRows, int kDim>
@@ -32,17 +29,14 @@ class alignas(128) Tile {
   template <int kThreads>
   BLOCKSIEVE_DEVICE void start_loading(const Tokens& tokens) {
     constexpr int kStep = kThreads / kPieces;
+    static_assert(kRows % kStep == 0);
     const auto row = static_cast<int>(threadIdx.x / kPieces);
     const auto piece = static_cast<int>(threadIdx.x % kPieces);
     const int rows_left = piece * kPieceChannels < tokens.dim ? tokens.count - row : 0;
     const uint16_t* from = tokens.first + row * tokens.stride + piece * kPieceChannels;
 #pragma unroll
     for (int down = 0; down < kRows; down += kStep, from += kStep * tokens.stride) {
-      asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
-                   :
-                   : "r"(address(row + down % 8, piece) + down / 8 * 8 * kRowBytes), "l"(from),
-                     "r"(down < rows_left ? gpu::kVectorBytes : 0)
-                   : "memory");
+      start_copy(address(row + down % 8, piece) + down / 8 * 8 * kRowBytes, from, down < rows_left);
     }
   }
 
@@ -54,21 +48,40 @@ class alignas(128) Tile {
     gpu::read_matrices<kTransposed>(words, moved(address(lane % 16, lane / 16), first_row, first_channel));
   }
 
-  // The same elements, as the right operands of two products with the transpose of the tile.
+  // The same elements, as the right operands of two products with the transpose of the tile, or transposed, as the left
+  // operand of one.
+  template <bool kTransposed>
   BLOCKSIEVE_DEVICE void read_by_rows(int first_row, int first_channel, uint32_t (&words)[4]) const {
     const int lane = gpu::lane_index();
-    gpu::read_matrices(words, moved(address(lane % 8 + lane / 16 * 8, lane / 8 % 2), first_row, first_channel));
+    gpu::read_matrices<kTransposed>(words, moved(address(lane % 8 + lane / 16 * 8, lane / 8 % 2), first_row, first_channel));
+  }
+
+  // These two move a warp's 16 rows.
+  template <typename Element, int kColumns>
+  BLOCKSIEVE_DEVICE void read(int first_row, gpu::Operand<Element, kColumns>& rows) const {
+#pragma unroll
+    for (int column = 0; column < kColumns; column += 16) {
+      read_by_columns<false>(first_row, column, reinterpret_cast<uint32_t (&)[4]>(rows.at[column / 4]));
+    }
+  }
+
+  template <typename Element, int kColumns>
+  BLOCKSIEVE_DEVICE void write(int first_row, const gpu::Operand<Element, kColumns>& rows) {
+    const uint32_t first = address(gpu::row_in_warp(0), 0) + gpu::lane_index() % gpu::kQuad * 4;
+#pragma unroll
+    for (int i = 0; i < rows.kSize; ++i) {
+      asm volatile("st.shared.b32 [%0], %1;"
+                   :
+                   : "r"(moved(first, first_row + i % 2 * 8, i / 2 * kPieceChannels)), "r"(rows.at[i])
+                   : "memory");
+    }
   }
 
   // A warp's 16 rows go through the tile, so that global memory is written in whole pieces.
   template <typename Element>
   BLOCKSIEVE_DEVICE void store(int first_row, const gpu::Operand<Element, kDim>& rows, const Tokens& to) {
     const int lane = gpu::lane_index();
-#pragma unroll
-    for (int i = 0; i < rows.kSize; ++i) {
-      reinterpret_cast<uint32_t*>(&piece_at(first_row + gpu::row_in_warp(i % 2), i / 2))[lane % gpu::kQuad] =
-          rows.at[i];
-    }
+    write(first_row, rows);
     __syncwarp();
 #pragma unroll
     for (int i = 0; i < gpu::kWarpRows * kPieces; i += gpu::kWarp) {

@@ -1,51 +1,9 @@
-// A pipeline's matrices in shared memory, laid out as TMA writes them and wgmma reads them.
+// Where the matrices of a forward pipeline lie in shared memory.
 #pragma once
 
-#include "cuda/common/fragment.cuh"
-#include "cuda/common/shared.cuh"
-#include "cuda/sm90/config.hpp"
+#include "cuda/sm90/matrix.cuh"
 
 namespace blocksieve::sm90 {
-
-using gpu::shared_address;
-
-// A 16-bit matrix, as panels at equal distances. Within a panel's row, the 16-byte piece p lies at p ^ (row % 8).
-struct Matrix {
-  std::byte* first_panel;
-  int panel_distance;
-
-  [[nodiscard]] BLOCKSIEVE_DEVICE std::byte* at(int panel, int row) const {
-    return first_panel + panel * panel_distance + row * kPanelRowBytes;
-  }
-
-  // These two move the warp's 16 rows, from `first_row` on.
-  template <typename Element, int kChannels>
-  BLOCKSIEVE_DEVICE void read(int first_row, gpu::Operand<Element, kChannels>& to) const {
-#pragma unroll
-    for (int step = 0; step < kChannels / 16; ++step) {
-      gpu::read_matrices(&to.at[4 * step], lane_address(first_row, step));
-    }
-  }
-
-  template <typename Element, int kChannels>
-  BLOCKSIEVE_DEVICE void write(int first_row, const gpu::Operand<Element, kChannels>& from) const {
-#pragma unroll
-    for (int step = 0; step < kChannels / 16; ++step) {
-      const uint32_t* const words = &from.at[4 * step];
-      asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%4], {%0, %1, %2, %3};"
-                   :
-                   : "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]), "r"(lane_address(first_row, step))
-                   : "memory");
-    }
-  }
-
-  // A step is 16 channels. Lanes 0 to 15 point at their first piece in each row, and the others at the second.
-  [[nodiscard]] BLOCKSIEVE_DEVICE uint32_t lane_address(int first_row, int step) const {
-    const int lane = gpu::lane_index();
-    const uint32_t first_step = shared_address(at(0, first_row + lane % 16)) + (lane / 16 ^ lane % 8) * 16;
-    return (first_step ^ step % 4 * 32) + step / 4 * panel_distance;
-  }
-};
 
 // Every slot of the ring is followed, at its own distance between panels, by a panel of ones. So the product of the
 // weights and the values also gives the weights' sum, in its last columns. Two panels of ones serve all slots:

@@ -1,5 +1,6 @@
 #include "cuda/sm90/backend.hpp"
 
+#include "cuda/sm90/backward.hpp"
 #include "cuda/sm90/forward.hpp"
 
 namespace blocksieve::sm90 {
@@ -12,22 +13,64 @@ std::string objection(const Problem& problem) {
   return shared;
 }
 
+Plan plan_queries(const Problem& problem, bool may_halve, Workspace& workspace) {
+  return {gpu::Sweep::of_queries(problem, gpu::tile_rows(problem, Side::kQueries)), may_halve, problem.q.device, workspace};
+}
+
 size_t workspace_bytes(const Problem& problem) {
   Workspace workspace;
-  [[maybe_unused]] const Plan plan(gpu::with_vector_rows(problem, workspace), workspace);
+  plan_queries(gpu::with_vector_rows(problem, workspace), true, workspace);
   return workspace.bytes();
 }
 
 void forward(const Problem& problem, const Context& context) {
   gpu::attend_staged(problem, context, [&](const Problem& staged, Workspace& workspace) {
-    const Plan plan(staged, workspace);
-    fill_plan(plan, problem.visibility, context);
+    const Plan plan = plan_queries(staged, true, workspace);
+    fill_plan(plan, Side::kQueries, context);
     launch_forward(staged, plan, context);
   });
 }
 
+gpu::BackwardLayout backward_layout(const Backward& pass) {
+  return {.key_rows = gpu::tile_rows(pass, Side::kKeys), .sums_dq = false, .pads_in_front = true};
+}
+
+BackwardPlans plan_backward(const gpu::BackwardSetup& setup, Workspace& workspace) {
+  return {.keys = Plan(setup.keys, false, setup.pass.q.device, workspace), .queries = plan_queries(setup.pass, false, workspace)};
+}
+
+size_t backward_workspace_bytes(const Backward& pass) {
+  if (!gpu::has_pairs(pass)) return 0;
+  Workspace workspace;
+  plan_backward(gpu::BackwardSetup(pass, backward_layout(pass), workspace), workspace);
+  return workspace.bytes();
+}
+
+void backward(const Backward& pass, const Context& context) {
+  gpu::run_backward(pass, backward_layout(pass), context,
+                    [&](const gpu::BackwardSetup& setup, Workspace& workspace) {
+                      const BackwardPlans plans = plan_backward(setup, workspace);
+                      fill_plan(plans.queries, Side::kQueries, context);
+                      fill_plan(plans.keys, Side::kKeys, context);
+                      launch_backward(setup, plans, context);
+                    });
+}
+
+std::vector<KernelNeeds> kernels(int /*shared_bytes*/) {
+  std::vector<KernelNeeds> all;
+  list_forward(all);
+  list_backward(all);
+  return all;
+}
+
 }  // namespace
 
-const Backend kBackend{.name = "sm90", .objection = objection, .workspace_bytes = workspace_bytes, .forward = forward};
+const Backend kBackend{.name = "sm90",
+                       .objection = objection,
+                       .workspace_bytes = workspace_bytes,
+                       .forward = forward,
+                       .backward_workspace_bytes = backward_workspace_bytes,
+                       .backward = backward,
+                       .kernels = kernels};
 
 }  // namespace blocksieve::sm90

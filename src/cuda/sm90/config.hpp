@@ -1,7 +1,7 @@
-// The shape of the forward kernel.
+// The shape of the kernels.
 //
-// A CTA has a producer warpgroup, which loads, and two consumer warpgroups of 64 queries each, which compute. With
-// tiles of 128 queries the consumers share one pipeline of keys and values; with tiles of 64 each has its own.
+// A CTA has a producer warpgroup, which loads, and two consumer warpgroups of 64 rows each, which compute. With tiles
+// of 128 rows the consumers share one pipeline of loads; with tiles of 64 each has its own.
 #pragma once
 
 #include "core/mask.hpp"
@@ -10,8 +10,13 @@ namespace blocksieve::sm90 {
 
 inline constexpr int kWarpgroup = 128;
 inline constexpr int kConsumers = 2;
+inline constexpr int kConsumerWarps = 4;
 inline constexpr int kConsumerRows = 64;
 inline constexpr int kThreads = (1 + kConsumers) * kWarpgroup;
+
+inline constexpr int kWidestKernel = 128;
+// Older drivers cannot capture in a CUDA graph a kernel that starts before the one ahead of it ends.
+inline constexpr int kFirstDriverForEarlyStart = 12030;
 
 // Shared memory holds a matrix as panels of 64 channels, the widest that the 128-byte swizzle allows.
 inline constexpr int kPanelChannels = 64;
@@ -20,17 +25,14 @@ inline constexpr int kPanelRowBytes = 128;
 constexpr int pipelines_for(int tile_rows) { return kConsumers * kConsumerRows / tile_rows; }
 
 template <typename ElementType, int kHeadDim, int kTileRows>
-struct Config {
+struct Shape {
   using Element = ElementType;
   static constexpr int kDim = kHeadDim;
   static constexpr int kPanels = kDim / kPanelChannels;
   static constexpr int kRows = kTileRows;
   static constexpr int kPipelines = pipelines_for(kRows);
   static constexpr int kSharers = kConsumers / kPipelines;
-  // A stage is the chunks of keys, adjacent or not, that go through one product. It has as many keys as a tile has
-  // rows.
-  static constexpr int kStageChunks = kRows / kChunk;
-  static constexpr int kStageKeys = kRows;
+  static constexpr int kThreads = sm90::kThreads;
 };
 
 }  // namespace blocksieve::sm90

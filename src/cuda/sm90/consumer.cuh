@@ -24,7 +24,7 @@ class Pass {
     Queries queries;
     receive_task(queries);
     while (stages_ != Task::kEnd) {
-      if (Config::kSharers > 1 && gpu::any_lane(intake_.task().tile.rows <= intake_.consumer() * kConsumerRows)) {
+      if (Config::kSharers > 1 && gpu::any_lane(intake_.task().queries.count <= intake_.consumer() * kConsumerRows)) {
         sit_out();
         receive_task(queries);
       } else if (stages_ == 0) {
@@ -140,21 +140,10 @@ class Pass {
   }
 
   BLOCKSIEVE_DEVICE void hide_keys(Scores& scores, const Edge<Config::kStageChunks> edge) const {
-    constexpr int kPerChunk = gpu::Sums<kChunk>::kSize;
-    const int first_query = edge.first_query + intake_.warp_in_tile() * gpu::kWarpRows;
-    const int end[2] = {edge.range.end(first_query + gpu::row_in_warp(0)),
-                        edge.range.end(first_query + gpu::row_in_warp(1))};
-#pragma unroll
-    for (int chunk = 0; chunk < Config::kStageChunks; ++chunk) {
-      // A short chunk has its keys at the end: see map_chunks.
-      const int first_column = kChunk - edge.range.readable(edge.first_key[chunk], kChunk);
-#pragma unroll
-      for (int i = 0; i < kPerChunk; ++i) {
-        const uint32_t seen = std::max(end[Scores::side(i)] - edge.first_key[chunk], 0);
-        float& score = scores.at[chunk * kPerChunk + i];
-        score = static_cast<uint32_t>(Scores::column(i) - first_column) < seen ? score : -INFINITY;
-      }
-    }
+    const int first_query = intake_.task().first_query + intake_.warp_in_tile() * gpu::kWarpRows;
+    const KeyRange range = intake_.range();
+    gpu::hide<kChunk>(scores, range, first_query, edge.chunks[0], -INFINITY);
+    if constexpr (Config::kStageChunks > 1) gpu::hide<kChunk, kChunk>(scores, range, first_query, edge.chunks[1], -INFINITY);
   }
 
   // A task of 64 rows or fewer has none for the second consumer, which only keeps the ring and the turns going.
@@ -180,7 +169,7 @@ class Pass {
     if (kFast && gpu::any_lane(!totals.sound || !rows.is_finite())) [[unlikely]] {
       list_failure(args_.plan, done.job, warp, intake_.signals().first_failed);
     } else if (gpu::any_lane((done.warps >> warp & 1) != 0)) {
-      store_rows(args_, done.tile, warp, rows, totals, intake_.rows());
+      store_rows(args_, done.queries, warp, rows, totals, intake_.rows());
     }
   }
 
@@ -193,6 +182,12 @@ class Pass {
       constexpr uint32_t kSignBits = 0x80008000;
 #pragma unroll
       for (int i = 0; i < Queries::kSize; ++i) queries.at[i] = args_.scale.sign == 0 ? 0 : queries.at[i] ^ kSignBits;
+    }
+    // Rows past the tile may be another sequence's, and must not send this one to the careful pass.
+    if (const int rows = intake_.task().queries.count - intake_.warp_in_tile() * gpu::kWarpRows;
+        gpu::any_lane(rows < gpu::kWarpRows)) [[unlikely]] {
+#pragma unroll
+      for (int i = 0; i < Queries::kSize; ++i) queries.at[i] = gpu::row_in_warp(i % 2) < rows ? queries.at[i] : 0;
     }
     wgmma::pin(queries);
   }
@@ -209,7 +204,7 @@ class Pass {
 };
 
 template <typename Config>
-BLOCKSIEVE_DEVICE void consume(const Arguments& arguments, SharedMemory<Config>& shared, int warp) {
+BLOCKSIEVE_DEVICE void consume(const Arguments& arguments, ForwardMemory<Config>& shared, int warp) {
   Intake<Config> intake(shared, warp);
   const Turns turns(intake.consumer());
   if (intake.consumer() == 1) turns.pass();

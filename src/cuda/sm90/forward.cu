@@ -1,45 +1,33 @@
 #include "cuda/common/launch.cuh"
 #include "cuda/sm90/consumer.cuh"
 #include "cuda/sm90/producer.cuh"
+#include "cuda/sm90/shapes.cuh"
 #include "cuda/sm90/tensor_map.hpp"
 
 namespace blocksieve::sm90 {
 namespace {
 
-constexpr int kProducerRegisters = 40;
-constexpr int kConsumerRegisters = 232;
-// Older drivers cannot capture an early start in a CUDA graph.
-constexpr int kFirstDriverForEarlyStart = 12030;
+using Budget = Registers<232>;
 
 template <typename Config>
 __global__ void __launch_bounds__(kThreads, 1) attend(const __grid_constant__ Arguments arguments) {
   extern __shared__ __align__(1024) std::byte memory[];
-  auto& shared = *reinterpret_cast<SharedMemory<Config>*>(memory);
+  auto& shared = *reinterpret_cast<ForwardMemory<Config>*>(memory);
   shared.init();
   const int warp = gpu::warp_index();
   if (warp < kConsumerWarps) {
-    asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" : : "n"(kProducerRegisters));
+    Budget::give();
     if (warp < Config::kPipelines && is_elected()) {
       Producer<Config>(arguments, shared, Config::kPipelines == 1 ? 0 : warp).run();
     }
   } else {
-    asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" : : "n"(kConsumerRegisters));
+    Budget::take();
     consume(arguments, shared, warp - kConsumerWarps);
   }
 }
 
-struct Kernel {
-  void (*function)(Arguments);
-  int shared_bytes;
-};
-
-template <typename Config>
-constexpr Kernel kKernel{attend<Config>, sizeof(SharedMemory<Config>)};
-
-template <typename Element>
-Kernel choose_kernel(int dim, int rows) {
-  if (dim <= 64) return rows == 64 ? kKernel<Config<Element, 64, 64>> : kKernel<Config<Element, 64, 128>>;
-  return rows == 64 ? kKernel<Config<Element, 128, 64>> : kKernel<Config<Element, 128, 128>>;
+gpu::Kernel<Arguments> choose_kernel(int32_t dtype, int dim, int rows) {
+  return with_shape<ForwardConfig>(dtype, dim, rows, []<typename Config>(std::type_identity<Config>) { return gpu::Kernel<Arguments>::of<Config>(attend<Config>); });
 }
 
 }  // namespace
@@ -47,26 +35,22 @@ Kernel choose_kernel(int dim, int rows) {
 void launch_forward(const Problem& problem, const Plan& plan, const Context& context) {
   const gpu::DeviceFacts& device = gpu::facts(problem.q.device);
   const Visibility& rules = problem.visibility;
+  const int rows = plan.sweep.tiling.rows();
   const int64_t head_bytes = int64_t{rules.kv_tokens} * problem.dim * 2 * element_bytes(problem.k.dtype);
-  const Arguments arguments{
-      .q = map_rows(problem.q, plan.tiling.rows),
-      .k = rules.kv_tokens > 0 ? map_chunks(problem.k) : CUtensorMap{},
-      .v = rules.kv_tokens > 0 ? map_chunks(problem.v) : CUtensorMap{},
-      .out = map_rows(problem.out, gpu::kWarpRows),
-      .lse = problem.lse,
-      .rules = rules,
-      .plan = plan,
-      .heads_per_kv_head = static_cast<int>(problem.heads / problem.kv_heads),
-      .scale = gpu::Scale::of(problem),
-      .staggered = plan.tiling.rows == kConsumerRows && !rules.causal && 2 * head_bytes > device.l2_bytes};
-  const Kernel kernel = problem.q.dtype == BLOCKSIEVE_FLOAT16
-                            ? choose_kernel<__half>(problem.dim, plan.tiling.rows)
-                            : choose_kernel<__nv_bfloat16>(problem.dim, plan.tiling.rows);
-  const gpu::Grid grid{.ctas = plan.ctas,
-                       .threads = kThreads,
-                       .shared_bytes = kernel.shared_bytes,
-                       .starts_early = device.driver_version >= kFirstDriverForEarlyStart};
-  gpu::launch(kernel.function, grid, context, arguments);
+  const bool sees_whole_rows = rules.left == kUnbounded && rules.right == kUnbounded && rules.streaming.enabled == 0;
+  const Arguments arguments{.q = map_rows(problem.q, rows),
+                            .k = problem.has_keys() ? map_chunks(problem.k) : CUtensorMap{},
+                            .v = problem.has_keys() ? map_chunks(problem.v) : CUtensorMap{},
+                            .out = map_rows(problem.out, gpu::kWarpRows),
+                            .out_rows = problem.out,
+                            .lse = problem.lse,
+                            .plan = plan,
+                            .scale = gpu::Scale::of(problem),
+                            .staggered = rows == kConsumerRows && sees_whole_rows && 2 * head_bytes > device.l2_bytes};
+  gpu::launch(choose_kernel(problem.q.dtype, problem.dim, rows), plan.ctas, context, arguments,
+              device.driver_version >= kFirstDriverForEarlyStart);
 }
+
+void list_forward(std::vector<KernelNeeds>& kernels) { gpu::list_choices(kernels, kWidestKernel, choose_kernel); }
 
 }  // namespace blocksieve::sm90

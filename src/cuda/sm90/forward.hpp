@@ -7,22 +7,21 @@
 
 namespace blocksieve::sm90 {
 
-inline constexpr int kWidestKernel = 128;
-
 struct Arguments {
   CUtensorMap q;
   CUtensorMap k;
   CUtensorMap v;
   CUtensorMap out;
+  Tensor out_rows;
   Tensor lse;
-  Visibility rules;
   Plan plan;
-  int heads_per_kv_head;
   gpu::Scale scale;
   bool staggered;  // see Producer::first_chunk
 };
 
 // Queues the kernel, right behind the one that fills the plan. The problem's tensors have vector rows.
 void launch_forward(const Problem& problem, const Plan& plan, const Context& context);
+
+void list_forward(std::vector<KernelNeeds>& kernels);
 
 }  // namespace blocksieve::sm90

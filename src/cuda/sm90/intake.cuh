@@ -9,7 +9,7 @@ template <typename Config>
 class Intake {
  public:
   // `warp` counts over both consumers.
-  BLOCKSIEVE_DEVICE Intake(SharedMemory<Config>& shared, uint32_t warp)
+  BLOCKSIEVE_DEVICE Intake(ForwardMemory<Config>& shared, uint32_t warp)
       : shared_(shared),
         consumer_(warp / kConsumerWarps),
         pipeline_(Config::kPipelines == 1 ? 0 : consumer_),
@@ -22,6 +22,7 @@ class Intake {
 
   BLOCKSIEVE_DEVICE void await_task() { signals().task.await_fill(tasks_++ % 2); }
   [[nodiscard]] BLOCKSIEVE_DEVICE const Task& task() const { return signals().tasks[(tasks_ - 1) % 2]; }
+  [[nodiscard]] BLOCKSIEVE_DEVICE const KeyRange& range() const { return signals().ranges[(tasks_ - 1) % 2]; }
   [[nodiscard]] BLOCKSIEVE_DEVICE const Task& task_before() const { return signals().tasks[tasks_ % 2]; }
   BLOCKSIEVE_DEVICE void release_task() const { signals().task.release(); }
 
@@ -37,7 +38,7 @@ class Intake {
   BLOCKSIEVE_DEVICE void release_slot(int slot) const { signals().slots[slot].release(); }
 
  private:
-  SharedMemory<Config>& shared_;
+  ForwardMemory<Config>& shared_;
   uint32_t consumer_;
   uint32_t pipeline_;
   int warp_;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/common/softmax.cuh"
+#include "cuda/common/tokens.cuh"
 #include "cuda/sm90/forward.hpp"
 #include "cuda/sm90/pipeline.cuh"
 
@@ -9,23 +10,28 @@ namespace blocksieve::sm90 {
 
 // `warp` counts within the tile. The rows go through the warp's own part of `buffer`.
 template <typename Element, int kDim>
-BLOCKSIEVE_DEVICE void store_rows(const Arguments& args, const Tiling::Tile& tile, int warp,
+BLOCKSIEVE_DEVICE void store_rows(const Arguments& args, const gpu::Run& tile, int warp,
                                   const gpu::Operand<Element, kDim>& rows, const gpu::RowTotals& totals,
                                   const Matrix& buffer) {
   const int first_row = warp * gpu::kWarpRows;
-  const int first_query = tile.first_query + first_row;
+  const gpu::Run queries = tile.from(first_row);
+  totals.store_lse(args.lse, queries);
+  // TMA would write whole boxes, and so into the next sequence.
+  if (gpu::any_lane(queries.count < gpu::kWarpRows)) [[unlikely]] {
+    gpu::Tokens::of(args.out_rows, queries).store(rows);
+    return;
+  }
   buffer.write(first_row, rows);
   ptx::fence_proxy_async(ptx::space_shared);
   __syncwarp();
   if (gpu::lane_index() == 0) {
 #pragma unroll
     for (int panel = 0; panel < kDim / kPanelChannels; ++panel) {
-      const int32_t at[] = {panel * kPanelChannels, first_query, tile.head, tile.batch};
+      const int32_t at[] = {panel * kPanelChannels, queries.start, queries.head, queries.slab};
       ptx::cp_async_bulk_tensor(ptx::space_global, ptx::space_shared, &args.out, at, buffer.at(panel, first_row));
     }
     ptx::cp_async_bulk_commit_group();
   }
-  totals.store_lse(args.lse, tile.batch, tile.head, first_query);
 }
 
 // Waits until `store_rows` has no more use for its buffer.

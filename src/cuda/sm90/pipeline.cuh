@@ -1,22 +1,22 @@
-// What a producer and its consumers share.
+// What a producer and its consumers share in the forward pass.
 //
 // Tasks come one at a time, each with its queries. Keys and values come through one ring, in the order of their use,
 // with the keys a stage ahead: K0 K1 V0 K2 V1 V2. When a task is chained to the one before, that lead carries over:
 // K2 V1 K0' V2 K1' V0'.
 #pragma once
 
+#include "cuda/common/edge.cuh"
 #include "cuda/sm90/arena.cuh"
 #include "cuda/sm90/plan.hpp"
 #include "cuda/sm90/sync.cuh"
 
 namespace blocksieve::sm90 {
 
-inline constexpr int kConsumerWarps = kWarpgroup / gpu::kWarp;
-
 struct Task {
   static constexpr int kEnd = -1;
 
-  Tiling::Tile tile;
+  gpu::Run queries;
+  int first_query;  // within the sequence
   int stages;  // kEnd: the pass is over
   int job;
   uint32_t warps;  // those that store their rows
@@ -27,9 +27,7 @@ struct Task {
 template <int kChunks>
 struct Edge {
   bool present;  // if not, the rest is stale
-  int first_query;
-  KeyRange range;
-  int first_key[kChunks];
+  gpu::Columns chunks[kChunks];
 };
 
 template <typename Config>
@@ -40,11 +38,12 @@ struct Signals {
   // two tasks are in use at a time.
   Handover task;
   Task tasks[2];
+  KeyRange ranges[2];  // of the tasks
   int first_failed;
 };
 
 template <typename Config>
-struct SharedMemory {
+struct ForwardMemory {
   Arena<Config> arenas[Config::kPipelines];
   Signals<Config> signals[Config::kPipelines];
   bool finished[kConsumers];
@@ -63,6 +62,14 @@ struct SharedMemory {
     ptx::fence_proxy_async(ptx::space_shared);
     __syncthreads();
   }
+};
+
+template <typename Element, int kDim, int kRows>
+struct ForwardConfig : Shape<Element, kDim, kRows> {
+  // A stage is the chunks of keys, adjacent or not, that go through one product: as many keys as a tile has rows.
+  static constexpr int kStageChunks = kRows / kChunk;
+  static constexpr int kStageKeys = kRows;
+  using SharedMemory = ForwardMemory<ForwardConfig>;
 };
 
 }  // namespace blocksieve::sm90

@@ -32,14 +32,16 @@ struct Costs {
   }
 };
 
-__device__ void count_chunks(const Plan& plan, const Visibility& rules) {
+template <Side kSide>
+__device__ void count_chunks(const Plan& plan) {
   // Whole warps go round the loop, for the sake of the sum.
   constexpr int kTilesPerWarp = gpu::kWarp / kCountingLanes;
   gpu::for_each_group(ceil_div(plan.tiles, kTilesPerWarp) * kTilesPerWarp, kCountingLanes, [&](int64_t item) {
-    const int tile = std::min(static_cast<int>(item), plan.tiles - 1);
+    const int number = std::min(static_cast<int>(item), plan.tiles - 1);
     const int part = gpu::lane_index() % kCountingLanes;
-    const int chunks = plan.tiling.tile(tile, rules.q_tokens).walk(rules).count(part, kCountingLanes);
-    plan.chunks[tile] = gpu::sum_over(kCountingLanes, chunks);
+    const Tiling::Tile tile = plan.sweep.tiling.tile(number);
+    const int chunks = tile.rows > 0 ? gpu::Route<kSide>(plan.sweep, tile).count(plan.sweep, part, kCountingLanes) : 0;
+    plan.chunks[number] = gpu::sum_over(kCountingLanes, chunks);
   });
 }
 
@@ -50,7 +52,7 @@ struct Halving {
   int last = 0;   // and this many at its end
 
   __device__ Halving(const Plan& plan, int long_tiles) {
-    if (plan.tiling.rows == kConsumerRows) return;
+    if (!plan.halves) return;
     const int last_round = plan.tiles % plan.workers;
     if (long_tiles > 0 && 2 * long_tiles <= plan.workers) {
       first = long_tiles;
@@ -81,7 +83,7 @@ class Urgency {
 
   // `remaining` is the cost of the tiles from this one on, in their natural order.
   [[nodiscard]] __device__ int bucket(int tile, float cost, float remaining) const {
-    const float* const head = plan_.cost_from_head + tile / plan_.tiling.per_head;
+    const float* const head = plan_.cost_from_head + tile / plan_.sweep.tiling.per_head();
     const float in_head = head[1] + (head[0] - head[1]) * __fdividef(cost, largest_);
     return std::clamp(kBuckets - 1 - static_cast<int>(measure(in_head, cost, remaining) * buckets_per_cost_), 0,
                       kBuckets - 1);
@@ -148,9 +150,9 @@ __device__ void order_tiles(const Plan& plan) {
     });
   };
   with_remaining([&](int tile, int cost, float remaining) {
-    if (cost > 0 && tile % plan.tiling.per_head == 0) plan.cost_from_head[tile / plan.tiling.per_head] = remaining;
+    if (cost > 0 && tile % plan.sweep.tiling.per_head() == 0) plan.cost_from_head[tile / plan.sweep.tiling.per_head()] = remaining;
   });
-  if (threadIdx.x == 0) plan.cost_from_head[plan.tiles / plan.tiling.per_head] = 0;
+  if (threadIdx.x == 0) plan.cost_from_head[plan.tiles / plan.sweep.tiling.per_head()] = 0;
   __syncthreads();
 
   const Urgency urgency(plan, all);
@@ -175,10 +177,11 @@ __device__ void order_tiles(const Plan& plan) {
 }
 
 // One cluster, so that counting and ordering need only one launch.
-__global__ void __cluster_dims__(kPlanCtas, 1, 1) __launch_bounds__(kPlanThreads)
-    plan_tiles(const __grid_constant__ Plan plan, const Visibility rules) {
+template <Side kSide>
+__global__ void __cluster_dims__(kPlanCtas, 1, 1) __launch_bounds__(kPlanThreads, 1)
+    plan_tiles(const __grid_constant__ Plan plan) {
   cudaTriggerProgrammaticLaunchCompletion();
-  count_chunks(plan, rules);
+  count_chunks<kSide>(plan);
   gpu::for_each_thread(plan.most_jobs(), [&](int64_t job) { plan.failures[job] = {0, kNoJob}; });
   cg::cluster_group::sync();
   if (blockIdx.x == 0) order_tiles(plan);
@@ -186,26 +189,21 @@ __global__ void __cluster_dims__(kPlanCtas, 1, 1) __launch_bounds__(kPlanThreads
 
 }  // namespace
 
-Tiling::Tiling(const Problem& problem)
-    : rows(gpu::tile_rows(problem)),
-      per_head(ceil_div(problem.visibility.q_tokens, rows)),
-      heads(static_cast<int>(problem.heads)) {}
-
-Plan::Plan(const Problem& problem, Workspace& workspace)
-    : tiling(problem),
-      tiles(static_cast<int>(problem.batch) * tiling.heads * tiling.per_head),
-      ctas(static_cast<int>(std::min<int64_t>(gpu::facts(problem.q.device).multiprocessors,
-                                              int64_t{tiles} * tiling.rows / kConsumerRows))),
-      workers(ctas * pipelines_for(tiling.rows)),
+Plan::Plan(const gpu::Sweep& tiles_of, bool may_halve, int32_t device, Workspace& workspace)
+    : sweep(tiles_of),
+      halves(may_halve && sweep.tiling.rows() > kConsumerRows),
+      tiles(sweep.tiling.count()),
+      ctas(static_cast<int>(std::min<int64_t>(gpu::facts(device).multiprocessors, int64_t{tiles} * (halves ? 2 : 1)))),
+      workers(ctas * pipelines_for(sweep.tiling.rows())),
       chunks(workspace.take<int>(tiles)),
-      cost_from_head(workspace.take<float>(problem.batch * problem.heads + 1)),
+      cost_from_head(workspace.take<float>(tiles / std::max(sweep.tiling.per_head(), 1) + 1)),
       places(workspace.take<Place>(tiles)),
       jobs(workspace.take<Job>(most_jobs())),
       failures(workspace.take<Failure>(most_jobs())),
       queue(workspace.take<Queue>(1)) {}
 
-void fill_plan(const Plan& plan, const Visibility& rules, const Context& context) {
-  gpu::launch(plan_tiles, {.ctas = kPlanCtas, .threads = kPlanThreads}, context, plan, rules);
+void fill_plan(const Plan& plan, Side side, const Context& context) {
+  gpu::launch(side == Side::kKeys ? plan_tiles<Side::kKeys> : plan_tiles<Side::kQueries>, {.ctas = kPlanCtas, .threads = kPlanThreads}, context, plan);
 }
 
 }  // namespace blocksieve::sm90

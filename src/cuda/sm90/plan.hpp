@@ -1,7 +1,8 @@
-// The order in which the forward kernel's pipelines take tiles of queries.
+// The order in which a kernel's pipelines take its tiles.
 #pragma once
 
 #include "cuda/common/attention.hpp"
+#include "cuda/common/route.hpp"
 #include "cuda/sm90/config.hpp"
 
 namespace blocksieve::sm90 {
@@ -40,35 +41,11 @@ struct Queue {
   int next_careful;  // the second pass goes through the jobs again, for the very long ones
 };
 
-// How the queries are cut.
-struct Tiling {
-  int rows;
-  int per_head;
-  int heads;
-
-  explicit Tiling(const Problem& problem);
-
-  struct Tile {
-    int batch;
-    int head;
-    int first_query;
-    int rows;
-
-    [[nodiscard]] BLOCKSIEVE_HOST_DEVICE Walk walk(const Visibility& rules) const {
-      return {rules, batch, head, first_query, rows};
-    }
-  };
-
-  // Not RowIndex::of, whose 64-bit divisions would hold the producer up.
-  [[nodiscard]] BLOCKSIEVE_HOST_DEVICE Tile tile(int index, int q_tokens) const {
-    const int plane = index / per_head;
-    const int first_query = index % per_head * rows;
-    return {plane / heads, plane % heads, first_query, std::min(rows, q_tokens - first_query)};
-  }
-};
+using gpu::Tiling;
 
 struct Plan {
-  Tiling tiling;
+  gpu::Sweep sweep;
+  bool halves;  // whether a job may be half a tile
   int tiles;
   int ctas;
   int workers;  // pipelines, over all CTAs. Each starts on the job of its own number, and then draws from the queue.
@@ -82,11 +59,11 @@ struct Plan {
   Failure* failures;  // one for each job
   Queue* queue;
 
-  Plan(const Problem& problem, Workspace& workspace);
+  Plan(const gpu::Sweep& tiles_of, bool may_halve, int32_t device, Workspace& workspace);
   [[nodiscard]] BLOCKSIEVE_HOST_DEVICE int most_jobs() const { return tiles + workers / 2; }
 };
 
 // Queues the kernel that fills the plan's arrays.
-void fill_plan(const Plan& plan, const Visibility& rules, const Context& context);
+void fill_plan(const Plan& plan, Side side, const Context& context);
 
 }  // namespace blocksieve::sm90

@@ -9,33 +9,28 @@ namespace blocksieve::sm90 {
 template <typename Config>
 class Producer {
  public:
-  BLOCKSIEVE_DEVICE Producer(const Arguments& arguments, SharedMemory<Config>& shared, int pipeline)
+  BLOCKSIEVE_DEVICE Producer(const Arguments& arguments, ForwardMemory<Config>& shared, int pipeline)
       : args_(arguments), arena_(shared.arenas[pipeline]), signals_(shared.signals[pipeline]), pipeline_(pipeline) {}
 
   BLOCKSIEVE_DEVICE void run() {
-    const Plan& plan = args_.plan;
     cudaGridDependencySynchronize();
-    const int jobs = plan.queue->jobs;
-    for (int job = static_cast<int>(pipeline_ * gridDim.x + blockIdx.x); job < jobs;
-         job = atomicAdd(&plan.queue->next, 1)) {
-      if (!is_long(job)) feed(job, kAllWarps);
-    }
-    end_pass();
-
-    // Consumers release the end of the pass after they have listed their last failure.
-    signals_.task.await_release(tasks_ % 2);
-    for (int job = signals_.first_failed; job != kNoJob; job = __ldcg(&plan.failures[job].next_job)) {
-      feed(job, __ldcg(&plan.failures[job].warps));
-    }
-    if (args_.rules.kv_tokens > kLongestFastRow) {
-      for (int job = 0; (job = atomicAdd(&plan.queue->next_careful, 1)) < jobs;) {
-        if (is_long(job)) feed(job, kAllWarps);
+    const int jobs = args_.plan.queue->jobs;
+    // One loop, so that `feed` is compiled once.
+#pragma unroll 1
+    for (int source = kQueue; source <= kLongJobs; ++source) {
+      for (int job = first_job(source); job != kNoJob && job < jobs; job = next_job(source, job)) {
+        if (source == kFailures || is_long(job) == (source == kLongJobs)) {
+          feed(job, source == kFailures ? __ldcg(&args_.plan.failures[job].warps) : kAllWarps);
+        }
       }
+      if (source != kFailures) end_pass();
     }
-    end_pass();
   }
 
  private:
+  // Where jobs come from: the first for the fast pass, and the others for the careful one.
+  enum Source : uint8_t { kQueue, kFailures, kLongJobs };
+
   static constexpr int kStageChunks = Config::kStageChunks;
   static constexpr uint32_t kMatrixBytes = Config::kPanels * Arena<Config>::kPanelBytes;
   static constexpr uint32_t kAllWarps = ~0U;
@@ -43,13 +38,26 @@ class Producer {
   // its divisor; up to this length the rest stays under half a last place of the output.
   static constexpr int kLongestFastRow = gpu::kIsHalf<typename Config::Element> ? 81'920 : 655'360;
 
-  // Where a stage's keys and values lie.
+  // Where a stage's keys and values lie, along the tensors' token axis.
   struct Stage {
-    int first_key[kStageChunks];
-    int length;
+    int starts[kStageChunks];
+    int end;  // of what may be read
     int kv_head;
-    int batch;
+    int slab;
   };
+
+  BLOCKSIEVE_DEVICE int first_job(int source) {
+    if (source == kQueue) return static_cast<int>(pipeline_ * gridDim.x + blockIdx.x);
+    if (source == kLongJobs) return args_.plan.sweep.rules.kv_tokens > kLongestFastRow ? next_job(source, 0) : kNoJob;
+    // Consumers release the end of the pass after they have listed their last failure.
+    signals_.task.await_release(tasks_ % 2);
+    return signals_.first_failed;
+  }
+
+  BLOCKSIEVE_DEVICE int next_job(int source, int job) {
+    if (source == kFailures) return __ldcg(&args_.plan.failures[job].next_job);
+    return atomicAdd(source == kQueue ? &args_.plan.queue->next : &args_.plan.queue->next_careful, 1);
+  }
 
   [[nodiscard]] BLOCKSIEVE_DEVICE bool is_long(int job) const {
     return args_.plan.jobs[job].chunks() > kLongestFastRow / kChunk;
@@ -57,42 +65,43 @@ class Producer {
 
   BLOCKSIEVE_DEVICE void feed(int job_index, uint32_t warps) {
     const Job job = args_.plan.jobs[job_index];
-    Tiling::Tile tile = args_.plan.tiling.tile(job.tile, args_.rules.q_tokens);
+    const gpu::Sweep& sweep = args_.plan.sweep;
+    const Tiling::Tile tile = sweep.tiling.tile(job.tile);
+    const int skipped = job.part() == Part::kSecondHalf ? kConsumerRows : 0;
+    const int rows = job.part() == Part::kFirstHalf ? std::min(tile.rows, int{kConsumerRows}) : tile.rows - skipped;
+    if (rows <= 0) return;
     // A half walks as its whole tile would, so that the result does not depend on the plan.
-    Walk walk = tile.walk(args_.rules);
-    if (job.part() == Part::kFirstHalf) tile.rows = std::min(tile.rows, int{kConsumerRows});
-    if (job.part() == Part::kSecondHalf) {
-      tile.first_query += kConsumerRows;
-      tile.rows -= kConsumerRows;
-      if (tile.rows <= 0) return;
-    }
+    gpu::Route<Side::kQueries> route(sweep, tile);
 
-    const bool occupies_all = job.chunks() > 0 && tile.rows > Config::kRows - kConsumerRows;
+    const bool occupies_all = job.chunks() > 0 && rows > Config::kRows - kConsumerRows;
     if (!occupies_all) load_owed_values();
-    publish({tile, ceil_div(job.chunks(), kStageChunks), job_index, warps, owes_values_});
+    signals_.task.await_release(tasks_ % 2);
+    signals_.ranges[tasks_ % 2] = route.range();
+    publish({route.rows(tile.first + skipped, rows), tile.first + skipped, ceil_div(job.chunks(), kStageChunks),
+             job_index, warps, owes_values_});
 
-    Stage stage{{}, walk.range().length(), tile.head / args_.heads_per_kv_head, tile.batch};
-    if (args_.staggered) walk.restart_near(first_chunk(job, walk));
+    const gpu::Run keys = route.columns(0, kMaxTokens);
+    Stage stage{{}, keys.start + keys.count, keys.head, keys.slab};
+    Walk& walk = route.walk();
+    walk.seek(first_chunk(job, route));
     for (int left = job.chunks(); left > 0; left -= kStageChunks) {
       bool on_edge = false;
 #pragma unroll
       for (int i = 0; i < kStageChunks; ++i) {
         // The walk is not trusted to match the plan's count: a caller's race on the mask must not hang the GPU.
         int chunk = i < left ? walk.next() : walk.end();
-        if (args_.staggered && i < left && chunk == walk.end()) {
-          walk.restart_near(0);
+        if (i < left && chunk == walk.end()) {
+          walk.seek(0);
           chunk = walk.next();
         }
-        stage.first_key[i] = chunk < walk.end() ? chunk * kChunk : stage.length;
+        stage.starts[i] = chunk < walk.end() ? keys.start + chunk * kChunk : stage.end;
         on_edge |= walk.is_edge(chunk);
       }
       const int slot = claim_slot();
       Edge<kStageChunks>& edge = signals_.edges[slot];
       edge.present = on_edge;
-      if (on_edge) {
-        edge.first_query = tile.first_query;
-        edge.range = walk.range();
-        for (int i = 0; i < kStageChunks; ++i) edge.first_key[i] = stage.first_key[i];
+      for (int i = 0; on_edge && i < kStageChunks; ++i) {
+        edge.chunks[i] = {stage.starts[i] - keys.start, std::max(stage.starts[i] + kChunk - stage.end, 0)};
       }
       load(args_.k, stage, slot);
       load_owed_values();
@@ -102,29 +111,28 @@ class Producer {
     if (!occupies_all) load_owed_values();
   }
 
+  // A walk starts here, and wraps round. The fast pass needs all rows to see a key of the first stage, so under a window
+  // that is where the last row's keys begin.
+  //
   // When a head's keys outgrow the L2 cache, all workers should be among the same keys at the same time. With tiles of
   // 128 rows they stay in step by themselves. Tiles of 64 are bound by loads and drift apart, until they start one
-  // after another: so each starts a little further along its row, and wraps round.
-  [[nodiscard]] BLOCKSIEVE_DEVICE int first_chunk(const Job& job, const Walk& walk) const {
-    return job.tile % args_.plan.workers * walk.end() / args_.plan.workers;
+  // after another: so each starts a little further along its row.
+  [[nodiscard]] BLOCKSIEVE_DEVICE int first_chunk(const Job& job, gpu::Route<Side::kQueries>& route) const {
+    if (args_.staggered) return job.tile % args_.plan.workers * route.walk().end() / args_.plan.workers;
+    return route.range().first_key(route.tile().first + route.tile().rows - 1) / kChunk;
   }
 
   BLOCKSIEVE_DEVICE void end_pass() {
     load_owed_values();
+    signals_.task.await_release(tasks_ % 2);
     publish({.stages = Task::kEnd});
   }
 
+  // Once the task before has been released.
   BLOCKSIEVE_DEVICE void publish(const Task& task) {
-    signals_.task.await_release(tasks_ % 2);
     signals_.tasks[tasks_++ % 2] = task;
     uint64_t* const filled = signals_.task.fill(task.stages > 0 ? kMatrixBytes : 0);
-    if (task.stages <= 0) return;
-#pragma unroll
-    for (int panel = 0; panel < Config::kPanels; ++panel) {
-      const int32_t at[] = {panel * kPanelChannels, task.tile.first_query, task.tile.head, task.tile.batch};
-      ptx::cp_async_bulk_tensor(ptx::space_cluster, ptx::space_global, arena_.rows().at(panel, 0), &args_.q, at,
-                                filled);
-    }
+    if (task.stages > 0) arena_.rows().template start_loading_rows<Config::kPanels>(args_.q, task.queries, filled);
   }
 
   BLOCKSIEVE_DEVICE int claim_slot() {
@@ -143,13 +151,8 @@ class Producer {
     uint64_t* const filled = signals_.slots[slot].fill(kMatrixBytes);
 #pragma unroll
     for (int i = 0; i < kStageChunks; ++i) {
-      const int first_row = std::min(stage.length - stage.first_key[i] - kChunk, 0);
-#pragma unroll
-      for (int panel = 0; panel < Config::kPanels; ++panel) {
-        const int32_t at[] = {panel * kPanelChannels, first_row, stage.first_key[i], stage.kv_head, stage.batch};
-        ptx::cp_async_bulk_tensor(ptx::space_cluster, ptx::space_global, matrix.at(panel, i * kChunk), &map, at,
-                                  filled);
-      }
+      const gpu::Run chunk{stage.slab, stage.kv_head, stage.starts[i], std::min(stage.end - stage.starts[i], int{kChunk})};
+      matrix.start_loading_chunk<Config::kPanels>(i * kChunk, map, chunk, filled);
     }
   }
 

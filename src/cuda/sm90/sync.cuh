@@ -1,13 +1,9 @@
 // How the warps of a CTA wait for each other and for TMA.
 #pragma once
 
-#include <cuda/ptx>
-
-#include "cuda/sm90/arena.cuh"
+#include "cuda/sm90/matrix.cuh"
 
 namespace blocksieve::sm90 {
-
-namespace ptx = cuda::ptx;
 
 // True in one lane. Unlike a test of the lane's number, this lets the compiler use uniform registers under it.
 BLOCKSIEVE_DEVICE bool is_elected() {
@@ -15,6 +11,16 @@ BLOCKSIEVE_DEVICE bool is_elected() {
   asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }" : "=r"(elected));
   return elected != 0;
 }
+
+// The producer's warpgroup hands most of its registers to the consumers. Each calls one of these first.
+template <int kConsumerRegisters>
+struct Registers {
+  static constexpr int kAtLaunch = 168;
+  static constexpr int kProducerRegisters = kAtLaunch - kConsumers * (kConsumerRegisters - kAtLaunch);
+
+  static BLOCKSIEVE_DEVICE void give() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" : : "n"(kProducerRegisters)); }
+  static BLOCKSIEVE_DEVICE void take() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" : : "n"(kConsumerRegisters)); }
+};
 
 // Passes a buffer between its producer and its consumers, round after round. `parity` is that of the round.
 class Handover {

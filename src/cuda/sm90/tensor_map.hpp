@@ -15,6 +15,7 @@ CUtensorMap map_rows(const Tensor& tensor, int box_rows);
 //
 // Rows before 0 are read as zeros. So a box at row n - kChunk ends with n tokens and reads nothing behind them, though
 // only the GPU knows n. Masking the scores would not do: a weight of zero times a NaN in v is NaN.
+// The n tokens cannot come first: the map would have to begin before the tensor, and TMA faults if that is unmapped.
 CUtensorMap map_chunks(const Tensor& tensor);
 
 }  // namespace blocksieve::sm90

@@ -1,7 +1,7 @@
-// Matrix products of a warpgroup: 64 rows in registers times a matrix in shared memory. They run in the background.
+// Matrix products of a warpgroup: 64 rows times a matrix in shared memory. They run in the background.
 #pragma once
 
-#include "cuda/sm90/arena.cuh"
+#include "cuda/sm90/matrix.cuh"
 
 namespace blocksieve::sm90 {
 namespace wgmma {
@@ -40,6 +40,19 @@ BLOCKSIEVE_DEVICE void step(gpu::Sums<kColumns>& sums, const uint32_t* a, uint64
                    BLOCKSIEVE_SUMS_32(0), BLOCKSIEVE_SUMS_32(32), BLOCKSIEVE_SUMS_4(64));
 }
 
+// The same with the left operand in shared memory, and the right one not transposed.
+template <typename Element, bool kAdd>
+BLOCKSIEVE_DEVICE void step(gpu::Sums<64>& sums, uint64_t a, uint64_t b) {
+  float* const d = sums.at;
+#define BLOCKSIEVE_WGMMA_SHARED(type)                                                                   \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32." type "." type " {" BLOCKSIEVE_FIRST_32 "}, %32, %33, %34, 1, 1, 0, 0;" \
+               : BLOCKSIEVE_SUMS_32(0)                                                                  \
+               : "l"(a), "l"(b), "n"(int{kAdd}))
+  if constexpr (gpu::kIsHalf<Element>) BLOCKSIEVE_WGMMA_SHARED("f16");
+  if constexpr (!gpu::kIsHalf<Element>) BLOCKSIEVE_WGMMA_SHARED("bf16");
+}
+
+#undef BLOCKSIEVE_WGMMA_SHARED
 #undef BLOCKSIEVE_SUMS_4
 #undef BLOCKSIEVE_SUMS_16
 #undef BLOCKSIEVE_SUMS_32
@@ -55,6 +68,11 @@ BLOCKSIEVE_DEVICE uint64_t describe(const Matrix& matrix, uint32_t offset) {
   const uint32_t start =
       shared_address(matrix.first_panel) / 16 + (static_cast<uint32_t>(matrix.panel_distance) / 16 << 16);
   return (start + offset / 16) | kEightRows << 32 | kSwizzle128 << 62;
+}
+
+// Of the 16 channels of a step.
+BLOCKSIEVE_DEVICE uint64_t describe_channels(const Matrix& matrix, int step) {
+  return describe(matrix, step / 4 * matrix.panel_distance + step % 4 * 32);
 }
 
 // Keeps the compiler from moving the use of these registers across a fence or a wait.
@@ -84,8 +102,20 @@ BLOCKSIEVE_DEVICE void start_scores(gpu::Sums<kKeys>& scores, const gpu::Operand
   wgmma::step<Element, false, false>(scores, queries.at, wgmma::describe(keys, 0));
 #pragma unroll
   for (int step = 1; step < kDim / 16; ++step) {
-    const int offset = step / 4 * keys.panel_distance + step % 4 * 32;
-    wgmma::step<Element, true, false>(scores, &queries.at[4 * step], wgmma::describe(keys, offset));
+    wgmma::step<Element, true, false>(scores, &queries.at[4 * step], wgmma::describe_channels(keys, step));
+  }
+  wgmma::commit();
+}
+
+// The same with both in shared memory.
+template <typename Element, int kDim>
+BLOCKSIEVE_DEVICE void start_scores(gpu::Sums<kChunk>& scores, const Matrix& queries, const Matrix& keys) {
+  wgmma::pin(scores);
+  wgmma::fence();
+  wgmma::step<Element, false>(scores, wgmma::describe(queries, 0), wgmma::describe(keys, 0));
+#pragma unroll
+  for (int step = 1; step < kDim / 16; ++step) {
+    wgmma::step<Element, true>(scores, wgmma::describe_channels(queries, step), wgmma::describe_channels(keys, step));
   }
   wgmma::commit();
 }

@@ -1,0 +1,227 @@
+// The backward pass on mma.sync. A CTA keeps one tile of rows, and streams the columns past it through two stages.
+//
+// The sums of both dk and dv would leave a warp room for only 16 rows, and it would be bound by shared memory. So two
+// warps share 32 rows, and each has one role:
+//
+//   role         first half of a step                       second half
+//   weights      scores, and from them P                    dv += P d_out
+//   gradients    the step before's share of dq; then dP     dS, and dk += dS q
+//
+// One's exponentials thus run under the other's products. The shares of dq are added atomically, in any order. For
+// repeatable bits they are left out, and the same kernel runs on tiles of queries, where dk's place is taken by dq.
+#pragma once
+
+#include "cuda/common/edge.cuh"
+#include "cuda/common/gradient.cuh"
+#include "cuda/sm80/guide.cuh"
+#include "cuda/sm80/kernels.hpp"
+#include "cuda/sm80/products.cuh"
+
+namespace blocksieve::sm80 {
+
+template <typename ElementType, Side kTileSide, int kHeadDim, int kTileRows, int kWarpBands, int kStepColumns>
+struct BackwardConfig {
+  using Element = ElementType;
+  static constexpr Side kSide = kTileSide;
+  static constexpr int kDim = kHeadDim;
+  static constexpr int kRows = kTileRows;
+  static constexpr int kBands = kWarpBands;
+  static constexpr int kStep = kStepColumns;
+  static constexpr int kPairs = kRows / (kBands * gpu::kWarpRows);
+  static constexpr int kThreads = 2 * kPairs * gpu::kWarp;
+  static constexpr int kStops = 4;  // the one before, this one, and the next two
+
+  // Each pair of tensors is (q, d_out) or (k, v). Role i multiplies rows[i] with columns[i].
+  struct SharedMemory {
+    Tile<kRows, kDim> rows[2];
+    Tile<kStep, kDim> columns[2][2];  // by stage
+    Tile<kRows, kChunk> weights;      // P, and in its place dS
+    gpu::Statistics statistics[2];    // by stage on a tile of keys; else only the first, for the rows
+    Guide<kSide, kStep, kStops> guide;
+    // Of each stop, since they change with the query head.
+    gpu::Range<kSide> ranges[kStops];
+    int query_chunks[kStops];
+  };
+};
+
+struct BackwardArguments {
+  Tensor rows[2];
+  Tensor columns[2];
+  gpu::Gradient results[2];  // by role: dv and dk, or nothing and dq
+  gpu::Gradient shared_dq;   // has sums only if a tile of keys is to add to them
+  gpu::Sweep sweep;
+  gpu::StatisticsTable statistics;
+  float scale_in_base_two;
+};
+
+template <typename Config>
+class BackwardTile {
+  using Element = Config::Element;
+  static constexpr Side kSide = Config::kSide;
+  static constexpr bool kOfKeys = kSide == Side::kKeys;
+  static constexpr int kBands = Config::kBands;
+  static constexpr int kStep = Config::kStep;
+  using Scores = gpu::Sums<kStep>[kBands];
+  using Weights = gpu::Operand<Element, kStep>[kBands];
+
+ public:
+  BLOCKSIEVE_DEVICE BackwardTile(const BackwardArguments& arguments, Config::SharedMemory& shared)
+      : args_(arguments), shared_(shared), pair_(gpu::warp_index() % Config::kPairs) {}
+
+  BLOCKSIEVE_DEVICE void run() {
+    if (!shared_.guide.start(args_.sweep)) return;
+#pragma unroll 1
+    for (int step = 0; step < 2; ++step) find_stop(step);
+    __syncthreads();
+    if (stop(0).count > 0) {
+      for (int i = 0; i < 2; ++i) start_loading(shared_.rows[i], Tokens::of(args_.rows[i], shared_.guide.rows()));
+      if constexpr (!kOfKeys) start_loading_statistics(0);
+      start_loading_columns(0);
+    }
+
+    const int role = gpu::warp_index() / Config::kPairs;
+    gpu::Sums<Config::kDim> result[kBands];
+#pragma unroll
+    for (int band = 0; band < kBands; ++band) result[band].clear();
+    for (int step = 0;; ++step) {
+      await_tiles();
+      if (stop(step + 1).count > 0) start_loading_columns(step + 1);
+      if (kOfKeys && role == 1 && step > 0 && args_.shared_dq.sums != nullptr) add_share_of_dq(step - 1);
+      if (stop(step).count == 0) break;
+      if (role == 1) arrive(kWeightsFree);
+
+      Scores scores;
+      Weights weights;
+      score<Element>(scores, shared_.rows[role], first_row(0), shared_.columns[step % 2][role]);
+      if (role == 0) {
+        recall_weights(step, scores, weights);
+      } else {
+        differentiate(step, scores, weights);
+      }
+      if (kOfKeys || role == 1) add_product(result, weights, shared_.columns[step % 2][1 - role]);
+      find_stop(step + 2);
+    }
+
+    if (!kOfKeys && role == 0) return;
+    const auto& route = shared_.guide.route;
+#pragma unroll
+    for (int band = 0; band < kBands; ++band) {
+      gpu::store_gradient<Element, kSide>(args_.results[role], route.tile(), route.sequence(), first_row(band),
+                                          result[band]);
+    }
+  }
+
+ private:
+  // Named barriers; __syncthreads has 0. One role arrives, and the other waits.
+  static constexpr int kWeightsFree = 1;
+  static constexpr int kWeightsReady = 2;
+
+  static BLOCKSIEVE_DEVICE void arrive(int barrier) {
+    asm volatile("bar.arrive %0, %1;" : : "r"(barrier), "n"(Config::kThreads) : "memory");
+  }
+  static BLOCKSIEVE_DEVICE void await(int barrier) {
+    asm volatile("bar.sync %0, %1;" : : "r"(barrier), "n"(Config::kThreads) : "memory");
+  }
+
+  [[nodiscard]] BLOCKSIEVE_DEVICE int first_row(int band) const { return (pair_ * kBands + band) * gpu::kWarpRows; }
+  [[nodiscard]] static BLOCKSIEVE_DEVICE int turn(int step) { return step & (Config::kStops - 1); }
+  [[nodiscard]] BLOCKSIEVE_DEVICE const Stop& stop(int step) const { return shared_.guide.stops[turn(step)]; }
+
+  BLOCKSIEVE_DEVICE void find_stop(int step) {
+    if (threadIdx.x != 0) return;
+    auto& guide = shared_.guide;
+    guide.find_stop(turn(step), args_.sweep, args_.columns[0], args_.columns[1]);
+    if (stop(step).on_edge) shared_.ranges[turn(step)] = guide.route.range();
+    const int first_query = kOfKeys ? stop(step).first : guide.route.tile().first;
+    shared_.query_chunks[turn(step)] = args_.statistics.first_entry(guide.route) + first_query / kChunk;
+  }
+
+  template <typename AnyTile>
+  static BLOCKSIEVE_DEVICE void start_loading(AnyTile& tile, const Tokens& tokens) {
+    tile.template start_loading<Config::kThreads>(tokens);
+  }
+
+  BLOCKSIEVE_DEVICE void start_loading_statistics(int step) {
+    if (threadIdx.x >= sizeof(gpu::Statistics) / sizeof(uint4)) return;
+    const auto* from = reinterpret_cast<const uint4*>(args_.statistics.entries + shared_.query_chunks[turn(step)]);
+    start_copy(gpu::shared_address(reinterpret_cast<uint4*>(&shared_.statistics[step % 2]) + threadIdx.x),
+               from + threadIdx.x, true);
+  }
+
+  BLOCKSIEVE_DEVICE void start_loading_columns(int step) {
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      start_loading(shared_.columns[step % 2][i], Tokens::of(args_.columns[i], stop(step).offsets[i], stop(step).count));
+    }
+    if constexpr (kOfKeys) start_loading_statistics(step);
+  }
+
+  // `field` is lse or delta.
+  template <typename Field>
+  [[nodiscard]] BLOCKSIEVE_DEVICE gpu::PerQuery<kSide> per_query(Field field, int step, int band) const {
+    static_assert(kOfKeys || Config::kRows <= kChunk);
+    if constexpr (!kOfKeys) return {shared_.statistics[0].*field, shared_.guide.route.tile().first + first_row(band)};
+    return {shared_.statistics[step % 2].*field, kStep == kChunk ? 0 : stop(step).first % kChunk};
+  }
+
+  BLOCKSIEVE_DEVICE void recall_weights(int step, Scores& scores, Weights& weights) {
+#pragma unroll
+    for (int band = 0; band < kBands; ++band) {
+      gpu::recall_weights(scores[band], args_.scale_in_base_two, per_query(&gpu::Statistics::lse, step, band));
+    }
+    if (stop(step).on_edge) [[unlikely]] {
+#pragma unroll
+      for (int band = 0; band < kBands; ++band) {
+        gpu::hide<kStep>(scores[band], shared_.ranges[turn(step)], shared_.guide.route.tile().first + first_row(band),
+                         {stop(step).first}, 0);
+      }
+    }
+    await(kWeightsFree);
+#pragma unroll
+    for (int band = 0; band < kBands; ++band) {
+      weights[band].round_from(scores[band]);
+      shared_.weights.write(first_row(band), weights[band]);
+    }
+    arrive(kWeightsReady);
+  }
+
+  BLOCKSIEVE_DEVICE void differentiate(int step, const Scores& d_weights, Weights& weights) {
+    await(kWeightsReady);
+#pragma unroll
+    for (int band = 0; band < kBands; ++band) {
+      shared_.weights.read(first_row(band), weights[band]);
+      gpu::differentiate(weights[band], d_weights[band], per_query(&gpu::Statistics::delta, step, band));
+      if constexpr (kOfKeys) shared_.weights.write(first_row(band), weights[band]);
+    }
+  }
+
+  // Each warp takes all of the step's queries, and some of the channels.
+  BLOCKSIEVE_DEVICE void add_share_of_dq(int step) {
+    constexpr int kWarpChannels = Config::kDim / Config::kPairs;
+    constexpr int kChannels = std::min(kWarpChannels, gpu::Gradient::kWidthUnit);
+    constexpr int kQueryBands = kStep / gpu::kWarpRows;
+    const int first_query = kStep == kChunk ? 0 : stop(step).first % kChunk;
+    const gpu::Gradient& dq = args_.shared_dq;
+#pragma unroll 1
+    for (int channel = pair_ * kWarpChannels; channel < std::min((pair_ + 1) * kWarpChannels, dq.width);
+         channel += kChannels) {
+      gpu::Sums<kChannels> share[kQueryBands];
+      multiply_transposed<Element>(share, shared_.weights, shared_.rows[0], channel);
+#pragma unroll
+      for (int band = 0; band < kQueryBands; ++band) {
+        float* const sums =
+            gpu::lane_sums(dq, shared_.query_chunks[turn(step)], first_query + band * gpu::kWarpRows, channel);
+#pragma unroll
+        for (int i = 0; i < share[band].kSize; ++i) {
+          asm volatile("red.global.add.f32 [%0], %1;" : : "l"(sums + i * gpu::kWarp), "f"(share[band].at[i]));
+        }
+      }
+    }
+  }
+
+  const BackwardArguments& args_;
+  Config::SharedMemory& shared_;
+  int pair_;
+};
+
+}  // namespace blocksieve::sm80

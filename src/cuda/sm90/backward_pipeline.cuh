@@ -1,0 +1,84 @@
+// What a producer and its consumers share in the backward pass.
+//
+// Chunks of q or k go through the first ring, and chunks of d_out or v through the second. A task begins with its own
+// rows, one chunk for each consumer, who moves them into registers; its columns follow, a chunk for each step. Only the
+// values of a tile of keys have a place of their own, for lack of registers.
+#pragma once
+
+#include "cuda/common/edge.cuh"
+#include "cuda/sm90/backward.hpp"
+#include "cuda/sm90/sync.cuh"
+
+namespace blocksieve::sm90 {
+
+template <typename Config, int kSlots>
+struct alignas(8 * kPanelRowBytes) Chunks {
+  static constexpr int kPanelBytes = kChunk * kPanelRowBytes;
+  static constexpr uint32_t kChunkBytes = Config::kPanels * kPanelBytes;
+  std::byte bytes[kSlots * kChunkBytes];
+
+  BLOCKSIEVE_DEVICE Matrix operator[](int slot) { return {&bytes[slot * kChunkBytes], kPanelBytes}; }
+};
+
+// Comes with each chunk of the first ring.
+template <Side kSide>
+struct Note {
+  static constexpr int kEnd = -1;
+
+  // With a task's rows. If there are no steps, nothing is loaded.
+  int steps;  // kEnd: there are no more tasks
+  int tile;
+  int rows;  // of this chunk
+
+  // With columns.
+  bool on_edge;  // if not, the rest is stale
+  int first_row;
+  gpu::Columns columns;
+  gpu::Range<kSide> range;
+};
+
+template <typename Config>
+struct BackwardSignals {
+  gpu::Statistics statistics[Config::kFirstSlots];  // these come with chunks of q
+  Note<Config::kSide> notes[Config::kFirstSlots];
+  Handover first[Config::kFirstSlots];
+  Handover second[Config::kSecondSlots];
+  Handover values;
+  gpu::Route<Config::kSide> route;  // only the producer's, who has too few registers for it
+};
+
+template <typename Config>
+struct BackwardMemory {
+  struct Matrices {
+    Chunks<Config, Config::kFirstSlots> first;
+    Chunks<Config, Config::kSecondSlots> second;
+    Chunks<Config, Config::kSharers> values;
+  } matrices[Config::kPipelines];
+  BackwardSignals<Config> signals[Config::kPipelines];
+
+  // By all threads.
+  BLOCKSIEVE_DEVICE void init() {
+    constexpr int kWarps = Config::kSharers * kConsumerWarps;
+    if (threadIdx.x == 0) {
+      for (BackwardSignals<Config>& pipeline : signals) {
+        for (Handover& slot : pipeline.first) slot.init(kWarps);
+        for (Handover& slot : pipeline.second) slot.init(kWarps);
+        pipeline.values.init(kWarps);
+      }
+    }
+    ptx::fence_proxy_async(ptx::space_shared);
+    __syncthreads();
+  }
+};
+
+template <Side kTileSide, typename Element, int kDim, int kRows>
+struct BackwardConfig : Shape<Element, kDim, kRows> {
+  static constexpr Side kSide = kTileSide;
+  static constexpr bool kOfKeys = kSide == Side::kKeys;
+  // A chunk of the first ring is in use for longer: from a step's first product to its last.
+  static constexpr int kFirstSlots = 3 * (kRows / kChunk) * (kWidestKernel / kDim);
+  static constexpr int kSecondSlots = 2 * kFirstSlots / 3;
+  using SharedMemory = BackwardMemory<BackwardConfig>;
+};
+
+}  // namespace blocksieve::sm90
