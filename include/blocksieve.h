@@ -119,6 +119,14 @@ typedef struct blocksieve_packing {
   int64_t max_seqlen_k;
 } blocksieve_packing;
 
+/* Drops single weights after the softmax; lse does not change. Which ones depends only on the seed, the sequence's
+ * index, the head, i and j, and is the same on every back end. */
+typedef struct blocksieve_dropout {
+  double probability;     /* in [0, 1); 0: no dropout */
+  double factor;          /* of the weights that are kept; 0: 1 / (1 - probability) */
+  blocksieve_tensor seed; /* int64 [1], on the tensors' device */
+} blocksieve_dropout;
+
 typedef struct blocksieve_attention_args {
   size_t size;
   blocksieve_tensor q;           /* [batch, heads, q_tokens, dim] */
@@ -135,6 +143,10 @@ typedef struct blocksieve_attention_args {
   blocksieve_window window;
   blocksieve_streaming streaming;
   blocksieve_packing packing;
+  blocksieve_dropout dropout;
+  blocksieve_tensor alibi_slopes; /* optional: float32 [batch or 1, heads]; adds -slope * |p - j| to the scaled score */
+  int32_t align_to_lengths;       /* p = i + key_lengths - queries: the queries are the latest keys of a cache */
+  int32_t reserved;
 } blocksieve_attention_args;
 
 /* Checks the arguments, and tells which back end would run and the workspace it needs. Either result may be null. */

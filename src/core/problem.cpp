@@ -74,6 +74,8 @@ Problem make_problem(const blocksieve_attention_args& args) {
   set_sequences(problem, args.packing, args.key_lengths);
   set_window(problem, args.window, args.causal != 0);
   set_streaming(problem, args.streaming);
+  problem.visibility.aligns_to_lengths = args.align_to_lengths != 0;
+  problem.modifiers = make_modifiers(problem, args.dropout, args.alibi_slopes);
   check_like("v", args.v, args.k, "the shape of k");
   check_result_like("out", args.out, args.q, "the shape of q");
   if (is_given(args.lse)) {

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 
+#include "core/modifiers.hpp"
 #include "core/walk.hpp"
 
 namespace blocksieve {
@@ -29,6 +30,7 @@ struct Problem : Pairs {
   Tensor v{};
   Tensor out{};
   Tensor lse{};
+  Modifiers modifiers{};
 };
 
 // `out` and `lse` hold the forward pass's results.

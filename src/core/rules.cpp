@@ -1,5 +1,8 @@
 #include "core/rules.hpp"
 
+#include <cmath>
+#include <limits>
+
 #include "core/error.hpp"
 
 namespace blocksieve {
@@ -89,6 +92,32 @@ void set_streaming(Pairs& pairs, const blocksieve_streaming& streaming) {
   if (is_given(streaming.head_locals)) check_list("local", streaming.head_locals, pairs.q, pairs.heads, "heads");
   if (streaming.block[0] != 0 || streaming.block[1] != 0) check_block("the block of streaming", streaming.block);
   pairs.visibility.streaming = streaming;
+}
+
+Modifiers make_modifiers(const Pairs& pairs, const blocksieve_dropout& dropout, const Tensor& alibi_slopes) {
+  Modifiers modifiers;
+  if (!(dropout.probability >= 0 && dropout.probability < 1)) {
+    bad_value("dropout is ", dropout.probability, ", expected at least 0 and less than 1");
+  }
+  if (!(dropout.factor >= 0 && dropout.factor <= std::numeric_limits<float>::max())) {
+    bad_value("the factor of dropout is ", dropout.factor, ", expected a positive finite number");
+  }
+  if (dropout.probability > 0) {
+    check_dtype("the seed of dropout", dropout.seed, {BLOCKSIEVE_INT64});
+    check_list("the seed of dropout", dropout.seed, pairs.q, 1, "one number");
+    modifiers.seed = static_cast<const uint64_t*>(dropout.seed.data);
+    modifiers.least_kept = static_cast<uint32_t>(std::ldexp(dropout.probability, 32));
+    modifiers.kept_factor = static_cast<float>(dropout.factor == 0 ? 1 / (1 - dropout.probability) : dropout.factor);
+  }
+  if (is_given(alibi_slopes)) {
+    check_dtype("alibi_slopes", alibi_slopes, {BLOCKSIEVE_FLOAT32});
+    check_device("alibi_slopes", alibi_slopes.device, "q", pairs.q.device);
+    const bool is_shared = alibi_slopes.shape[0] == 1;
+    check_shape("alibi_slopes", alibi_slopes, {is_shared ? 1 : pairs.batch, pairs.heads}, "batch or 1, heads");
+    modifiers.slopes = alibi_slopes;
+    if (is_shared) modifiers.slopes.strides[0] = 0;
+  }
+  return modifiers;
 }
 
 void check_rule_values(const Visibility& rules) {

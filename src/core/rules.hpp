@@ -1,4 +1,4 @@
-// Checks the arguments that say which keys a query sees, and enters them in a problem.
+// Checks the arguments that say which keys a query sees and how it weighs them, and enters them in a problem.
 #pragma once
 
 #include "core/problem.hpp"
@@ -8,6 +8,8 @@ namespace blocksieve {
 void set_sequences(Pairs& pairs, const blocksieve_packing& packing, const Tensor& key_lengths);
 void set_window(Pairs& pairs, const blocksieve_window& window, bool causal);
 void set_streaming(Pairs& pairs, const blocksieve_streaming& streaming);
+
+Modifiers make_modifiers(const Pairs& pairs, const blocksieve_dropout& dropout, const Tensor& alibi_slopes);
 
 // Reads the rules' tensors, which must be on the host.
 void check_rule_values(const Visibility& rules);

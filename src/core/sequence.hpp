@@ -44,6 +44,7 @@ struct Visibility {
   int left = kUnbounded;  // the window, with causality in it
   int right = kUnbounded;
   Tensor key_lengths{};
+  bool aligns_to_lengths = false;
   Mask mask{};  // null bits: every block is on
   blocksieve_streaming streaming{};
   Packing q_packing{};
@@ -63,6 +64,7 @@ struct Sequence {
   Span queries;
   Span keys;
   int length;  // keys from here on may hold anything, NaN included, and must not be read
+  int aligned_keys;  // the last query stands at the last of these
   int right;
 
   BLOCKSIEVE_HOST_DEVICE Sequence(const Visibility& rules, int64_t batch)
@@ -72,10 +74,11 @@ struct Sequence {
         length(is_given(rules.key_lengths)
                    ? static_cast<int>(std::clamp<int64_t>(integer_at(rules.key_lengths, batch), 0, keys.count))
                    : keys.count),
+        aligned_keys(rules.aligns_to_lengths ? length : keys.count),
         right(rules.right) {}
 
   // Query i stands at key i + shift.
-  [[nodiscard]] BLOCKSIEVE_HOST_DEVICE int shift() const { return keys.count - queries.count; }
+  [[nodiscard]] BLOCKSIEVE_HOST_DEVICE int shift() const { return aligned_keys - queries.count; }
 
   // A query sees no key from this one on.
   [[nodiscard]] BLOCKSIEVE_HOST_DEVICE int key_end(int query) const {
