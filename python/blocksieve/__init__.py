@@ -3,8 +3,9 @@
 from blocksieve import _native
 from blocksieve._attention import attention, backends, varlen_attention
 from blocksieve._mask import BlockMask
+from blocksieve._modifiers import Dropout
 from blocksieve._options import Streaming
 from blocksieve._select import select
 
-__all__ = ["BlockMask", "Streaming", "attention", "backends", "select", "varlen_attention"]
+__all__ = ["BlockMask", "Dropout", "Streaming", "attention", "backends", "select", "varlen_attention"]
 __version__ = _native.version()

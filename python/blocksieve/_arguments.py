@@ -54,6 +54,11 @@ def flag(value: object, name: str) -> bool:
     return bool(value)
 
 
+def is_array(value: object) -> bool:
+    # torch.compile cannot look for an attribute of a symbolic integer.
+    return not isinstance(value, (int, np.generic)) and hasattr(value, "shape")
+
+
 def block_size(block: Sequence[int], name: str = "block") -> tuple[int, int]:
     if not isinstance(block, (tuple, list)) or len(block) != 2:
         raise TypeError(f"{name} is {block!r}, expected a pair (queries, keys)")

@@ -7,11 +7,13 @@ from typing import Any
 
 from blocksieve import _arguments, _dispatch
 from blocksieve._mask import BlockMask
+from blocksieve._modifiers import Dropout, checked_modifiers
 from blocksieve._options import Options, Packing, Streaming, checked_options
 from blocksieve.arrays import Array, check_axes, is_cast_or_differentiated, is_tensor, is_traced, kind_of
 
 PACKED_Q_AXES = ("total_q", "heads", "dim")
 PACKED_KV_AXES = ("total_k", "kv_heads", "dim")
+NO_DROPOUT = 0.0
 
 
 def attention(
@@ -29,6 +31,9 @@ def attention(
     window: Sequence[int | None] | None = None,
     streaming: Streaming | None = None,
     deterministic: bool = False,
+    dropout: float | Dropout = NO_DROPOUT,
+    alibi_slopes: Array | None = None,
+    align_to_lengths: bool = False,
 ) -> Any:
     """softmax(scale * q k^T) v, over the keys that every given rule lets a query see.
 
@@ -46,12 +51,18 @@ def attention(
             p - left <= j <= p + right. None leaves a side unbounded.
         streaming: each head sees only its first and its latest keys.
         deterministic: makes gradients repeatable bit for bit, as torch.use_deterministic_algorithms(True) does too.
+        dropout: the probability that a weight is dropped, or a Dropout, which can also hold a seed. lse ignores it.
+        alibi_slopes: float32 [heads] or [batch or 1, heads], on q's device. Adds -slope * |p - j| to the scaled score.
+        align_to_lengths: p = i + key_lengths - q_tokens in every rule: the queries are the latest keys of a cache.
 
     Returns:
         out, of q's kind, dtype and layout; or (out, lse). A query that sees no key gets zeros and -inf.
         Both are differentiable with torch's autograd.
     """
     options = checked_options(mask, causal, scale, key_lengths, precision, backend, window, streaming, deterministic)
+    # Identity is the quickest test, and any other zero merely takes the longer way.
+    if dropout is not NO_DROPOUT or alibi_slopes is not None or align_to_lengths is not False:
+        options = options._replace(modifiers=checked_modifiers(dropout, alibi_slopes, align_to_lengths, q))
     return _attend(q, k, v, options, return_lse is not False and _arguments.flag(return_lse, "return_lse"))
 
 
@@ -74,6 +85,9 @@ def varlen_attention(
     window: Sequence[int | None] | None = None,
     streaming: Streaming | None = None,
     deterministic: bool = False,
+    dropout: float | Dropout = NO_DROPOUT,
+    alibi_slopes: Array | None = None,
+    align_to_lengths: bool = False,
 ) -> Any:
     """`attention` within each of several sequences that lie end to end. Every rule counts from a sequence's start.
 
@@ -85,6 +99,7 @@ def varlen_attention(
         max_seqlen_q, max_seqlen_k: upper bounds on the lengths.
         mask: [sequences or 1, heads or 1, blocks of max_seqlen_q, blocks of max_seqlen_k].
         key_lengths: one for each sequence.
+        alibi_slopes: [heads] or [sequences or 1, heads].
 
     Returns:
         out, like q; or (out, lse), with lse [heads, total_q]. Tokens of no sequence get zeros and -inf.
@@ -98,6 +113,8 @@ def varlen_attention(
     )
     return_lse = _arguments.flag(return_lse, "return_lse")
     _check_packed(q, k, v)
+    if dropout is not NO_DROPOUT or alibi_slopes is not None or align_to_lengths is not False:
+        options = options._replace(modifiers=checked_modifiers(dropout, alibi_slopes, align_to_lengths, q))
     batches = [array.swapaxes(0, 1)[None] for array in (q, k, v)]
     result = _attend(batches[0], batches[1], batches[2], options._replace(packing=packing), return_lse)
     out = (result[0] if return_lse else result).squeeze(0).swapaxes(0, 1)

@@ -8,6 +8,7 @@ from typing import Any
 from blocksieve import _arguments, _native
 from blocksieve._arguments import KV_AXES, Q_AXES
 from blocksieve._mask import BlockMask, mask_shape
+from blocksieve._modifiers import SEED, Dropout
 from blocksieve._native import ABSENT, check, library
 from blocksieve._options import Choice, Options, Packing, Streaming, upload_lists
 from blocksieve.arrays import Array, describe, kind_of
@@ -17,9 +18,10 @@ LSE_AXES = Q_AXES[:3]
 
 def forward(q: Array, k: Array, v: Array, options: Options, with_lse: bool) -> tuple[Array, Array]:
     inputs = describe_inputs(q, k, v)
-    _arguments.check_tokens(q, "q", _native.MAX_TOKENS if options.packing is None else _native.MAX_PACKED_TOKENS)
+    if q.shape[2] > _native.MAX_TOKENS:  # spares nearly every call another
+        _arguments.check_tokens(q, "q", _native.MAX_TOKENS if options.packing is None else _native.MAX_PACKED_TOKENS)
     kind = kind_of(q, "q")
-    if options.key_lengths is not None or options.streaming is not None:
+    if options.key_lengths is not None or options.streaming is not None or options.modifiers is not None:
         options = upload_lists(options, k)
     out = kind.empty_like(q)
     lse = kind.empty(q, q.shape[:3], "float32") if with_lse else None
@@ -79,7 +81,8 @@ def describe_inputs(q: Array, k: Array, v: Array) -> tuple[bytes, bytes, bytes]:
 
 def attention_args(inputs: tuple[bytes, bytes, bytes], out: bytes, lse: bytes, options: Options) -> bytes:
     """A blocksieve_attention_args. It points into the arrays of `options`, which the caller holds."""
-    mask, causal, scale, key_lengths, backend, window, streaming, _, packing = options
+    mask, causal, scale, key_lengths, backend, window, streaming, _, packing, modifiers = options
+    dropout, slopes, aligns = (None, None, False) if modifiers is None else modifiers
     q, k, v = inputs
     return _native.ATTENTION_ARGS.pack(
         _native.ATTENTION_ARGS.size,
@@ -97,6 +100,10 @@ def attention_args(inputs: tuple[bytes, bytes, bytes], out: bytes, lse: bytes, o
         ABSENT if window is None else _window(*window),
         ABSENT if streaming is None else _streaming(streaming),
         ABSENT if packing is None else _packing(packing),
+        ABSENT if dropout is None else _dropout(dropout),
+        ABSENT if slopes is None else _slopes(slopes, q),
+        aligns,
+        0,
     )
 
 
@@ -134,3 +141,14 @@ def _packing(packing: Packing) -> bytes:
         _arguments.integer(packing.max_seqlen_q, "max_seqlen_q", 0, _native.MAX_TOKENS),
         _arguments.integer(packing.max_seqlen_k, "max_seqlen_k", 0, _native.MAX_TOKENS),
     )
+
+
+def _dropout(dropout: Dropout) -> bytes:
+    return _native.DROPOUT.pack(dropout.probability, dropout.factor or 0.0, describe(dropout.seed, SEED, ("1",)))
+
+
+def _slopes(slopes: Array, q: bytes) -> bytes:
+    kind, heads = kind_of(slopes, "alibi_slopes"), _native.TENSOR.unpack(q)[4]
+    if slopes.ndim != 2 and slopes.shape != (heads,):
+        raise ValueError(f"alibi_slopes has shape {list(slopes.shape)}, expected [{heads}] or [batch or 1, {heads}]")
+    return kind.describe(slopes if slopes.ndim == 2 else slopes[None], "alibi_slopes")

@@ -53,6 +53,12 @@ def _rules(q: Tensor, k: Tensor, options: Options) -> torch_backend.Rules:
         fields.update(bits=mask._bits, kv_blocks=mask.shape[3], block=mask.block)
     if streaming is not None:
         fields.update(sink=streaming.sink, local=streaming.local, streaming_block=streaming.block)
+    if options.modifiers is not None:
+        dropout, slopes, aligns = options.modifiers
+        fields.update(alibi_slopes=slopes, align_to_lengths=aligns)
+        if dropout is not None:
+            factor = dropout.factor or 1 / (1 - dropout.probability)
+            fields.update(dropout=dropout.probability, seed=dropout.seed, kept_factor=factor)
     return torch_backend.Rules(
         causal=options.causal,
         scale=1 / math.sqrt(q.shape[3]) if options.scale is None else options.scale,

@@ -26,8 +26,13 @@ CONTEXT = struct.Struct("NPPNq")
 WINDOW = struct.Struct("iiqq")
 STREAMING = struct.Struct("iiqq" + f"{TENSOR.size}s" * 2 + "2q")
 PACKING = struct.Struct(f"{TENSOR.size}s" * 2 + "qq")
+DROPOUT = struct.Struct(f"dd{TENSOR.size}s")
 ATTENTION_ARGS = struct.Struct(
-    "N" + f"{TENSOR.size}s" * 6 + f"{MASK.size}s" + "diiP" + f"{WINDOW.size}s{STREAMING.size}s{PACKING.size}s"
+    "N"
+    + f"{TENSOR.size}s" * 6
+    + f"{MASK.size}s"
+    + "diiP"
+    + f"{WINDOW.size}s{STREAMING.size}s{PACKING.size}s{DROPOUT.size}s{TENSOR.size}sii"
 )
 BACKWARD_ARGS = struct.Struct("NP" + f"{TENSOR.size}s" * 5 + "ii")
 SELECT_ARGS = struct.Struct("N" + f"{TENSOR.size}s" * 3 + f"{MASK.size}s" + "diidii")
@@ -133,7 +138,9 @@ def objection(dtype: int, device: int, dim: int, backend: str | None = None) -> 
     """Why this back end, or every one, cannot attend on such tensors. Empty if it can."""
     no_tokens = TENSOR.pack(0, dtype, device, 1, 1, 0, dim, 0, 0, 0, 1)
     name = 0 if backend is None else ctypes.addressof(BACKENDS[backend])
-    args = ATTENTION_ARGS.pack(ATTENTION_ARGS.size, *[no_tokens] * 4, *[ABSENT] * 3, 0.0, 0, 0, name, *[ABSENT] * 3)
+    args = ATTENTION_ARGS.pack(
+        ATTENTION_ARGS.size, *[no_tokens] * 4, *[ABSENT] * 3, 0.0, 0, 0, name, *[ABSENT] * 5, 0, 0
+    )
     try:
         check(library.blocksieve_attention_query(args, None, None))
     except UnsupportedError as error:

@@ -9,7 +9,9 @@ from typing import Any, Callable, NamedTuple
 import numpy as np
 
 from blocksieve import _arguments, _native
+from blocksieve._arguments import is_array
 from blocksieve._mask import BlockMask
+from blocksieve._modifiers import SEED, Dropout, Modifiers
 from blocksieve.arrays import Array, kind_of, type_text
 
 TORCH = "torch"  # the back end that is not native
@@ -57,6 +59,7 @@ class Options(NamedTuple):
     streaming: Streaming | None = None
     deterministic: bool = False
     packing: Packing | None = None
+    modifiers: Modifiers | None = None
 
 
 def checked_options(
@@ -83,6 +86,7 @@ def checked_options(
         None if window is None else _checked_window(window),
         None if streaming is None else _checked_streaming(streaming),
         deterministic is not False and _arguments.flag(deterministic, "deterministic"),
+        None,
         None,
     )
 
@@ -121,36 +125,39 @@ def _checked_range(value: Any, name: str) -> Any:
     return value if is_array(value) else _arguments.reach(value, name, ", or one for each head")
 
 
-def is_array(value: object) -> bool:
-    # torch.compile cannot look for an attribute of a symbolic integer.
-    return not isinstance(value, (int, np.generic)) and hasattr(value, "shape")
-
-
 def map_arrays(options: Options, convert: Callable[[Array, str], Array]) -> Options:
     """The options, with each array replaced by `convert(array, its name)`. Lists and numbers stay."""
 
     def mapped(value: Any, name: str) -> Any:
         return value if value is None or isinstance(value, (list, tuple)) else convert(value, name)
 
-    def mapped_range(value: Any, name: str) -> Any:
+    def mapped_unless_number(value: Any, name: str) -> Any:
         return convert(value, name) if is_array(value) else value
 
     mask, streaming, packing = options.mask, options.streaming, options.packing
     if mask is not None:
         mask = BlockMask(convert(mask._bits, "mask"), mask.shape[3], mask.block)
     if streaming is not None:
-        sink, local = mapped_range(streaming.sink, "sink"), mapped_range(streaming.local, "local")
+        sink, local = mapped_unless_number(streaming.sink, "sink"), mapped_unless_number(streaming.local, "local")
         streaming = Streaming(sink, local, streaming.block)
     if packing is not None:
         starts = convert(packing.cu_seqlens_q, "cu_seqlens_q"), convert(packing.cu_seqlens_k, "cu_seqlens_k")
         packing = Packing(*starts, packing.max_seqlen_q, packing.max_seqlen_k)
+    if options.modifiers is not None:
+        dropout, slopes, aligns = options.modifiers
+        if dropout is not None:
+            dropout = Dropout(dropout.probability, mapped_unless_number(dropout.seed, SEED), dropout.factor)
+        options = options._replace(modifiers=Modifiers(dropout, mapped(slopes, "alibi_slopes"), aligns))
     lengths = mapped(options.key_lengths, "key_lengths")
     return options._replace(mask=mask, key_lengths=lengths, streaming=streaming, packing=packing)
 
 
 def upload_lists(options: Options, k: Array) -> Options:
-    """The options, with each list as an array on k's device."""
-    lengths, streaming = options.key_lengths, options.streaming
+    """The options, with each list, and a seed that is a number, as an array on k's device."""
+    lengths, streaming, modifiers = options.key_lengths, options.streaming, options.modifiers
+    if modifiers is not None and (dropout := modifiers.dropout) is not None and isinstance(dropout.seed, int):
+        dropout = Dropout(dropout.probability, kind_of(k, "k").given_seed(k, dropout.seed), dropout.factor)
+        options = options._replace(modifiers=modifiers._replace(dropout=dropout))
     if isinstance(lengths, (list, tuple)):
         options = options._replace(key_lengths=_upload(_arguments.length_list(lengths, k), "key_lengths", k))
     if streaming is not None:

@@ -85,7 +85,7 @@ def _check_rule_values(q: Tensor, k: Tensor, options: Options) -> None:
     """The core reads values only when it runs. So it is run with no heads, and for the heads' ranges with no tokens."""
     if not _checks_values(q):
         return
-    host = map_arrays(options._replace(mask=None), lambda array, _: array.cpu())
+    host = map_arrays(options._replace(mask=None, modifiers=None), lambda array, _: array.cpu())
     no_heads = [_zeros((tensor.shape[0], 0, tensor.shape[2], 1), q.dtype) for tensor in (q, k)]
     sequences = Options(key_lengths=host.key_lengths, packing=host.packing)
     _calls.forward(no_heads[0], no_heads[1], no_heads[1], sequences, with_lse=False)

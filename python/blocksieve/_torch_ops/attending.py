@@ -19,14 +19,14 @@ from blocksieve.arrays import Array, is_traced
 def attention(q: Tensor, k: Tensor, v: Tensor, options: Options) -> Any:
     check_tensors((q, "q", Q_AXES), (k, "k", KV_AXES), (v, "v", KV_AXES))
     if not torch.compiler.is_dynamo_compiling():  # Its tensors have no tangents. The kernel asks again.
-        _refuse_tangents(q=q, k=k, v=v)
+        _refuse_tangents(q=q, k=k, v=v, alibi_slopes=_slopes(options))
     return torch.ops.blocksieve.attention.default(q, k, v, *flatten(options, q, k))
 
 
 def eager_attention(q: Array, k: Array, v: Array, options: Options, with_lse: bool) -> Any:
     """What the operator does, autocast and autograd included, for calls that nothing traces."""
     q, k, v = autocast(q), autocast(k), autocast(v)
-    _refuse_tangents(q=q, k=k, v=v)
+    _refuse_tangents(q=q, k=k, v=v, alibi_slopes=_slopes(options))
     if not (torch.is_grad_enabled() and any(getattr(array, "requires_grad", False) for array in (q, k, v))):
         return _dispatch.forward(q, k, v, options, with_lse)
     check_tensors((q, "q", Q_AXES), (k, "k", KV_AXES), (v, "v", KV_AXES))
@@ -45,6 +45,10 @@ class Attention(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *d_results: Any) -> Any:
         return _differentiate(ctx, *d_results)
+
+
+def _slopes(options: Options) -> Array | None:
+    return None if options.modifiers is None else options.modifiers.alibi_slopes
 
 
 def _refuse_tangents(**arrays: Array) -> None:
@@ -66,8 +70,9 @@ def _options(flat: tuple[Any, ...]) -> Options:
 
 
 def _run_forward(q: Tensor, k: Tensor, v: Tensor, *flat: Any) -> Any:
-    _refuse_tangents(q=q, k=k, v=v)
-    return _dispatch.forward(q, k, v, _options(flat), with_lse=True)
+    options = _options(flat)
+    _refuse_tangents(q=q, k=k, v=v, alibi_slopes=_slopes(options))
+    return _dispatch.forward(q, k, v, options, with_lse=True)
 
 
 def _run_backward(

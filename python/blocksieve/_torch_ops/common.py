@@ -38,9 +38,9 @@ def follow_autocast(name: str) -> None:
     operator = getattr(torch.ops.blocksieve, name).default
 
     def cast_and_run(*arguments: Any) -> Any:
-        cast = [autocast(value) for value in arguments]
+        cast = [autocast(value) for value in arguments[:3]]  # q, k and any v; ALiBi's slopes stay float32
         with torch._C._DisableAutocast():
-            return operator(*cast)
+            return operator(*cast, *arguments[3:])
 
     for key in "AutocastCPU", "AutocastCUDA", "AutocastXPU", "AutocastMPS", "AutocastPrivateUse1":
         if torch._C._parse_dispatch_key(key) is not None:  # An older torch knows fewer devices.

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from blocksieve.arrays.kind import Array, Kind
-from blocksieve.arrays.torch_state import is_cast_or_differentiated, is_symbolic, is_tensor, is_traced
+from blocksieve.arrays.torch_state import is_cast_or_differentiated, is_symbolic, is_tensor, is_traced, wants_gradient
 
 __all__ = [
     "Array",
@@ -18,6 +18,7 @@ __all__ = [
     "is_traced",
     "kind_of",
     "type_text",
+    "wants_gradient",
 ]
 
 _kinds: dict[type, Kind] = {}

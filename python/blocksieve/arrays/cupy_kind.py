@@ -40,6 +40,18 @@ class CupyKind(ByteStridedKind):
     def to_numpy(self, array: Array) -> NDArray[Any]:
         return np.asarray(array.get())
 
+    def given_seed(self, like: Array, seed: int) -> Array:
+        array = self.empty(like, (1,), "int64")
+        with like.device:
+            array.fill(seed)  # A graph can hold this, and not a copy from the host.
+        return array
+
+    def random_seed(self, like: Array) -> Array:
+        if self.is_capturing(like):  # CuPy's generator keeps its state on the host.
+            raise ValueError("dropout has no seed, expected one while CuPy captures a CUDA graph")
+        with like.device:
+            return cupy.random.random_sample(1).view(np.int64)  # CuPy's randint may wait for the GPU.
+
     def queue(self, like: Array) -> tuple[int, int]:
         return cupy.cuda.get_current_stream(like.device.id).ptr, 0
 

@@ -6,11 +6,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 from blocksieve import _native
 
 Array = Any  # a torch tensor, a NumPy array or a CuPy array; naming them would import them
+
+SEED_END = (1 << 63) - 1  # of those that are drawn
 
 _pack = _native.TENSOR.pack
 
@@ -42,6 +45,14 @@ class Kind(ABC):
 
     @abstractmethod
     def to_numpy(self, array: Array) -> NDArray[Any]: ...
+
+    def given_seed(self, like: Array, seed: int) -> Array:
+        """The number as int64 [1]."""
+        return self.from_numpy(like, np.array([seed], np.int64))
+
+    def random_seed(self, like: Array) -> Array:
+        """int64 [1], from the library's global generator."""
+        return self.from_numpy(like, np.random.randint(SEED_END, size=1, dtype=np.int64))
 
     def queue(self, like: Array) -> tuple[int, int]:
         """The stream and the number of threads that work on this array should use; 0 for the default of each."""
@@ -78,5 +89,6 @@ def pack_tensor(address: int, dtype: int, device: int, shape: Sequence[int], str
 
 def unknown_dtype(name: str, dtype: object) -> TypeError:
     integers = "key_lengths", "indices", "counts", "sink", "local", "cu_seqlens_q", "cu_seqlens_k"
-    wanted = {"blocks": "bool", **dict.fromkeys(integers, "int32 or int64")}
+    wanted = {"blocks": "bool", "alibi_slopes": "float32", "the seed of dropout": "int64"}
+    wanted.update(dict.fromkeys(integers, "int32 or int64"))
     return TypeError(f"{name} is {dtype}, expected {wanted.get(name, 'bfloat16 or float16 or float32')}")

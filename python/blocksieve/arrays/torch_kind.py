@@ -11,7 +11,7 @@ import torch
 from numpy.typing import NDArray
 
 from blocksieve import _native
-from blocksieve.arrays.kind import Array, Kind, pack_tensor, unknown_dtype
+from blocksieve.arrays.kind import SEED_END, Array, Kind, pack_tensor, unknown_dtype
 
 _DTYPES = {getattr(torch, name): code for name, code in _native.DTYPES.items()}
 _STRIDED = torch.strided
@@ -49,6 +49,13 @@ class TorchKind(Kind):
 
     def to_numpy(self, array: Array) -> NDArray[Any]:
         return np.asarray(array.numpy(force=True))
+
+    def given_seed(self, like: Array, seed: int) -> Array:
+        return like.new_full((1,), seed, dtype=torch.int64)  # A graph can hold this, and not a copy from the host.
+
+    @staticmethod
+    def random_seed(like: Array) -> Array:
+        return torch.randint(SEED_END, (1,), device=like.device)
 
     def queue(self, like: Array) -> tuple[int, int]:
         if like.is_cuda:

@@ -19,6 +19,10 @@ def is_symbolic(value: object) -> bool:
     return torch is not None and isinstance(value, torch.SymInt)
 
 
+def wants_gradient(value: Any) -> bool:
+    return is_tensor(value) and bool(value.requires_grad and sys.modules["torch"].is_grad_enabled())
+
+
 def is_traced(*array_types: type[Any]) -> bool:
     """Whether torch is recording or intercepting operators on such arrays. It would not see a call through ctypes.
 

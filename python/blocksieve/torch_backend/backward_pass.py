@@ -64,10 +64,13 @@ def _differentiate(batch: Batch, rows: _Rows, columns: _Columns, rules: Rules) -
     """Adds the batch's share to dk and dv, and gives its dq."""
     queries, out, d_out, lse, d_lse = (tiles.index_select(0, batch.tiles).float() for tiles in rows)
     dq = torch.zeros_like(queries)
+    d_kept = d_out if batch.lots is None else d_out * rules.kept_factor  # of the sum over the weights that are kept
     for piece in batch.pieces(formula.PIECE_KEYS):
         keys, visible = piece.gather(columns.k).float(), piece.visible()
-        weights = formula.scores_of(queries, keys, visible, rules.scale)
-        d_weights = d_out @ piece.gather(columns.v).float().mT
+        weights = formula.scores_of(piece, queries, keys, visible, rules.scale)
+        d_weights = d_kept @ piece.gather(columns.v).float().mT
+        if (kept := piece.kept()) is not None:
+            d_weights.mul_(kept)
         if piece.keys == batch.keys:
             # A whole row needs neither out nor lse, whose rounding shows where one key has nearly all the weight.
             weights = weights.softmax(2) if visible is None else weights.softmax(2).masked_fill_(~visible, 0)
@@ -77,7 +80,7 @@ def _differentiate(batch: Batch, rows: _Rows, columns: _Columns, rules: Rules) -
             weights.sub_(lse).clamp_(max=0).exp_()
             delta = (d_out * out).sum(2, keepdim=True)
         d_scores = d_weights.sub_(delta - d_lse).mul_(weights)
-        _add(columns.dv, piece, weights.mT @ d_out, rules.deterministic)
+        _add(columns.dv, piece, (weights if kept is None else weights.mul_(kept)).mT @ d_kept, rules.deterministic)
         _add(columns.dk, piece, d_scores.mT @ queries, rules.deterministic)
         dq += d_scores @ keys
     return dq.mul_(rules.scale)

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from blocksieve.torch_backend.modifiers import Bias, Lots
 from blocksieve.torch_backend.problem import CHUNK
 from blocksieve.torch_backend.sight import Sight
 from blocksieve.torch_backend.tiling import ceil_div, slices
@@ -24,6 +25,8 @@ class Batch:
     chunks: Tensor  # [tiles, width], into the chunks of k and v
     first_keys: Tensor  # int32, like chunks: where each lies in its sequence
     sight: Sight | None  # None: every query sees every key
+    bias: Bias | None
+    lots: Lots | None
 
     @property
     def keys(self) -> int:
@@ -34,7 +37,9 @@ class Batch:
         count = len(self.tiles)
         for part in slices(count, ceil_div(count, ceil_div(count, min(max(most_tiles, 1), _MOST_TILES)))):
             sight = None if self.sight is None else self.sight.of_tiles(part)
-            yield Batch(self.tiles[part], self.chunks[part], self.first_keys[part], sight)
+            bias = None if self.bias is None else self.bias.of_tiles(part)
+            lots = None if self.lots is None else self.lots.of_tiles(part)
+            yield Batch(self.tiles[part], self.chunks[part], self.first_keys[part], sight, bias, lots)
 
     def pieces(self, most_keys: int) -> Iterator[Batch]:
         """The same tiles, with a part of their chunks each time."""
@@ -47,7 +52,13 @@ class Batch:
 
     def visible(self) -> Tensor | None:
         """bool [tiles, queries or 1, keys], or None if all would be true."""
-        if self.sight is None:
-            return None
+        return None if self.sight is None else self.sight.sees(self.key_indices())
+
+    def kept(self) -> Tensor | None:
+        """bool [tiles, queries, keys], or None without dropout."""
+        return None if self.lots is None else self.lots.keeps(self.key_indices())
+
+    def key_indices(self) -> Tensor:
+        """int32 [tiles, keys]: where each key lies in its sequence."""
         offsets = torch.arange(CHUNK, dtype=torch.int32, device=self.tiles.device)
-        return self.sight.sees((self.first_keys[..., None] + offsets).flatten(1))
+        return (self.first_keys[..., None] + offsets).flatten(1)

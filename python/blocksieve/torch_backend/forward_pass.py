@@ -30,7 +30,8 @@ def _attend(problem: Problem, heads: slice, q: Tensor, k: Tensor, v: Tensor, out
     q, k, v = problem.queries.cut(q), problem.keys.cut(k), problem.keys.cut(v)
     out_tiles = torch.zeros_like(q)
     lse_tiles = q.new_full((*q.shape[:2], 1), -math.inf, dtype=torch.float32)
-    may_fuse = fused.is_suited(q, k, v, scale)
+    # A fused kernel has a dropout pattern of its own, and would round a bias to 16 bits.
+    may_fuse = not problem.rules.changes_weights and fused.is_suited(q, k, v, scale)
     for batch in batches(problem, heads):
         is_fused = may_fuse and batch.keys <= fused.MOST_KEYS
         if is_fused:
@@ -39,7 +40,7 @@ def _attend(problem: Problem, heads: slice, q: Tensor, k: Tensor, v: Tensor, out
         # The public fused call gives no lse, and the private ones differ between devices in its base and layout.
         if not is_fused or lse is not None:
             for step in formula.steps(problem, batch):
-                step_out, lse_tiles[step.tiles] = formula.attend(step, q, k, None if is_fused else v, scale)
+                step_out, lse_tiles[step.tiles] = formula.attend(step, q, k, None if is_fused else v, problem.rules)
                 if step_out is not None:
                     out_tiles[step.tiles] = step_out.to(q.dtype)
     problem.queries.join(out_tiles, out)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from blocksieve._native import UnsupportedError
+from blocksieve.torch_backend import dropout
 from blocksieve.torch_backend.rules import Rules
 from blocksieve.torch_backend.tiling import Tiling, slices
 
@@ -41,6 +42,9 @@ class Problem:
         longest = q.shape[2] if rules.cu_seqlens_q is None else rules.max_seqlen_q
         self.queries = Tiling(q, _tile_queries(rules, longest), None, rules.cu_seqlens_q, rules.max_seqlen_q)
         self.keys = Tiling(k, CHUNK, rules.key_lengths, rules.cu_seqlens_k, rules.max_seqlen_k)
+        # Query i of a sequence stands at key i + its shift.
+        self.shifts = (self.keys.lengths if rules.align_to_lengths else self.keys.tokens) - self.queries.tokens
+        self.salts = None if rules.seed is None else dropout.salts(rules.seed, len(self.shifts), q.shape[1])
         self.dim = q.shape[3]
         self.kv_heads = k.shape[1] if q.numel() and self.queries.count and self.keys.count else 0
         self.group = q.shape[1] // max(k.shape[1], 1)

@@ -1,4 +1,4 @@
-"""The rules of which keys a query sees. include/blocksieve.h gives their meaning."""
+"""The rules of which keys a query sees, and how it weighs them. include/blocksieve.h gives their meaning."""
 
 from __future__ import annotations
 
@@ -24,3 +24,12 @@ class Rules:
     max_seqlen_q: int = 0
     max_seqlen_k: int = 0
     deterministic: bool = False
+    dropout: float = 0.0
+    seed: Tensor | None = None  # int64 [1]; None: no dropout
+    kept_factor: float = 1.0
+    alibi_slopes: Tensor | None = None  # [heads] or [sequences or 1, heads]
+    align_to_lengths: bool = False
+
+    @property
+    def changes_weights(self) -> bool:
+        return self.seed is not None or self.alibi_slopes is not None

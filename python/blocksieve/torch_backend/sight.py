@@ -46,7 +46,7 @@ def sight_of(problem: Problem, heads: Tensor, tiles: Tensor, rows: Tensor) -> Si
     rules = problem.rules
     sequences = problem.queries.sequences[tiles, None]
     q_tokens, length = problem.queries.tokens[sequences], problem.keys.lengths[sequences]
-    shift = problem.keys.tokens[sequences] - q_tokens
+    shift = problem.shifts[sequences]
     queries = (problem.queries.first_tokens[tiles, None] + rows).minimum(q_tokens - 1)
     left, right = rules.window[0], 0 if rules.causal else rules.window[1]
     begin = None if left is None else (queries + shift - min(left, UNBOUNDED)).clamp(min=0).int()

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from blocksieve.torch_backend.batch import Batch
 from blocksieve.torch_backend.bits import unpack_blocks
+from blocksieve.torch_backend.modifiers import modifiers_of
 from blocksieve.torch_backend.problem import CHUNK, Problem
 from blocksieve.torch_backend.sight import UNBOUNDED, Sight, sight_of
 from blocksieve.torch_backend.tiling import ceil_div, row_slices
@@ -49,11 +50,13 @@ def batches(problem: Problem, heads: slice) -> Iterator[Batch]:
             places, last = torch.arange(width, device=device), lists.counts[members, None] - 1
             first_keys = lists.first_keys[list_starts[members, None] + places.minimum(last)]
             chunks = first_chunks[members, None] + first_keys // CHUNK
-            sight = None
+            its_heads, its_tiles, sight = all_heads[members], tiles[members], None
             if has_edge[run.start] or counts[run.stop - 1] < width:
-                sight = sight_of(problem, all_heads[members], tiles[members], rows)
+                sight = sight_of(problem, its_heads, its_tiles, rows)
                 first_keys.masked_fill_(places > last, UNBOUNDED)
-            yield Batch(members + part.start, chunks, first_keys, sight)
+            yield Batch(
+                members + part.start, chunks, first_keys, sight, *modifiers_of(problem, its_heads, its_tiles, rows)
+            )
 
 
 def _like_runs(counts: NDArray[np.int64], has_edge: NDArray[np.int64]) -> Iterator[slice]:
