@@ -1,0 +1,5 @@
+"""Tools for scripts."""
+
+from block_sparse_attn.utils import benchmark
+
+__all__ = ["benchmark"]
