@@ -23,6 +23,11 @@ class Backend:
             return f"torch-{self.device}"
         return f"{self.name}-{self.shared_kib}k" if self.shared_kib else self.name
 
+    @property
+    def modifies_weights(self):
+        """Whether it has dropout and ALiBi."""
+        return self.name != "sm90"
+
     def dtype(self, turn):
         """Lets cases take turns at the dtypes, where each case in every dtype would add time and little else."""
         return self.dtypes[turn % len(self.dtypes)]

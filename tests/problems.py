@@ -13,6 +13,7 @@ import pytest
 import torch
 
 import blocksieve as bs
+from backend_table import BACKENDS
 from reference import Packing, assert_accurate, assert_accurate_gradients
 
 TUNED_BLOCKS = [(128, 128), (128, 64), (64, 64)]
@@ -23,6 +24,14 @@ each_tile_height = pytest.mark.parametrize("block", [(128, 64), (64, 64)], ids=s
 each_tuned_dim = pytest.mark.parametrize("dim", [64, 128])
 full_and_causal = pytest.mark.parametrize("causal", [False, True], ids=["full", "causal"])
 each_index_type = pytest.mark.parametrize("index_type", [torch.int32, torch.int64], ids=["int32", "int64"])
+each_modifying_backend = pytest.mark.parametrize(
+    "backend",
+    [
+        pytest.param(backend, id=backend.label, marks=[pytest.mark.gpu] * (backend.device == "cuda"))
+        for backend in BACKENDS
+        if backend.modifies_weights
+    ],
+)
 
 
 def random_values(shape, dtype, device):
@@ -32,6 +41,11 @@ def random_values(shape, dtype, device):
 def random_qkv(device, dtype=torch.bfloat16, *, batch=1, heads=2, kv_heads=None, queries=300, keys=None, dim=64):
     kv_shape = (batch, heads if kv_heads is None else kv_heads, queries if keys is None else keys, dim)
     return [random_values(shape, dtype, device) for shape in ((batch, heads, queries, dim), kv_shape, kv_shape)]
+
+
+def random_slopes(q, *shape):
+    """Over the range that models use."""
+    return (2 ** (-1 - 7 * torch.rand(shape))).to(q.device)
 
 
 def mask_shape(q, k, block):

@@ -11,6 +11,8 @@ from typing import NamedTuple
 
 import torch
 
+from dropout_pattern import kept_pairs
+
 # With fewer visible pairs than a block holds, or few elements in a gradient, the unfused formula can be exact by luck.
 TINY_PAIRS = 128 * 128
 TINY_ELEMENTS = 256
@@ -27,8 +29,25 @@ class Packing(NamedTuple):
     max_seqlen_k: int
 
 
+class Changes(NamedTuple):
+    """What ALiBi adds to the scores and dropout multiplies the weights by: float64 [batch, heads, rows, keys]."""
+
+    bias: torch.Tensor | None = None
+    factors: torch.Tensor | None = None
+    kept_factor: float = 1.0
+
+
 def visible_in_sequences(
-    rows, queries, keys, blocks=None, block=(128, 128), causal=False, key_lengths=None, window=None, streaming=None
+    rows,
+    queries,
+    keys,
+    blocks=None,
+    block=(128, 128),
+    causal=False,
+    key_lengths=None,
+    window=None,
+    streaming=None,
+    align_to_lengths=False,
 ):
     """bool [batch or 1, heads or 1, rows, keys], for sequences of one size. The letters are blocksieve.h's."""
 
@@ -36,8 +55,9 @@ def visible_in_sequences(
         return torch.as_tensor(values, device=rows.device).long().view([-1 if at == axis else 1 for at in range(4)])
 
     i, j = along(2, rows), along(3, torch.arange(keys, device=rows.device))
-    p = i + keys - queries
     length = along(0, keys if key_lengths is None else key_lengths)
+    shift = (length if align_to_lengths else keys) - queries
+    p = i + shift
     left, right = window or (None, None)
     visible = (j < length).expand(-1, 1, len(rows), keys)
     if blocks is not None:
@@ -55,13 +75,13 @@ def visible_in_sequences(
             visible = visible & ((j < sink) | (p - j < local))
         else:
             m, n = streaming.block
-            g = (m * (i // m) + m - 1 + keys - queries) // n if causal else (length - 1) // n
+            g = (m * (i // m) + m - 1 + shift) // n if causal else (length - 1) // n
             visible = visible & ((j // n < sink) | (g - j // n < local))
     return visible
 
 
 def visible_pairs(q, k, rows, blocks=None, block=(128, 128), causal=False, key_lengths=None, *, packing=None, **rules):
-    """bool [batch, heads, rows, kv_tokens]. `rules` are `window` and `streaming`."""
+    """bool [batch, heads, rows, kv_tokens]. `rules` are `window`, `streaming` and `align_to_lengths`."""
     batch, heads, q_tokens, _ = q.shape
     if packing is None:
         visible = visible_in_sequences(rows, q_tokens, k.shape[2], blocks, block, causal, key_lengths, **rules)
@@ -84,38 +104,75 @@ def visible_pairs(q, k, rows, blocks=None, block=(128, 128), causal=False, key_l
     return visible.to(q.device)[:, :, rows]
 
 
+def weight_changes(q, k, rows, dropout, alibi_slopes, packing=None, key_lengths=None, align_to_lengths=False, **_):
+    """`dropout` is a Dropout with a seed, or None."""
+    if dropout is None and alibi_slopes is None:
+        return Changes()
+    batch, heads, q_tokens, _ = q.shape
+    if packing is None:
+        spans = [(index, 0, q_tokens, 0, k.shape[2]) for index in range(batch)]
+    else:
+        q_starts, k_starts = (torch.as_tensor(starts).tolist() for starts in packing[:2])
+        spans = [(0, *ends) for ends in zip(q_starts, q_starts[1:], k_starts, k_starts[1:])]
+    bias, factors = (torch.zeros(batch, heads, q_tokens, k.shape[2], dtype=torch.float64) for _ in range(2))
+    kept_factor = 1.0 if dropout is None else dropout.factor or 1 / (1 - dropout.probability)
+    for index, (slab, q_start, q_end, k_start, k_end) in enumerate(spans):
+        queries, keys = q_end - q_start, k_end - k_start
+        pairs = slab, slice(None), slice(q_start, q_end), slice(k_start, k_end)
+        if alibi_slopes is not None:
+            end = int(key_lengths[index]) if align_to_lengths and key_lengths is not None else keys
+            distances = (torch.arange(queries)[:, None] + end - queries - torch.arange(keys)).abs()
+            bias[pairs] = -alibi_slopes.cpu().double().expand(len(spans), heads)[index, :, None, None] * distances
+        if dropout is not None:
+            factors[pairs] = kept_pairs(dropout, [index], *map(range, (heads, queries, keys)))[0].double() * kept_factor
+    return Changes(
+        None if alibi_slopes is None else bias.to(q.device)[:, :, rows],
+        None if dropout is None else factors.to(q.device)[:, :, rows],
+        kept_factor,
+    )
+
+
 def rounded(values, dtype):
     """A 16-bit step is summed in float32 and then rounded, as torch does it, but spelt out so that devices agree."""
     return values.to(dtype).to(torch.promote_types(dtype, torch.float32))
 
 
-def scores_and_weights(q, k, visible, scale, dtype):
+def dropped(values, changes, dtype):
+    return values if changes.factors is None else rounded(values * changes.factors, dtype)
+
+
+def scores_and_weights(q, k, visible, scale, dtype, bias=None):
     products = rounded(rounded(q, dtype) @ rounded(k, dtype).mT, dtype)
-    scores = rounded(products * scale, dtype).masked_fill(~visible, -math.inf)
+    scores = rounded(products * scale, dtype)
+    scores = (scores if bias is None else rounded(scores + rounded(bias, dtype), dtype)).masked_fill(
+        ~visible, -math.inf
+    )
     return scores, rounded(scores.softmax(-1), dtype).masked_fill(~visible, 0)
 
 
-def formula(q, k, v, visible, scale, dtype):
+def formula(q, k, v, visible, scale, dtype, changes):
     """(out, lse), with each step's result rounded to `dtype`."""
-    scores, weights = scores_and_weights(q, k, visible, scale, dtype)
+    scores, weights = scores_and_weights(q, k, visible, scale, dtype, changes.bias)
+    weights = dropped(weights, changes, dtype)
     return rounded(weights @ rounded(v, dtype), dtype).double(), rounded(scores.logsumexp(-1), dtype).double()
 
 
-def gradient_formula(q, k, v, d_out, d_lse, weights, scale, dtype):
+def gradient_formula(q, k, v, d_out, d_lse, weights, scale, dtype, changes):
     """(dq, dk, dv) of each query head, with each step's result rounded to `dtype`."""
     q, k, v, d_out, d_lse = (rounded(tensor, dtype) for tensor in (q, k, v, d_out, d_lse))
-    d_weights = rounded(d_out @ v.mT, dtype)
+    d_weights = dropped(rounded(d_out @ v.mT, dtype), changes, dtype)
     d_scores = rounded(weights * (d_weights - (weights * d_weights).sum(3, keepdim=True)), dtype)
     if d_lse.any():
         d_scores = rounded(d_scores + rounded(weights * d_lse[..., None], dtype), dtype)
     d_products = rounded(d_scores * scale, dtype)
-    return [rounded(gradient, dtype) for gradient in (d_products @ k, d_products.mT @ q, weights.mT @ d_out)]
+    dv = dropped(weights, changes, dtype).mT @ d_out
+    return [rounded(gradient, dtype) for gradient in (d_products @ k, d_products.mT @ q, dv)]
 
 
-def score_gradient_terms(v, d_out, d_lse, weights, scale):
+def score_gradient_terms(v, d_out, d_lse, weights, scale, kept_factor):
     """The size that the gradient of each q . k would have if its terms did not cancel."""
     eps_ratio = torch.finfo(torch.float32).eps / torch.finfo(v.dtype).eps
-    v, d_out = v.float(), d_out.float()
+    v, d_out = v.float(), d_out.float() * kept_factor
     # The second term is for the roundings within the sum d_out . v, which is taken in float32 whatever the dtype.
     d_weights = (d_out.square() @ v.square().mT).sqrt_().add_(d_out.abs() @ v.abs().mT, alpha=eps_ratio)
     return d_weights.add_(d_lse.abs()[..., None]).mul_(weights).mul_(abs(scale))
@@ -161,7 +218,7 @@ def for_each_query_head(q, visible, *keys_and_values):
     return [tensor.repeat_interleave(group, 1).masked_fill(is_unseen, 0) for tensor in keys_and_values]
 
 
-def assert_accurate(out, q, k, v, *, lse=None, scale=None, rows=None, **visibility):
+def assert_accurate(out, q, k, v, *, lse=None, scale=None, rows=None, dropout=None, alibi_slopes=None, **visibility):
     """Holds `out`, and `lse` if given, to the rule. All are torch tensors on one device.
 
     `rows` names the queries to check, by default all. `visibility` is the options of `visible_pairs`. Keys that no
@@ -171,10 +228,11 @@ def assert_accurate(out, q, k, v, *, lse=None, scale=None, rows=None, **visibili
     rows = torch.as_tensor(range(q.shape[2]) if rows is None else rows, dtype=torch.int64, device=q.device)
     scale = q.shape[3] ** -0.5 if scale is None else scale
     visible = visible_pairs(q, k, rows, **visibility)
+    changes = weight_changes(q, k, rows, dropout, alibi_slopes, **visibility)
     sees_keys = visible.any(3)
     k, v = for_each_query_head(q, visible, k, v)
-    exact_out, exact_lse = formula(q[:, :, rows], k, v, visible, scale, torch.float64)
-    unfused_out, unfused_lse = formula(q[:, :, rows], k, v, visible, scale, q.dtype)
+    exact_out, exact_lse = formula(q[:, :, rows], k, v, visible, scale, torch.float64, changes)
+    unfused_out, unfused_lse = formula(q[:, :, rows], k, v, visible, scale, q.dtype, changes)
     eps = torch.finfo(q.dtype).eps
     spare = TINY_ULPS * eps if visible.sum().item() < TINY_PAIRS else 0.0
 
@@ -188,14 +246,17 @@ def assert_accurate(out, q, k, v, *, lse=None, scale=None, rows=None, **visibili
         bounds = bound * (sees_keys if result.dim() == 3 else sees_keys[..., None]).double()
         return mismatch(name, result[:, :, rows], exact, bounds, rows)
 
-    found = [check("out", out, exact_out, unfused_out, 4 * eps * max(largest(v), torch.finfo(q.dtype).tiny))]
+    largest_out = max(largest(v) * changes.kept_factor, torch.finfo(q.dtype).tiny)
+    found = [check("out", out, exact_out, unfused_out, 4 * eps * largest_out)]
     if lse is not None:
         assert (lse.shape, lse.dtype, lse.device) == (q.shape[:3], torch.float32, q.device)
         found.append(check("lse", lse, exact_lse, unfused_lse, eps + 2**-19 * largest(exact_lse[sees_keys])))
     assert_none(found)
 
 
-def assert_accurate_gradients(gradients, q, k, v, d_out=None, d_lse=None, *, scale=None, **visibility):
+def assert_accurate_gradients(
+    gradients, q, k, v, d_out=None, d_lse=None, *, scale=None, dropout=None, alibi_slopes=None, **visibility
+):
     """Holds (dq, dk, dv) to the rule, given the gradients of out and lse; None stands for zeros.
 
     Queries that see no key, and keys that no query sees, may hold NaN, and must get exact zeros.
@@ -204,7 +265,9 @@ def assert_accurate_gradients(gradients, q, k, v, d_out=None, d_lse=None, *, sca
         assert (gradient.shape, gradient.dtype, gradient.device) == (tensor.shape, tensor.dtype, tensor.device)
     dtype, limits = q.dtype, torch.finfo(q.dtype)
     scale = q.shape[3] ** -0.5 if scale is None else scale
-    visible = visible_pairs(q, k, torch.arange(q.shape[2], device=q.device), **visibility)
+    rows = torch.arange(q.shape[2], device=q.device)
+    visible = visible_pairs(q, k, rows, **visibility)
+    changes = weight_changes(q, k, rows, dropout, alibi_slopes, **visibility)
     key_counts = visible.sum(3, keepdim=True)
     is_blind = key_counts == 0
     inputs = (
@@ -218,12 +281,13 @@ def assert_accurate_gradients(gradients, q, k, v, d_out=None, d_lse=None, *, sca
         groups = k.shape[1], q.shape[1] // max(k.shape[1], 1)
         return of_queries, *(tensor.unflatten(1, groups).sum(2) for tensor in of_keys)
 
-    _, weights = scores_and_weights(*inputs[:2], visible, scale, dtype)
-    unfused = sum_groups(*gradient_formula(*inputs, weights, scale, dtype))
-    _, weights = scores_and_weights(*inputs[:2], visible, scale, torch.float64)
-    exact = sum_groups(*gradient_formula(*inputs, weights, scale, torch.float64))
+    _, weights = scores_and_weights(*inputs[:2], visible, scale, dtype, changes.bias)
+    unfused = sum_groups(*gradient_formula(*inputs, weights, scale, dtype, changes))
+    _, weights = scores_and_weights(*inputs[:2], visible, scale, torch.float64, changes.bias)
+    exact = sum_groups(*gradient_formula(*inputs, weights, scale, torch.float64, changes))
     weights = weights.float()
-    terms = score_gradient_terms(*inputs[2:], weights, scale)
+    terms = score_gradient_terms(*inputs[2:], weights, scale, changes.kept_factor)
+    weights = dropped(weights, changes, torch.float32)
     sizes = sum_groups(*squared_sizes(*inputs[:2], terms), weights.square().mT @ inputs[3].float().square())
     # In a row with one key the terms cancel exactly, and the unfused formula subtracts a number from itself.
     cancelled = *sum_groups(*squared_sizes(*inputs[:2], terms * (key_counts == 1))), terms.new_zeros(())

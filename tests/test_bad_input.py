@@ -37,6 +37,14 @@ def streamed(qkv, *fields):
     return bs.attention(*qkv, streaming=bs.Streaming(*fields))
 
 
+def dropping(qkv, *fields):
+    return bs.attention(*qkv, dropout=bs.Dropout(*fields))
+
+
+def sloped(qkv, *shape, dtype=torch.float32):
+    return bs.attention(*qkv, alibi_slopes=qkv[0].detach().new_ones(shape, dtype=dtype))
+
+
 def packed(qkv, **changes):
     """A good call of varlen_attention on sequences of 80 and 120 tokens, but for these changes."""
     arguments = {name: tensor[0].transpose(0, 1) for name, tensor in zip("qkv", qkv)}
@@ -47,6 +55,14 @@ def packed(qkv, **changes):
 
 # Each is called with bfloat16 q, k and v of shape [2, 4, 200, 64].
 BAD_VALUES = {
+    "dropout is 1.0, expected at least 0 and less than 1": lambda *qkv: bs.attention(*qkv, dropout=1),
+    "dropout is nan, expected at least 0": lambda *qkv: packed(qkv, dropout=math.nan),
+    "dropout is -0.1, expected at least 0": lambda *qkv: dropping(qkv, -0.1),
+    "the factor of dropout is 0.0, expected a positive finite number": lambda *qkv: dropping(qkv, 0.5, 1, 0),
+    f"the seed of dropout is {2**64}, expected an integer of 64 bits": lambda *qkv: dropping(qkv, 0.5, 2**64),
+    "the seed of dropout has shape [2], expected [1]": lambda *qkv: dropping(qkv, 0.5, integers(qkv[0], 1, 2).long()),
+    "alibi_slopes has shape [3], expected [4] or [batch or 1, 4]": lambda *qkv: sloped(qkv, 3),
+    "alibi_slopes has shape [3, 4], expected [2, 4]": lambda *qkv: sloped(qkv, 3, 4),
     "q has shape [4, 200, 64], expected [batch, heads, q_tokens, dim]": lambda q, k, v: bs.attention(q[0], k, v),
     "v has shape [1, 2, 4, 200, 64], expected [batch, kv_heads,": lambda q, k, v: bs.attention(q, k, v[None]),
     "k has shape [1, 4, 200, 64], expected [2, 4, 200, 64]": lambda q, k, v: bs.attention(q, k[:1], v[:1]),
@@ -111,6 +127,12 @@ BAD_VALUES = {
     "key_lengths has shape [1], expected [2]": lambda *qkv: packed(qkv, key_lengths=[5]),
 }
 BAD_TYPES = {
+    "dropout is None, expected a probability or a Dropout": lambda *qkv: bs.attention(*qkv, dropout=None),
+    "the seed of dropout is 1.5, expected an integer": lambda *qkv: dropping(qkv, 0.5, 1.5),
+    "the seed of dropout is int32, expected int64": lambda *qkv: dropping(qkv, 0.5, integers(qkv[0], 1)),
+    "alibi_slopes is bfloat16, expected float32": lambda *qkv: sloped(qkv, 4, dtype=torch.bfloat16),
+    "alibi_slopes is a list, expected a float32 array": lambda *qkv: bs.attention(*qkv, alibi_slopes=[1.0] * 4),
+    "align_to_lengths is None, expected True or False": lambda *qkv: bs.attention(*qkv, align_to_lengths=None),
     "q is a list, expected a torch tensor, a NumPy array or a CuPy array": lambda q, k, v: bs.attention([1.0], k, v),
     "v is a NoneType, expected a torch tensor": lambda q, k, v: bs.attention(q, k, None),
     "q is torch.float64, expected bfloat16 or float16 or float32": lambda q, k, v: bs.attention(q.double(), k, v),
@@ -231,6 +253,8 @@ def test_arguments_on_different_devices():
         "mask": lambda: bs.attention(q, k, v, bs.select(q.cpu(), k.cpu())),
         "key_lengths": lambda: bs.select(q, k, key_lengths=torch.tensor([5])),
         "sink": lambda: streamed((q, k, v), torch.tensor([1, 1]), 1),
+        "the seed of dropout": lambda: dropping((q, k, v), 0.5, torch.tensor([1])),
+        "alibi_slopes": lambda: bs.attention(q, k, v, alibi_slopes=torch.ones(2)),
         "cu_seqlens_k": lambda: packed((q, k, v), cu_seqlens_k=torch.tensor([0, 80, 200])),
         "counts": lambda: bs.BlockMask.from_indices(lists_of(q)[0], lists_of(q.cpu())[1], 4),
     }.items():

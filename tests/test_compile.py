@@ -174,6 +174,35 @@ def test_the_longest_length_may_be_computed_in_the_graph():
         check_both_passes(compiled(measure_and_attend), measure_and_attend, *packed_inputs("cpu", 70, 200)[:2])
 
 
+def modified_layer(qkv, seed, probability=0.3):
+    slopes = torch.linspace(0.01, 0.3, 2, device=qkv.device)
+    options = {"key_lengths": [70, 30], "align_to_lengths": True, "return_lse": True, "deterministic": True}
+    dropout = bs.Dropout(probability, seed, factor=1.5)
+    return bs.attention(*qkv.permute(2, 0, 3, 1, 4).unbind(), dropout=dropout, alibi_slopes=slopes, **options)
+
+
+def test_seeds_and_probabilities_may_change_between_calls(device):
+    function, qkv = compiled(modified_layer), sparse_input(device, 70)
+    for arguments in (1, 0.3), (2**64 - 5, 0.3), (-(2**63), 0.6), (torch.tensor([7], device=device), 0.6):
+        check_both_passes(function, modified_layer, qkv, *arguments)
+
+
+def test_autocast_leaves_slopes_in_float32(device):
+    qkv = sparse_input(device, 70, torch.float32)
+    with torch.autocast(device, torch.bfloat16):
+        check_both_passes(compiled(modified_layer), lambda qkv, seed: modified_layer(qkv.bfloat16(), seed), qkv, 1)
+
+
+def test_one_graph_gives_the_pattern_of_dropout_at_every_size(device):
+    def kept(seed, scores):
+        return bs.Dropout(0.3, seed).kept(*scores.shape)
+
+    function, seed = compiled(kept, dynamic=True), torch.tensor([-(3**39)], device=device)
+    with torch._dynamo.config.patch(error_on_recompile=True):
+        for scores in torch.empty(2, 3, 20, 70), torch.empty(4, 5, 33, 9):
+            assert_same(function(seed, scores), kept(seed, scores))
+
+
 def test_a_streaming_rule_enters_a_graph():
     q, k, v = random_qkv("cpu")
     function = compiled(lambda streaming: bs.attention(q, k, v, streaming=streaming))
@@ -243,6 +272,13 @@ def test_opcheck_of_both_passes(backend):
         with_gradient(sparse_layer, sparse_input(backend.device, 200), backend.name)
         with_gradient(packed_layer, *packed_inputs(backend.device, 70, 0, 130), backend.name)
     check_operators(mode.calls, {"attention", "attention_backward", "select"})
+
+
+def test_opcheck_with_dropout_and_alibi(device):
+    with OperatorCalls() as mode:
+        with_gradient(modified_layer, sparse_input(device, 70), None)
+        bs.Dropout(0.3, torch.tensor([1], device=device)).kept(2, 3, 4, 5)
+    check_operators(mode.calls, {"attention", "attention_backward", "dropout_kept"})
 
 
 def test_opcheck_of_masks(device):

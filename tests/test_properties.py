@@ -17,6 +17,7 @@ from problems import (
     random_packed,
     random_packed_blocks,
     random_qkv,
+    random_slopes,
 )
 
 near_edges = st.builds(lambda chunks, offset: max(64 * chunks + offset, 0), st.integers(0, 9), st.integers(-1, 1))
@@ -88,6 +89,20 @@ def draw_rules(draw, heads):
         "window": draw(st.none() | st.tuples(st.none() | reaches, st.none() | reaches), "window"),
         "streaming": draw(st.none() | in_tokens | in_blocks, "streaming"),
         "deterministic": draw(st.booleans(), "deterministic"),
+        "align_to_lengths": draw(st.booleans(), "align_to_lengths"),
+    }
+
+
+def draw_modifiers(draw, backend, q, packing):
+    """Mostly none, since a call with either may leave the tuned kernels."""
+    if not backend.modifies_weights or draw(st.sampled_from([True, True, False]), "plain weights"):
+        return {}
+    sequences, heads = len(q) if packing is None else len(packing.cu_seqlens_q) - 1, q.shape[1]
+    dropouts = st.builds(bs.Dropout, st.sampled_from([0.1, 0.5, 0.9]), st.integers(-(2**63), 2**64 - 1))
+    shape = draw(st.sampled_from([(heads,), (sequences, heads), None]), "shape of alibi_slopes")
+    return {
+        "dropout": draw(dropouts | st.just(bs.Dropout(0.0, 0)), "dropout"),
+        "alibi_slopes": None if shape is None else random_slopes(q, *shape),
     }
 
 
@@ -97,7 +112,8 @@ def test_both_passes_are_accurate_under_any_rules(backend, draw_inputs, data):
     (q, k, v), mask, options = draw_inputs(data.draw, backend)
     mask = mask if data.draw(st.booleans(), "masked") else ()
     d_results = random_d_results(q) if data.draw(st.booleans(), "through lse") else None
-    check_gradients(backend, q, k, v, *mask, d_results=d_results, **options, **draw_rules(data.draw, q.shape[1]))
+    options.update(draw_rules(data.draw, q.shape[1]), **draw_modifiers(data.draw, backend, q, options.get("packing")))
+    check_gradients(backend, q, k, v, *mask, d_results=d_results, **options)
 
 
 @given(data=st.data())

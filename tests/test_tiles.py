@@ -42,8 +42,6 @@ def check_each_key_counts_once(backend, q, k, blocks, block, **options):
     mask = bs.BlockMask.from_dense(blocks, block)
     out, lse = backend.attention(torch.zeros_like(q), k, v, mask, return_lse=True, **options)
     assert_same(lse.exp().round(), counts.sum(3))
-    if backend.name == "torch" and q.dtype == torch.float32:
-        pytest.skip("all but the last check passed: torch divides before it sums, so float32 shares are not exact")
     shares = counts / counts.sum(3, keepdim=True).clamp(min=1)
     torch.testing.assert_close(out.float(), shares, rtol=torch.finfo(q.dtype).eps * 2, atol=1e-7)
 

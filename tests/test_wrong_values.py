@@ -90,6 +90,13 @@ def test_lengths(backend, index_type):
     check_still_usable(backend)
 
 
+def test_lengths_that_the_queries_are_aligned_to(backend):
+    q, k, v = random_qkv(backend.device, batch=5, kv_heads=1, queries=130, keys=200)
+    rules = {"window": (70, 0), "align_to_lengths": True}
+    lengths = torch.tensor([-1, 201, *extremes(torch.int64)], device=q.device), [0, 200, 0, 200, 200]
+    check_wrong(backend, "key_lengths", (q, k, v), (), *({"key_lengths": values, **rules} for values in lengths))
+
+
 @each_index_type
 def test_lengths_of_packed_sequences(backend, index_type):
     *inputs, packing = random_packed(backend.device, torch.float16, [70, 5, 30, 9, 64], [9, 70, 5, 30, 131])

@@ -17,8 +17,9 @@ LSE_AXES = Q_AXES[:3]
 
 
 def forward(q: Array, k: Array, v: Array, options: Options, with_lse: bool) -> tuple[Array, Array]:
-    inputs = describe_inputs(q, k, v)
-    if q.shape[2] > _native.MAX_TOKENS:  # spares nearly every call another
+    """Each Python call shows in the host time, so a check is called only once it may fail."""
+    inputs = describe(q, "q", Q_AXES), describe(k, "k", KV_AXES), describe(v, "v", KV_AXES)
+    if q.shape[2] > _native.MAX_TOKENS:
         _arguments.check_tokens(q, "q", _native.MAX_TOKENS if options.packing is None else _native.MAX_PACKED_TOKENS)
     kind = kind_of(q, "q")
     if options.key_lengths is not None or options.streaming is not None or options.modifiers is not None:
@@ -27,9 +28,11 @@ def forward(q: Array, k: Array, v: Array, options: Options, with_lse: bool) -> t
     lse = kind.empty(q, q.shape[:3], "float32") if with_lse else None
     args = attention_args(inputs, kind.describe_new(out), kind.describe_new(lse) if with_lse else ABSENT, options)
     workspace_bytes = ctypes.c_size_t()
-    check(library.blocksieve_attention_query(args, None, workspace_bytes))
+    if status := library.blocksieve_attention_query(args, None, ctypes.byref(workspace_bytes)):
+        check(status)
     context, _held_workspace = kind.context(q, workspace_bytes.value)
-    check(library.blocksieve_attention(args, context))
+    if status := library.blocksieve_attention(args, context):
+        check(status)
     return out, lse
 
 

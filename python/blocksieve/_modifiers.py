@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from blocksieve import _arguments, _native
-from blocksieve.arrays import Array, is_tensor, kind_of, type_text, wants_gradient
+from blocksieve.arrays import Array, is_tensor, is_traced, kind_of, type_text, wants_gradient
 
 SEED = "the seed of dropout"
 _LARGEST_FACTOR = float(np.finfo(np.float32).max)
@@ -38,11 +38,16 @@ class Dropout:
         from blocksieve.torch_backend import dropout
 
         checked = _checked_dropout(self)
-        if not (is_tensor(checked.seed) or isinstance(checked.seed, int)):
+        if checked.seed is None or not (is_tensor(checked.seed) or isinstance(checked.seed, int)):
             raise TypeError(f"{SEED} is {type_text(type(checked.seed))}, expected an integer or a torch tensor")
         sizes = (batch, "batch"), (heads, "heads"), (q_tokens, "q_tokens"), (kv_tokens, "kv_tokens")
         shape = [_arguments.integer(size, name, 0, _native.MAX_PACKED_TOKENS) for size, name in sizes]
-        return dropout.kept(dropout.checked_seed(checked.seed), checked.probability, shape)
+        seed = dropout.checked_seed(checked.seed)
+        if is_traced(type(seed)):
+            from blocksieve import _torch_ops
+
+            return _torch_ops.dropout_kept(seed, checked.probability, shape)
+        return dropout.kept(seed, checked.probability, shape)
 
 
 class Modifiers(NamedTuple):

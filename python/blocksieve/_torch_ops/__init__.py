@@ -7,11 +7,13 @@ its dispatch would multiply their host time.
 
 from blocksieve._torch_ops.attending import attention, eager_attention
 from blocksieve._torch_ops.common import autocast
+from blocksieve._torch_ops.dropping import dropout_kept
 from blocksieve._torch_ops.masks import mask_from_dense, mask_from_indices, mask_to_dense, select
 
 __all__ = [
     "attention",
     "autocast",
+    "dropout_kept",
     "eager_attention",
     "mask_from_dense",
     "mask_from_indices",

@@ -57,17 +57,16 @@ def kept(seed: Tensor, probability: float, shape: Sequence[int]) -> Tensor:
     sequences, heads, q_tokens, kv_tokens = shape
     query_salts, key_salts = (salt.reshape(sequences * heads, 1) for salt in salts(seed, sequences, heads))
     queries, keys = _indices(q_tokens, seed), _indices(kv_tokens, seed)
-    if torch.compiler.is_compiling():  # A compiler fuses the steps, and would unroll the slices.
-        return keeps(codes(query_salts, queries), codes(key_salts, keys), probability).view(shape)
-    result = seed.new_empty((sequences * heads, q_tokens, kv_tokens), dtype=torch.bool)
+    result = seed.new_empty(tuple(shape), dtype=torch.bool)
+    by_head = result.flatten(0, 1)
     most = CPU_SLICE_PAIRS if seed.is_cpu else GPU_SLICE_PAIRS
     # Codes take many small steps, so they are made for many slices of pairs at once.
-    for group in slices(len(result), most // max(2 * (q_tokens + kv_tokens), 1)):
-        query_codes, key_codes, part = codes(query_salts[group], queries), codes(key_salts[group], keys), result[group]
+    for group in slices(len(by_head), most // max(2 * (q_tokens + kv_tokens), 1)):
+        query_codes, key_codes, part = codes(query_salts[group], queries), codes(key_salts[group], keys), by_head[group]
         for rows in slices(len(part), most // max(q_tokens * kv_tokens, 1)):
             for run in slices(q_tokens, most // max(kv_tokens, 1)):
                 part[rows, run] = keeps(query_codes[rows, run], key_codes[rows], probability)
-    return result.view(shape)
+    return result
 
 
 def _indices(count: int, like: Tensor) -> Tensor:
