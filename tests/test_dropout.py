@@ -233,12 +233,19 @@ LAYERS = {
     "eager": lambda: dropping_layer,
     "checkpoint": lambda: checkpointed(False),
     "reentrant checkpoint": lambda: checkpointed(True),
+    "compiled": lambda: torch.compile(dropping_layer, fullgraph=True, backend="aot_eager"),
     "inductor": lambda: torch.compile(dropping_layer, fullgraph=True),
     "compiled checkpoint": lambda: torch.compile(checkpointed(False), fullgraph=True, backend="aot_eager"),
 }
 
 
-@pytest.mark.parametrize("name", LAYERS)
+@pytest.mark.parametrize(
+    ("device", "name"),
+    [
+        *(("cpu", name) for name in LAYERS if name != "inductor"),  # which would spend half a minute compiling C++
+        *(pytest.param("cuda", name, marks=pytest.mark.gpu) for name in LAYERS),
+    ],
+)
 def test_each_step_draws_one_pattern_for_both_passes(device, name):
     torch.compiler.reset()
     layer, steps = LAYERS[name](), []

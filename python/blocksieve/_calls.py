@@ -28,7 +28,7 @@ def forward(q: Array, k: Array, v: Array, options: Options, with_lse: bool) -> t
     lse = kind.empty(q, q.shape[:3], "float32") if with_lse else None
     args = attention_args(inputs, kind.describe_new(out), kind.describe_new(lse) if with_lse else ABSENT, options)
     workspace_bytes = ctypes.c_size_t()
-    if status := library.blocksieve_attention_query(args, None, ctypes.byref(workspace_bytes)):
+    if status := library.blocksieve_attention_query(args, None, workspace_bytes):
         check(status)
     context, _held_workspace = kind.context(q, workspace_bytes.value)
     if status := library.blocksieve_attention(args, context):
