@@ -90,7 +90,8 @@ Problem make_problem(const blocksieve_attention_args& args) {
 }
 
 Backward make_backward(const blocksieve_attention_args& forward, const blocksieve_backward_args& args) {
-  const Backward pass{make_problem(forward), args.d_out, args.d_lse, args.dq, args.dk, args.dv, args.deterministic != 0};
+  const Backward pass{make_problem(forward),  args.d_out, args.d_lse, args.dq, args.dk, args.dv,
+                      args.deterministic != 0};
   check_one_per_query("lse", pass.lse, pass.q);
   check_like("d_out", pass.d_out, pass.q, "the shape of q");
   if (is_given(pass.d_lse)) check_one_per_query("d_lse", pass.d_lse, pass.q);

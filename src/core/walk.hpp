@@ -1,5 +1,5 @@
-// The chunks that a tile visits: its row of the mask, cut by its range. Every kernel, on the host and on the GPU, forward
-// and backward, asks this file and no other.
+// The chunks that a tile visits: its row of the mask, cut by its range. Every kernel, on the host and on the GPU,
+// forward and backward, asks this file and no other.
 #pragma once
 
 #include <algorithm>

@@ -15,7 +15,9 @@ namespace blocksieve::gpu {
 inline constexpr int64_t kMaxChunks = 1 << 28;
 
 // The most tokens of a side that share their blocks, up to what one CTA takes.
-inline int tile_rows(const Pairs& pairs, Side side) { return pairs.visibility.block_tokens(side) % 128 == 0 ? 128 : 64; }
+inline int tile_rows(const Pairs& pairs, Side side) {
+  return pairs.visibility.block_tokens(side) % 128 == 0 ? 128 : 64;
+}
 
 // What any kernel for the tensor cores objects to, given the compute capabilities that it serves.
 inline std::string objection(const Problem& problem, bool (*serves)(int capability), const char* served) {

@@ -85,7 +85,7 @@ BackwardSetup::BackwardSetup(const Backward& given, const BackwardLayout& layout
       keys(sweep_keys(pass, layout.key_rows, workspace)),
       dq(gradient_of(pass, Side::kQueries, pass.dq, pass.scale, 1, layout.sums_dq, workspace)),
       dk(gradient_of(pass, Side::kKeys, pass.dk, pass.scale, keys.parts, keys.parts > 1, workspace)),
-      dv(gradient_of(pass, Side::kKeys, pass.dv, 1, keys.parts, keys.parts > 1, workspace)),
+      dv(gradient_of(pass, Side::kKeys, pass.dv, pass.modifiers.kept_factor, keys.parts, keys.parts > 1, workspace)),
       scale_in_base_two(pass.scale * std::numbers::log2e_v<float>) {}
 
 size_t setup_bytes(const Backward& pass, const BackwardLayout& layout) {

@@ -30,7 +30,8 @@ struct StatisticsTable {
   }
 };
 
-// Where a kernel puts a gradient: in its tensor, or, if several tiles share in it, in float sums that are rounded later.
+// Where a kernel puts a gradient: in its tensor, or, if several tiles share in it, in float sums that are rounded
+// later.
 struct Gradient {
   static constexpr int kWidthUnit = 32;
 

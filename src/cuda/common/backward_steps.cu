@@ -88,8 +88,8 @@ __global__ void round_bands(const __grid_constant__ Gradient gradient, Side side
     if (row >= tile.rows) return;
     const Sequence sequence(rules, tile.batch);
     const int start = (side == Side::kKeys ? sequence.keys : sequence.queries).start + tile.first + row;
-    const Tokens tokens =
-        Tokens::of(gradient.tensor, {static_cast<int>(sequence.slab), tile.head / gradient.parts, start, tile.rows - row});
+    const Tokens tokens = Tokens::of(
+        gradient.tensor, {static_cast<int>(sequence.slab), tile.head / gradient.parts, start, tile.rows - row});
 #pragma unroll 2
     for (int channel = 0; channel < gradient.width; channel += 16) {
       Sums<16> total;

@@ -19,8 +19,10 @@ BLOCKSIEVE_DEVICE void hide(Sums<kAllColumns>& sums, const Range& range, int fir
   static_assert(kColumns <= kChunk);
 #pragma unroll
   for (int side = 0; side < 2; ++side) {
-    // Counted from the lane's first column, so that the others are constants. A chunk that is all padding meets nothing.
-    const uint64_t met = range.meets(first_row + row_in_warp(side), columns.first) << columns.padding % kChunk >> sums.column(0);
+    // Counted from the lane's first column, so that the others are constants. A chunk that is all padding meets
+    // nothing.
+    const uint64_t met =
+        range.meets(first_row + row_in_warp(side), columns.first) << columns.padding % kChunk >> sums.column(0);
 #pragma unroll
     for (int i = 0; i < kColumns / 2; ++i) {
       float& sum = sums.at[kOffset / 2 + i];

@@ -9,7 +9,8 @@
 
 namespace blocksieve::gpu {
 
-// A lane's values of lse or delta, one for each element of a fragment. The fragment's first query has the place `first`.
+// A lane's values of lse or delta, one for each element of a fragment. The fragment's first query has the place
+// `first`.
 template <Side kSide>
 class PerQuery;
 
@@ -73,7 +74,8 @@ BLOCKSIEVE_DEVICE void differentiate(Operand<Element, kColumns>& weights, const 
       const float2 weight = widen<Element>(word);
       word = narrow<Element>(weight.x * excess.x, weight.y * excess.y);
     } else {
-      const __nv_bfloat162 product = __hmul2(reinterpret_cast<const __nv_bfloat162&>(word), __float22bfloat162_rn(excess));
+      const __nv_bfloat162 product =
+          __hmul2(reinterpret_cast<const __nv_bfloat162&>(word), __float22bfloat162_rn(excess));
       word = reinterpret_cast<const uint32_t&>(product);
     }
   }
@@ -81,7 +83,7 @@ BLOCKSIEVE_DEVICE void differentiate(Operand<Element, kColumns>& weights, const 
 
 // A lane's first sum of the 16 rows from `row` on, counted from the start of a chunk. Its next are kWarp apart.
 BLOCKSIEVE_DEVICE float* lane_sums(const Gradient& gradient, int chunk_number, int row, int channel) {
-  return gradient.sums + (int64_t{chunk_number} * kChunk + row) * gradient.width + channel * kWarpRows + lane_index();
+  return gradient.sums + (int64_t{chunk_number} * kChunk + row) * gradient.width + (channel * kWarpRows + lane_index());
 }
 
 template <typename Element, int kColumns>
@@ -103,7 +105,8 @@ BLOCKSIEVE_DEVICE void store_gradient(const Gradient& gradient, const Tiling::Ti
     store_rounded<Element>(sums, gradient.factor, Tokens::of(gradient.tensor, run));
     return;
   }
-  float* const part = lane_sums(gradient, gradient.chunks.first_tile(tile.batch, tile.head, start), tile.first + row, 0);
+  float* const part =
+      lane_sums(gradient, gradient.chunks.first_tile(tile.batch, tile.head, start), tile.first + row, 0);
 #pragma unroll
   for (int i = 0; i < sums.kSize; ++i) {
     if (2 * i / Gradient::kWidthUnit * Gradient::kWidthUnit < gradient.width) part[i * kWarp] = sums.at[i];

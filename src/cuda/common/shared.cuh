@@ -1,4 +1,4 @@
-// Reading fragments from shared memory.
+// Moving fragments from and to shared memory.
 #pragma once
 
 #include "cuda/common/warp.cuh"
@@ -23,6 +23,14 @@ BLOCKSIEVE_DEVICE void read_matrices(uint32_t* words, uint32_t address) {
                  : "r"(address)
                  : "memory");
   }
+}
+
+// The reverse, from compute capability 9.0 on.
+BLOCKSIEVE_DEVICE void write_matrices(const uint32_t* words, uint32_t address) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%4], {%0, %1, %2, %3};"
+               :
+               : "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]), "r"(address)
+               : "memory");
 }
 
 }  // namespace blocksieve::gpu

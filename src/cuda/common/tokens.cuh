@@ -13,11 +13,9 @@ struct Tokens {
   int count;
   int dim;
 
-  static BLOCKSIEVE_DEVICE Tokens of(const Tensor& tensor, int64_t offset, int count) {
-    return {static_cast<uint16_t*>(tensor.data) + offset, tensor.strides[2], count, static_cast<int>(tensor.shape[3])};
-  }
   static BLOCKSIEVE_DEVICE Tokens of(const Tensor& tensor, const Run& run) {
-    return of(tensor, offset_of(tensor, run.slab, run.head, run.start), run.count);
+    return {element_at<uint16_t>(tensor, run.slab, run.head, run.start), tensor.strides[2], run.count,
+            static_cast<int>(tensor.shape[3])};
   }
 
   // Writes a warp's 16 rows as the first of these, straight from registers.

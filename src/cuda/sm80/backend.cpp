@@ -45,8 +45,9 @@ size_t backward_workspace_bytes(const Backward& pass) {
 
 void backward(const Backward& pass, const Context& context) {
   const int offered = shared_bytes(pass.q.device);
-  gpu::run_backward(pass, backward_layout(pass, offered), context,
-                    [&](const gpu::BackwardSetup& setup, Workspace& /*unused*/) { launch_backward(setup, offered, context); });
+  gpu::run_backward(
+      pass, backward_layout(pass, offered), context,
+      [&](const gpu::BackwardSetup& setup, Workspace& /*unused*/) { launch_backward(setup, offered, context); });
 }
 
 std::vector<KernelNeeds> kernels(int offered) {

@@ -3,6 +3,9 @@
 #include "cuda/common/launch.cuh"
 #include "cuda/sm80/backward.cuh"
 
+#ifndef X_STEP
+#define X_STEP 32
+#endif
 namespace blocksieve::sm80 {
 namespace {
 
@@ -17,18 +20,25 @@ using Kernel = gpu::Kernel<BackwardArguments>;
 template <typename Element, Side kSide, int kDim, int kRows, int kBands, int kStep>
 Kernel kernel_of() {
 #ifdef X_ONLY
-  using Config = std::conditional_t<kDim == 128 && kSide == Side::kKeys, BackwardConfig<__nv_bfloat16, kSide, kDim, kRows, kBands, kStep>, BackwardConfig<__nv_bfloat16, Side::kKeys, 128, 64, 1, 32>>;
+  using Config = std::conditional_t<kDim == 128 && kSide == Side::kKeys,
+                                    BackwardConfig<__nv_bfloat16, kSide, kDim, kRows, kBands, kStep>,
+                                    BackwardConfig<__nv_bfloat16, Side::kKeys, 128, 64, 1, 32>>;
 #else
   using Config = BackwardConfig<Element, kSide, kDim, kRows, kBands, kStep>;
 #endif
   return Kernel::of<Config>(differentiate<Config>);
 }
 
-// These fit every GPU and every block.
+// These fit every GPU and every block, and have dropout and ALiBi.
 template <typename Element, Side kSide>
 Kernel small_shape(int dim) {
   if (dim > 128) return kernel_of<Element, kSide, 256, 32, 1, 16>();
   return dim > 64 ? kernel_of<Element, kSide, 128, 64, 1, 32>() : kernel_of<Element, kSide, 64, 64, 1, 64>();
+}
+
+template <Side kSide>
+Kernel small_kernel(int32_t dtype, int dim) {
+  return dtype == BLOCKSIEVE_FLOAT16 ? small_shape<__half, kSide>(dim) : small_shape<__nv_bfloat16, kSide>(dim);
 }
 
 template <typename Element>
@@ -38,23 +48,20 @@ Kernel shape_for_keys(int dim, int rows, int shared_bytes) {
     const Kernel tall = kernel_of<Element, Side::kKeys, 128, 128, 2, 64>();
     if (rows == 128 && tall.needs.shared_bytes <= shared_bytes) return tall;
     // Its four warps keep an SM busy only if that holds two such CTAs.
-    const Kernel narrow = kernel_of<Element, Side::kKeys, 128, 64, 2, 64>();
+    const Kernel narrow = kernel_of<Element, Side::kKeys, 128, 64, 2, X_STEP>();
     if (2 * narrow.needs.shared_bytes < shared_bytes) return narrow;
   }
   return small_shape<Element, Side::kKeys>(dim);
 }
 
 Kernel kernel_for_keys(int32_t dtype, int dim, int rows, int shared_bytes) {
-  return (dtype == BLOCKSIEVE_FLOAT16 ? shape_for_keys<__half> : shape_for_keys<__nv_bfloat16>)(dim, rows, shared_bytes);
+  return (dtype == BLOCKSIEVE_FLOAT16 ? shape_for_keys<__half> : shape_for_keys<__nv_bfloat16>)(dim, rows,
+                                                                                                shared_bytes);
 }
 
 Kernel kernel_for_keys(const Backward& pass, int shared_bytes) {
+  if (pass.modifiers.any()) return small_kernel<Side::kKeys>(pass.q.dtype, pass.dim);
   return kernel_for_keys(pass.q.dtype, pass.dim, gpu::tile_rows(pass, Side::kKeys), shared_bytes);
-}
-
-Kernel kernel_for_queries(int32_t dtype, int dim) {
-  return dtype == BLOCKSIEVE_FLOAT16 ? small_shape<__half, Side::kQueries>(dim)
-                                     : small_shape<__nv_bfloat16, Side::kQueries>(dim);
 }
 
 }  // namespace
@@ -71,11 +78,12 @@ void launch_backward(const gpu::BackwardSetup& setup, int shared_bytes, const Co
                               .shared_dq = setup.dq,
                               .sweep = setup.keys,
                               .statistics = setup.statistics,
-                              .scale_in_base_two = setup.scale_in_base_two};
+                              .scale_in_base_two = setup.scale_in_base_two,
+                              .modifiers = pass.modifiers};
   gpu::launch(kernel_for_keys(pass, shared_bytes), arguments.sweep.tiling.count(), context, arguments);
   if (setup.dq.sums != nullptr) return;
 
-  const Kernel kernel = kernel_for_queries(pass.q.dtype, pass.dim);
+  const Kernel kernel = small_kernel<Side::kQueries>(pass.q.dtype, pass.dim);
   std::swap(arguments.rows, arguments.columns);
   arguments.results[1] = setup.dq;
   arguments.sweep = gpu::Sweep::of_queries(pass, kernel.rows);
@@ -83,10 +91,11 @@ void launch_backward(const gpu::BackwardSetup& setup, int shared_bytes, const Co
 }
 
 void list_backward(std::vector<KernelNeeds>& kernels, int shared_bytes) {
-  gpu::list_choices(kernels, kMaxDim, [&](int32_t dtype, int dim, int rows) {
-    return kernel_for_keys(dtype, dim, rows, shared_bytes);
-  });
-  gpu::list_choices(kernels, kMaxDim, [](int32_t dtype, int dim, int /*rows*/) { return kernel_for_queries(dtype, dim); });
+  gpu::list_choices(kernels, kMaxDim,
+                    [&](int32_t dtype, int dim, int rows) { return kernel_for_keys(dtype, dim, rows, shared_bytes); });
+  for (const auto small : {small_kernel<Side::kKeys>, small_kernel<Side::kQueries>}) {
+    gpu::list_choices(kernels, kMaxDim, [&](int32_t dtype, int dim, int /*rows*/) { return small(dtype, dim); });
+  }
 }
 
 }  // namespace blocksieve::sm80

@@ -15,6 +15,7 @@
 #include "cuda/common/gradient.cuh"
 #include "cuda/sm80/guide.cuh"
 #include "cuda/sm80/kernels.hpp"
+#include "cuda/sm80/modifiers.cuh"
 #include "cuda/sm80/products.cuh"
 
 namespace blocksieve::sm80 {
@@ -29,6 +30,7 @@ struct BackwardConfig {
   static constexpr int kStep = kStepColumns;
   static constexpr int kPairs = kRows / (kBands * gpu::kWarpRows);
   static constexpr int kThreads = 2 * kPairs * gpu::kWarp;
+  static constexpr bool kModifies = kBands == 1;
   static constexpr int kStops = 4;  // the one before, this one, and the next two
 
   // Each pair of tensors is (q, d_out) or (k, v). Role i multiplies rows[i] with columns[i].
@@ -40,6 +42,7 @@ struct BackwardConfig {
     Guide<kSide, kStep, kStops> guide;
     // Of each stop, since they change with the query head.
     gpu::Range<kSide> ranges[kStops];
+    int query_heads[kStops];
     int query_chunks[kStops];
   };
 };
@@ -52,6 +55,7 @@ struct BackwardArguments {
   gpu::Sweep sweep;
   gpu::StatisticsTable statistics;
   float scale_in_base_two;
+  Modifiers modifiers;
 };
 
 template <typename Config>
@@ -73,48 +77,57 @@ class BackwardTile {
 #pragma unroll 1
     for (int step = 0; step < 2; ++step) find_stop(step);
     __syncthreads();
-    if (stop(0).count > 0) {
+    if (stop(0).exists()) {
       for (int i = 0; i < 2; ++i) start_loading(shared_.rows[i], Tokens::of(args_.rows[i], shared_.guide.rows()));
       if constexpr (!kOfKeys) start_loading_statistics(0);
       start_loading_columns(0);
     }
+    if (gpu::warp_index() < Config::kPairs) {
+      play<kWeights>();
+    } else {
+      play<kGradients>();
+    }
+  }
 
-    const int role = gpu::warp_index() / Config::kPairs;
+ private:
+  enum Role : uint8_t { kWeights, kGradients };
+
+  // Named barriers; __syncthreads has 0. One role arrives, and the other waits.
+  static constexpr int kWeightsFree = 1;
+  static constexpr int kWeightsReady = 2;
+
+  template <Role kRole>
+  BLOCKSIEVE_DEVICE void play() {
+    constexpr bool kHasResult = kOfKeys || kRole == kGradients;
     gpu::Sums<Config::kDim> result[kBands];
 #pragma unroll
     for (int band = 0; band < kBands; ++band) result[band].clear();
     for (int step = 0;; ++step) {
       await_tiles();
-      if (stop(step + 1).count > 0) start_loading_columns(step + 1);
-      if (kOfKeys && role == 1 && step > 0 && args_.shared_dq.sums != nullptr) add_share_of_dq(step - 1);
-      if (stop(step).count == 0) break;
-      if (role == 1) arrive(kWeightsFree);
+      if (stop(step + 1).exists()) start_loading_columns(step + 1);
+      if constexpr (kOfKeys && kRole == kGradients) {
+        if (step > 0 && args_.shared_dq.sums != nullptr) add_share_of_dq(step - 1);
+      }
+      if (!stop(step).exists()) break;
+      if constexpr (kRole == kGradients) arrive(kWeightsFree);
 
       Scores scores;
       Weights weights;
-      score<Element>(scores, shared_.rows[role], first_row(0), shared_.columns[step % 2][role]);
-      if (role == 0) {
-        recall_weights(step, scores, weights);
-      } else {
-        differentiate(step, scores, weights);
-      }
-      if (kOfKeys || role == 1) add_product(result, weights, shared_.columns[step % 2][1 - role]);
-      find_stop(step + 2);
+      score<Element>(scores, shared_.rows[kRole], first_row(0), shared_.columns[step % 2][kRole]);
+      if constexpr (kRole == kWeights) recall_weights(step, scores, weights);
+      if constexpr (kRole == kGradients) differentiate(step, scores, weights);
+      if constexpr (kHasResult)
+        add_product(result, weights, shared_.columns[step % 2][1 - kRole], args_.results[kRole].width);
+      if constexpr (kRole == kWeights) find_stop(step + 2);
     }
 
-    if (!kOfKeys && role == 0) return;
     const auto& route = shared_.guide.route;
 #pragma unroll
-    for (int band = 0; band < kBands; ++band) {
-      gpu::store_gradient<Element, kSide>(args_.results[role], route.tile(), route.sequence(), first_row(band),
+    for (int band = 0; kHasResult && band < kBands; ++band) {
+      gpu::store_gradient<Element, kSide>(args_.results[kRole], route.tile(), route.sequence(), first_row(band),
                                           result[band]);
     }
   }
-
- private:
-  // Named barriers; __syncthreads has 0. One role arrives, and the other waits.
-  static constexpr int kWeightsFree = 1;
-  static constexpr int kWeightsReady = 2;
 
   static BLOCKSIEVE_DEVICE void arrive(int barrier) {
     asm volatile("bar.arrive %0, %1;" : : "r"(barrier), "n"(Config::kThreads) : "memory");
@@ -132,6 +145,7 @@ class BackwardTile {
     auto& guide = shared_.guide;
     guide.find_stop(turn(step), args_.sweep, args_.columns[0], args_.columns[1]);
     if (stop(step).on_edge) shared_.ranges[turn(step)] = guide.route.range();
+    if constexpr (Config::kModifies) shared_.query_heads[turn(step)] = guide.route.query_head();
     const int first_query = kOfKeys ? stop(step).first : guide.route.tile().first;
     shared_.query_chunks[turn(step)] = args_.statistics.first_entry(guide.route) + first_query / kChunk;
   }
@@ -151,7 +165,7 @@ class BackwardTile {
   BLOCKSIEVE_DEVICE void start_loading_columns(int step) {
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-      start_loading(shared_.columns[step % 2][i], Tokens::of(args_.columns[i], stop(step).offsets[i], stop(step).count));
+      start_loading(shared_.columns[step % 2][i], stop(step).tokens[i]);
     }
     if constexpr (kOfKeys) start_loading_statistics(step);
   }
@@ -164,10 +178,17 @@ class BackwardTile {
     return {shared_.statistics[step % 2].*field, kStep == kChunk ? 0 : stop(step).first % kChunk};
   }
 
+  [[nodiscard]] BLOCKSIEVE_DEVICE Place<kSide> place(int step) const {
+    return {shared_.guide.route, shared_.query_heads[turn(step)], first_row(0), stop(step).first};
+  }
+
   BLOCKSIEVE_DEVICE void recall_weights(int step, Scores& scores, Weights& weights) {
+    const bool has_bias = Config::kModifies && is_given(args_.modifiers.slopes);
+    if (has_bias) place(step).add_bias(scores[0], args_.scale_in_base_two, args_.modifiers);
 #pragma unroll
     for (int band = 0; band < kBands; ++band) {
-      gpu::recall_weights(scores[band], args_.scale_in_base_two, per_query(&gpu::Statistics::lse, step, band));
+      gpu::recall_weights(scores[band], has_bias ? 1 : args_.scale_in_base_two,
+                          per_query(&gpu::Statistics::lse, step, band));
     }
     if (stop(step).on_edge) [[unlikely]] {
 #pragma unroll
@@ -183,9 +204,15 @@ class BackwardTile {
       shared_.weights.write(first_row(band), weights[band]);
     }
     arrive(kWeightsReady);
+    if (Config::kModifies && kOfKeys && args_.modifiers.drops()) {
+      place(step).drop(scores[0], 1, args_.modifiers);
+      weights[0].round_from(scores[0]);
+    }
   }
 
-  BLOCKSIEVE_DEVICE void differentiate(int step, const Scores& d_weights, Weights& weights) {
+  BLOCKSIEVE_DEVICE void differentiate(int step, Scores& d_weights, Weights& weights) {
+    if (Config::kModifies && args_.modifiers.drops())
+      place(step).drop(d_weights[0], args_.modifiers.kept_factor, args_.modifiers);
     await(kWeightsReady);
 #pragma unroll
     for (int band = 0; band < kBands; ++band) {

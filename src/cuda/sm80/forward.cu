@@ -7,6 +7,7 @@
 #include "cuda/common/launch.cuh"
 #include "cuda/sm80/guide.cuh"
 #include "cuda/sm80/kernels.hpp"
+#include "cuda/sm80/modifiers.cuh"
 #include "cuda/sm80/products.cuh"
 
 namespace blocksieve::sm80 {
@@ -18,6 +19,7 @@ struct ForwardConfig {
   static constexpr int kBands = kWarpBands;
   static constexpr int kThreads = kWarps * gpu::kWarp;
   static constexpr int kRows = kWarps * kBands * gpu::kWarpRows;
+  static constexpr bool kModifies = kRows == kChunk;
 
   struct SharedMemory {
     Tile<kRows, kDim> queries;  // and at the end the output
@@ -38,6 +40,7 @@ struct Arguments {
   Tensor lse;
   gpu::Sweep sweep;
   gpu::Scale scale;
+  Modifiers modifiers;
 };
 
 template <typename Config>
@@ -49,7 +52,9 @@ __global__ void __launch_bounds__(Config::kThreads, 1) attend(const __grid_const
   auto& shared = *reinterpret_cast<Config::SharedMemory*>(memory);
 
   auto& guide = shared.guide;
-  const gpu::Scale scale = args.scale;
+  const bool has_bias = Config::kModifies && is_given(args.modifiers.slopes);
+  // A bias is added to scores that are already scaled.
+  const gpu::Scale scale = has_bias ? gpu::Scale{1, 1} : args.scale;
   const int first_row = static_cast<int>(threadIdx.x / gpu::kWarp) * kBands * gpu::kWarpRows;
   const auto start_loading = [](auto& tile, const Tokens& tokens) {
     tile.template start_loading<Config::kThreads>(tokens);
@@ -62,28 +67,32 @@ __global__ void __launch_bounds__(Config::kThreads, 1) attend(const __grid_const
   if (!guide.start(args.sweep)) return;
   find_stop(0);
   __syncthreads();
-  if (const auto& first = guide.stops[0]; first.count > 0) {
+  if (const auto& first = guide.stops[0]; first.exists()) {
     start_loading(shared.queries, Tokens::of(args.q, guide.rows()));
-    start_loading(shared.keys, Tokens::of(args.k, first.offsets[0], first.count));
+    start_loading(shared.keys, first.tokens[0]);
   }
 
   gpu::RunningMaximum<Element> softmax[kBands];
   gpu::Sums<Config::kDim + gpu::kSumColumns> out[kBands];
 #pragma unroll
   for (int band = 0; band < kBands; ++band) out[band].clear();
-  for (int turn = 0; guide.stops[turn].count > 0; turn ^= 1) {
+  for (int turn = 0; guide.stops[turn].exists(); turn ^= 1) {
     const auto& stop = guide.stops[turn];
     await_tiles();
-    start_loading(shared.values, Tokens::of(args.v, stop.offsets[1], stop.count));
+    start_loading(shared.values, stop.tokens[1]);
     find_stop(turn ^ 1);
     Scores scores[kBands];
     score<Element>(scores, shared.queries, first_row, shared.keys);
+    const auto place = [&] {
+      return Place<Side::kQueries>{guide.route, guide.route.query_head(), first_row, stop.first};
+    };
+    if (has_bias) place().add_bias(scores[0], args.scale.magnitude * args.scale.sign, args.modifiers);
     if (scale.sign <= 0 || stop.on_edge) [[unlikely]] {
 #pragma unroll
       for (int band = 0; band < kBands; ++band) {
         scores[band].scale_rows({static_cast<float>(scale.sign), static_cast<float>(scale.sign)});
-        gpu::hide<kChunk>(scores[band], guide.route.range(), guide.route.tile().first + first_row + band * gpu::kWarpRows,
-                          {stop.first}, -INFINITY);
+        gpu::hide<kChunk>(scores[band], guide.route.range(),
+                          guide.route.tile().first + first_row + band * gpu::kWarpRows, {stop.first}, -INFINITY);
       }
     }
     gpu::Operand<Element, kChunk> weights[kBands];
@@ -92,10 +101,15 @@ __global__ void __launch_bounds__(Config::kThreads, 1) attend(const __grid_const
     for (int band = 0; band < kBands; ++band) {
       softmax[band].take(scores[band], scale.magnitude, weights[band], factors[band]);
     }
+    sum_weights(out, factors, weights);
+    if (Config::kModifies && args.modifiers.drops()) {
+      place().drop(scores[0], 1, args.modifiers);
+      weights[0].round_from(scores[0]);
+    }
 
     await_tiles();
-    if (const auto& next = guide.stops[turn ^ 1]; next.count > 0) {
-      start_loading(shared.keys, Tokens::of(args.k, next.offsets[0], next.count));
+    if (const auto& next = guide.stops[turn ^ 1]; next.exists()) {
+      start_loading(shared.keys, next.tokens[0]);
     }
     weigh(out, factors, weights, shared.values, static_cast<int>(args.v.shape[3]));
   }
@@ -105,6 +119,7 @@ __global__ void __launch_bounds__(Config::kThreads, 1) attend(const __grid_const
     const int row = first_row + band * gpu::kWarpRows;
     const gpu::RowTotals totals = softmax[band].finish(out[band], scale.magnitude);
     gpu::Operand<Element, Config::kDim> rows;
+    if constexpr (Config::kModifies) out[band].scale_rows({args.modifiers.kept_factor, args.modifiers.kept_factor});
     totals.normalise(out[band], rows);
     shared.queries.store(row, rows, Tokens::of(args.out, guide.rows()));
     totals.store_lse(args.lse, guide.rows().from(row));
@@ -136,18 +151,22 @@ Kernel choose_kernel(int32_t dtype, int dim, int rows, int shared_bytes) {
 }  // namespace
 
 void launch_forward(const Problem& problem, int shared_bytes, const Context& context) {
-  const Kernel kernel =
-      choose_kernel(problem.q.dtype, problem.dim, gpu::tile_rows(problem, Side::kQueries), shared_bytes);
-  const Arguments arguments{problem.q,   problem.k,   problem.v,
-                            problem.out, problem.lse, gpu::Sweep::of_queries(problem, kernel.rows),
-                            gpu::Scale::of(problem)};
+  const int rows = problem.modifiers.any() ? kChunk : gpu::tile_rows(problem, Side::kQueries);
+  const Kernel kernel = choose_kernel(problem.q.dtype, problem.dim, rows, shared_bytes);
+  const Arguments arguments{.q = problem.q,
+                            .k = problem.k,
+                            .v = problem.v,
+                            .out = problem.out,
+                            .lse = problem.lse,
+                            .sweep = gpu::Sweep::of_queries(problem, kernel.rows),
+                            .scale = gpu::Scale::of(problem),
+                            .modifiers = problem.modifiers};
   gpu::launch(kernel, arguments.sweep.tiling.count(), context, arguments);
 }
 
 void list_forward(std::vector<KernelNeeds>& kernels, int shared_bytes) {
-  gpu::list_choices(kernels, kMaxDim, [&](int32_t dtype, int dim, int rows) {
-    return choose_kernel(dtype, dim, rows, shared_bytes);
-  });
+  gpu::list_choices(kernels, kMaxDim,
+                    [&](int32_t dtype, int dim, int rows) { return choose_kernel(dtype, dim, rows, shared_bytes); });
 }
 
 }  // namespace blocksieve::sm80

@@ -1,17 +1,17 @@
 // A CTA's route. It lives in shared memory, and one thread steps it: the products need every register.
 #pragma once
 
-#include "cuda/common/route.hpp"
-#include "cuda/common/warp.cuh"
+#include "cuda/common/tokens.cuh"
 
 namespace blocksieve::sm80 {
 
-// A run of columns to visit. Those after the last have a count of 0.
+// A run of columns to visit. Those after the last have no tokens.
 struct Stop {
-  int64_t offsets[2];  // in the two tensors of the columns' side
-  int first;           // within the sequence
-  int count;
+  gpu::Tokens tokens[2];  // in the two tensors of the columns' side
+  int first;              // within the sequence
   bool on_edge;
+
+  [[nodiscard]] BLOCKSIEVE_DEVICE bool exists() const { return tokens[0].count > 0; }
 };
 
 // Hands out each chunk in steps of kStep columns, into a ring of kStops.
@@ -40,14 +40,12 @@ struct Guide {
       column = route.next(sweep) * kChunk;
     }
     if (column < 0) {
-      next_column = stops[turn].count = 0;
+      next_column = stops[turn].tokens[0].count = 0;
       return;
     }
     const gpu::Run run = route.columns(column, kStep);
-    stops[turn] = {{offset_of(first, run.slab, run.head, run.start), offset_of(second, run.slab, run.head, run.start)},
-                   column,
-                   run.count,
-                   route.walk().is_edge(column / kChunk)};
+    stops[turn] = {
+        {gpu::Tokens::of(first, run), gpu::Tokens::of(second, run)}, column, route.walk().is_edge(column / kChunk)};
     next_column = column + kStep;
   }
 

@@ -28,6 +28,9 @@ BLOCKSIEVE_DEVICE void multiply_add_twice(gpu::Sums<kColumns>& sums, int column,
   multiply_add<Element>(&sums.at[column / 2 + 4], left, &right[2]);
 }
 
+// Beside skipping padding, a branch on this keeps ptxas from starting on all columns at once, and spilling.
+BLOCKSIEVE_DEVICE bool is_padding(int channel, int dim) { return channel % 32 == 0 && channel >= dim; }
+
 // scores = rows of `left` times the transpose of `right`
 template <typename Element, int kBands, int kRows, int kColumns, int kDim>
 BLOCKSIEVE_DEVICE void score(gpu::Sums<kColumns> (&scores)[kBands], const Tile<kRows, kDim>& left, int first_row,
@@ -53,12 +56,14 @@ BLOCKSIEVE_DEVICE void score(gpu::Sums<kColumns> (&scores)[kBands], const Tile<k
 
 // sums += weights times `right`
 template <typename Element, int kBands, int kTerms, int kDim>
-BLOCKSIEVE_DEVICE void add_product(gpu::Sums<kDim> (&sums)[kBands], const gpu::Operand<Element, kTerms> (&weights)[kBands],
-                                   const Tile<kTerms, kDim>& right) {
+BLOCKSIEVE_DEVICE void add_product(gpu::Sums<kDim> (&sums)[kBands],
+                                   const gpu::Operand<Element, kTerms> (&weights)[kBands],
+                                   const Tile<kTerms, kDim>& right, int dim) {
 #pragma unroll
-  for (int term = 0; term < kTerms; term += 16) {
+  for (int channel = 0; channel < kDim; channel += 16) {
+    if (is_padding(channel, dim)) break;
 #pragma unroll
-    for (int channel = 0; channel < kDim; channel += 16) {
+    for (int term = 0; term < kTerms; term += 16) {
       uint32_t columns[4];
       right.template read_by_columns<true>(term, channel, columns);
 #pragma unroll
@@ -94,8 +99,9 @@ BLOCKSIEVE_DEVICE void multiply_transposed(gpu::Sums<kColumns> (&sums)[kBands], 
   }
 }
 
-// `weigh` for kColumns of `out`, from `first_column` on. `read(key, words)` gives 16 rows of the right operand.
-// A chunk is summed apart, because the tensor cores round toward zero and a long row would shrink.
+// out = out times factors + weights times a matrix, for kColumns of `out`, from `first_column` on. `read(key, words)`
+// gives 16 rows of the right operand. A chunk is summed apart, because the tensor cores round toward zero and a long
+// row would shrink.
 template <int kColumns, typename Element, int kBands, int kAllColumns, typename Read>
 BLOCKSIEVE_DEVICE void weigh_columns(gpu::Sums<kAllColumns> (&out)[kBands], int first_column,
                                      const float (&factors)[kBands][2],
@@ -123,22 +129,27 @@ BLOCKSIEVE_DEVICE void weigh_columns(gpu::Sums<kAllColumns> (&out)[kBands], int 
   }
 }
 
-// out = out times factors + weights times the values and their columns of ones.
+// For the columns that are the values.
 template <typename Element, int kBands, int kDim>
 BLOCKSIEVE_DEVICE void weigh(gpu::Sums<kDim + gpu::kSumColumns> (&out)[kBands], const float (&factors)[kBands][2],
                              const gpu::Operand<Element, kChunk> (&weights)[kBands], const Tile<kChunk, kDim>& values,
                              int dim) {
 #pragma unroll
   for (int channel = 0; channel < kDim; channel += 16) {
-    // Beside skipping padding, the branch keeps ptxas from starting all the columns' sums at once, and spilling.
-    if (channel % 32 == 0 && channel >= dim) break;
+    if (is_padding(channel, dim)) break;
     weigh_columns<16>(out, channel, factors, weights, [&](int key, uint32_t (&words)[4]) {
       values.template read_by_columns<true>(key, channel, words);
     });
   }
-  weigh_columns<gpu::kSumColumns>(out, kDim, factors, weights, [](int /*key*/, uint32_t (&words)[4]) {
-    words[0] = words[1] = gpu::kPairOfOnes<Element>;
-  });
+}
+
+// For the columns of ones behind them.
+template <typename Element, int kBands, int kColumns>
+BLOCKSIEVE_DEVICE void sum_weights(gpu::Sums<kColumns> (&out)[kBands], const float (&factors)[kBands][2],
+                                   const gpu::Operand<Element, kChunk> (&weights)[kBands]) {
+  weigh_columns<gpu::kSumColumns>(
+      out, kColumns - gpu::kSumColumns, factors, weights,
+      [](int /*key*/, uint32_t (&words)[4]) { words[0] = words[1] = gpu::kPairOfOnes<Element>; });
 }
 
 }  // namespace blocksieve::sm80

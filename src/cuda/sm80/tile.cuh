@@ -27,7 +27,7 @@ class alignas(128) Tile {
  public:
   // Starts a copy, by all kThreads of the CTA. What the tokens do not cover becomes zeros, and is not read.
   template <int kThreads>
-  BLOCKSIEVE_DEVICE void start_loading(const Tokens& tokens) {
+  BLOCKSIEVE_DEVICE void start_loading(const Tokens tokens) {
     constexpr int kStep = kThreads / kPieces;
     static_assert(kRows % kStep == 0);
     const auto row = static_cast<int>(threadIdx.x / kPieces);
@@ -53,7 +53,8 @@ class alignas(128) Tile {
   template <bool kTransposed>
   BLOCKSIEVE_DEVICE void read_by_rows(int first_row, int first_channel, uint32_t (&words)[4]) const {
     const int lane = gpu::lane_index();
-    gpu::read_matrices<kTransposed>(words, moved(address(lane % 8 + lane / 16 * 8, lane / 8 % 2), first_row, first_channel));
+    gpu::read_matrices<kTransposed>(words,
+                                    moved(address(lane % 8 + lane / 16 * 8, lane / 8 % 2), first_row, first_channel));
   }
 
   // These two move a warp's 16 rows.
@@ -67,6 +68,13 @@ class alignas(128) Tile {
 
   template <typename Element, int kColumns>
   BLOCKSIEVE_DEVICE void write(int first_row, const gpu::Operand<Element, kColumns>& rows) {
+#if __CUDA_ARCH__ >= 900
+    const int lane = gpu::lane_index();
+#pragma unroll
+    for (int column = 0; column < kColumns; column += 16) {
+      gpu::write_matrices(&rows.at[column / 4], moved(address(lane % 16, lane / 16), first_row, column));
+    }
+#else
     const uint32_t first = address(gpu::row_in_warp(0), 0) + gpu::lane_index() % gpu::kQuad * 4;
 #pragma unroll
     for (int i = 0; i < rows.kSize; ++i) {
@@ -75,6 +83,7 @@ class alignas(128) Tile {
                    : "r"(moved(first, first_row + i % 2 * 8, i / 2 * kPieceChannels)), "r"(rows.at[i])
                    : "memory");
     }
+#endif
   }
 
   // A warp's 16 rows go through the tile, so that global memory is written in whole pieces.
@@ -107,10 +116,8 @@ class alignas(128) Tile {
   uint4 pieces_[kRows][kPieces];
 };
 
-// Waits until every thread's copies have landed, and every warp is done with what it read before.
-BLOCKSIEVE_DEVICE void await_tiles() {
-  asm volatile("cp.async.wait_all;" : : : "memory");
-  __syncthreads();
-}
+// Waits until every thread's copies have landed, and every warp is done with what it read before. Unlike
+// __syncthreads, warps may come to it from different places.
+BLOCKSIEVE_DEVICE void await_tiles() { asm volatile("cp.async.wait_all; barrier.sync 0;" : : : "memory"); }
 
 }  // namespace blocksieve::sm80

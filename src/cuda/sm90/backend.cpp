@@ -8,13 +8,14 @@ namespace {
 
 std::string objection(const Problem& problem) {
   std::string shared = gpu::objection(problem, [](int capability) { return capability == 90; }, "9.0");
-  if (shared.empty() && problem.dim > kWidestKernel)
-    return text("the head size is ", problem.dim, ", over ", kWidestKernel);
-  return shared;
+  if (!shared.empty()) return shared;
+  if (problem.dim > kWidestKernel) return text("the head size is ", problem.dim, ", over ", kWidestKernel);
+  return problem.modifiers.any() ? "it has no dropout or ALiBi" : "";
 }
 
 Plan plan_queries(const Problem& problem, bool may_halve, Workspace& workspace) {
-  return {gpu::Sweep::of_queries(problem, gpu::tile_rows(problem, Side::kQueries)), may_halve, problem.q.device, workspace};
+  return {gpu::Sweep::of_queries(problem, gpu::tile_rows(problem, Side::kQueries)), may_halve, problem.q.device,
+          workspace};
 }
 
 size_t workspace_bytes(const Problem& problem) {
@@ -36,7 +37,8 @@ gpu::BackwardLayout backward_layout(const Backward& pass) {
 }
 
 BackwardPlans plan_backward(const gpu::BackwardSetup& setup, Workspace& workspace) {
-  return {.keys = Plan(setup.keys, false, setup.pass.q.device, workspace), .queries = plan_queries(setup.pass, false, workspace)};
+  return {.keys = Plan(setup.keys, false, setup.pass.q.device, workspace),
+          .queries = plan_queries(setup.pass, false, workspace)};
 }
 
 size_t backward_workspace_bytes(const Backward& pass) {
@@ -47,13 +49,12 @@ size_t backward_workspace_bytes(const Backward& pass) {
 }
 
 void backward(const Backward& pass, const Context& context) {
-  gpu::run_backward(pass, backward_layout(pass), context,
-                    [&](const gpu::BackwardSetup& setup, Workspace& workspace) {
-                      const BackwardPlans plans = plan_backward(setup, workspace);
-                      fill_plan(plans.queries, Side::kQueries, context);
-                      fill_plan(plans.keys, Side::kKeys, context);
-                      launch_backward(setup, plans, context);
-                    });
+  gpu::run_backward(pass, backward_layout(pass), context, [&](const gpu::BackwardSetup& setup, Workspace& workspace) {
+    const BackwardPlans plans = plan_backward(setup, workspace);
+    fill_plan(plans.queries, Side::kQueries, context);
+    fill_plan(plans.keys, Side::kKeys, context);
+    launch_backward(setup, plans, context);
+  });
 }
 
 std::vector<KernelNeeds> kernels(int /*shared_bytes*/) {

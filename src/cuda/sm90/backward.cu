@@ -34,7 +34,9 @@ struct Kernels {
   using Config = BackwardConfig<kSide, Element, kDim, kRows>;
 
   static Kernel choose(int32_t dtype, int dim, int rows) {
-    return with_shape<Config>(dtype, dim, rows, []<typename Chosen>(std::type_identity<Chosen>) { return Kernel::of<Chosen>(differentiate<Chosen>); });
+    return with_shape<Config>(dtype, dim, rows, []<typename Chosen>(std::type_identity<Chosen>) {
+      return Kernel::of<Chosen>(differentiate<Chosen>);
+    });
   }
 
   static void launch(const Backward& pass, const BackwardArguments& arguments, const Context& context) {
@@ -48,11 +50,11 @@ struct Kernels {
 void launch_backward(const gpu::BackwardSetup& setup, const BackwardPlans& plans, const Context& context) {
   const Backward& pass = setup.pass;
   const BackwardArguments of_keys{.rows = {map_rows(pass.k, kChunk), map_rows(pass.v, kChunk)},
-                              .columns = {map_chunks(pass.q), map_chunks(pass.d_out)},
-                              .results = {setup.dk, setup.dv},
-                              .statistics = setup.statistics,
-                              .plan = plans.keys,
-                              .scale_in_base_two = setup.scale_in_base_two};
+                                  .columns = {map_chunks(pass.q), map_chunks(pass.d_out)},
+                                  .results = {setup.dk, setup.dv},
+                                  .statistics = setup.statistics,
+                                  .plan = plans.keys,
+                                  .scale_in_base_two = setup.scale_in_base_two};
   Kernels<Side::kKeys>::launch(pass, of_keys, context);
   const BackwardArguments of_queries{.rows = {map_rows(pass.q, kChunk), map_rows(pass.d_out, kChunk)},
                                      .columns = {map_chunks(pass.k), map_chunks(pass.v)},

@@ -1,8 +1,8 @@
 // The backward kernels, as the host sees them.
 //
-// One takes tiles of keys and gives dk and dv; the other takes tiles of queries and gives dq. Both compute P and dP, which
-// makes seven products of five. But nothing is added atomically, so the bits repeat and there is no float copy of dq; and
-// with blocks of 64 keys those additions alone would take longer than the two products.
+// One takes tiles of keys and gives dk and dv; the other takes tiles of queries and gives dq. Both compute P and dP,
+// which makes seven products of five. But nothing is added atomically, so the bits repeat and there is no float copy of
+// dq; and with blocks of 64 keys those additions alone would take longer than the two products.
 #pragma once
 
 #include <cuda.h>

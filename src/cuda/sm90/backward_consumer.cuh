@@ -190,12 +190,14 @@ class BackwardConsumer {
   [[nodiscard]] BLOCKSIEVE_DEVICE int row_in_tile() const { return sharer_ * kConsumerRows + row_in_chunk_; }
 
   BLOCKSIEVE_DEVICE int await_first() {
-    const auto [slot, parity] = first_.    signals_.first[slot].await_fill(parity);
+    const auto [slot, parity] = first_.take();
+    signals_.first[slot].await_fill(parity);
     return slot;
   }
 
   BLOCKSIEVE_DEVICE int await_second() {
-    const auto [slot, parity] = second_.    signals_.second[slot].await_fill(parity);
+    const auto [slot, parity] = second_.take();
+    signals_.second[slot].await_fill(parity);
     return slot;
   }
 

@@ -13,7 +13,10 @@ class BackwardProducer {
 
  public:
   BLOCKSIEVE_DEVICE BackwardProducer(const BackwardArguments& arguments, BackwardMemory<Config>& shared, int pipeline)
-      : args_(arguments), matrices_(shared.matrices[pipeline]), signals_(shared.signals[pipeline]), pipeline_(pipeline) {}
+      : args_(arguments),
+        matrices_(shared.matrices[pipeline]),
+        signals_(shared.signals[pipeline]),
+        pipeline_(pipeline) {}
 
   // The kernel for queries needs nothing of the one for keys, and takes over each SM as that leaves it. It cannot start
   // before the plans are there, and must not end before the other has.
@@ -95,7 +98,8 @@ class BackwardProducer {
     uint64_t* const filled = signals_.first[slot].fill(kChunkBytes + kStatisticsBytes);
     if constexpr (kHasQueries) {
       const gpu::Statistics* const entry = args_.statistics.entries + args_.statistics.first_entry(route) + chunk;
-      ptx::cp_async_bulk(ptx::space_cluster, ptx::space_global, &signals_.statistics[slot], entry, uint32_t{kStatisticsBytes}, filled);
+      ptx::cp_async_bulk(ptx::space_cluster, ptx::space_global, &signals_.statistics[slot], entry,
+                         uint32_t{kStatisticsBytes}, filled);
     }
     return filled;
   }
@@ -110,7 +114,8 @@ class BackwardProducer {
     to.start_loading_rows<Config::kPanels>(args_.rows[tensor], run, filled);
   }
 
-  BLOCKSIEVE_DEVICE void start_loading_columns(const Matrix& to, int tensor, const gpu::Run& run, uint64_t* filled) const {
+  BLOCKSIEVE_DEVICE void start_loading_columns(const Matrix& to, int tensor, const gpu::Run& run,
+                                               uint64_t* filled) const {
     to.start_loading_chunk<Config::kPanels>(0, args_.columns[tensor], run, filled);
   }
 

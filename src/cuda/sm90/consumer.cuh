@@ -143,7 +143,8 @@ class Pass {
     const int first_query = intake_.task().first_query + intake_.warp_in_tile() * gpu::kWarpRows;
     const KeyRange range = intake_.range();
     gpu::hide<kChunk>(scores, range, first_query, edge.chunks[0], -INFINITY);
-    if constexpr (Config::kStageChunks > 1) gpu::hide<kChunk, kChunk>(scores, range, first_query, edge.chunks[1], -INFINITY);
+    if constexpr (Config::kStageChunks > 1)
+      gpu::hide<kChunk, kChunk>(scores, range, first_query, edge.chunks[1], -INFINITY);
   }
 
   // A task of 64 rows or fewer has none for the second consumer, which only keeps the ring and the turns going.

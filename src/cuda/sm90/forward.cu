@@ -27,7 +27,9 @@ __global__ void __launch_bounds__(kThreads, 1) attend(const __grid_constant__ Ar
 }
 
 gpu::Kernel<Arguments> choose_kernel(int32_t dtype, int dim, int rows) {
-  return with_shape<ForwardConfig>(dtype, dim, rows, []<typename Config>(std::type_identity<Config>) { return gpu::Kernel<Arguments>::of<Config>(attend<Config>); });
+  return with_shape<ForwardConfig>(dtype, dim, rows, []<typename Config>(std::type_identity<Config>) {
+    return gpu::Kernel<Arguments>::of<Config>(attend<Config>);
+  });
 }
 
 }  // namespace

@@ -36,7 +36,8 @@ struct Matrix {
 
   // Likewise from map_chunks: zeros, and then the run.
   template <int kPanels>
-  BLOCKSIEVE_DEVICE void start_loading_chunk(int first_row, const CUtensorMap& map, const gpu::Run& run, uint64_t* filled) const {
+  BLOCKSIEVE_DEVICE void start_loading_chunk(int first_row, const CUtensorMap& map, const gpu::Run& run,
+                                             uint64_t* filled) const {
 #pragma unroll
     for (int panel = 0; panel < kPanels; ++panel) {
       const int32_t place[] = {panel * kPanelChannels, run.count - kChunk, run.start, run.head, run.slab};
@@ -57,11 +58,7 @@ struct Matrix {
   BLOCKSIEVE_DEVICE void write(int first_row, const gpu::Operand<Element, kChannels>& from) const {
 #pragma unroll
     for (int step = 0; step < kChannels / 16; ++step) {
-      const uint32_t* const words = &from.at[4 * step];
-      asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%4], {%0, %1, %2, %3};"
-                   :
-                   : "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]), "r"(lane_address(first_row, step))
-                   : "memory");
+      gpu::write_matrices(&from.at[4 * step], lane_address(first_row, step));
     }
   }
 

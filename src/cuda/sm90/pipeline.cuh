@@ -17,10 +17,26 @@ struct Task {
 
   gpu::Run queries;
   int first_query;  // within the sequence
-  int stages;  // kEnd: the pass is over
+  int stages;       // kEnd: the pass is over
   int job;
   uint32_t warps;  // those that store their rows
   bool chained;
+};
+
+// Where a stage's keys and values lie, along the tensors' token axis.
+template <int kChunks>
+struct Stage {
+  int starts[kChunks];
+  int end;  // of what may be read
+  int kv_head;
+  int slab;
+};
+
+// Through the jobs.
+struct Progress {
+  int source;
+  int job;
+  int jobs;
 };
 
 // What is needed to hide single keys of a stage.
@@ -40,6 +56,10 @@ struct Signals {
   Task tasks[2];
   KeyRange ranges[2];  // of the tasks
   int first_failed;
+
+  // Only the producer's, who is short of registers.
+  Progress progress;
+  Stage<Config::kStageChunks> owed;  // its keys are on their way, and its values are not
 };
 
 template <typename Config>

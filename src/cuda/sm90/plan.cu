@@ -150,7 +150,8 @@ __device__ void order_tiles(const Plan& plan) {
     });
   };
   with_remaining([&](int tile, int cost, float remaining) {
-    if (cost > 0 && tile % plan.sweep.tiling.per_head() == 0) plan.cost_from_head[tile / plan.sweep.tiling.per_head()] = remaining;
+    if (cost > 0 && tile % plan.sweep.tiling.per_head() == 0)
+      plan.cost_from_head[tile / plan.sweep.tiling.per_head()] = remaining;
   });
   if (threadIdx.x == 0) plan.cost_from_head[plan.tiles / plan.sweep.tiling.per_head()] = 0;
   __syncthreads();
@@ -203,7 +204,8 @@ Plan::Plan(const gpu::Sweep& tiles_of, bool may_halve, int32_t device, Workspace
       queue(workspace.take<Queue>(1)) {}
 
 void fill_plan(const Plan& plan, Side side, const Context& context) {
-  gpu::launch(side == Side::kKeys ? plan_tiles<Side::kKeys> : plan_tiles<Side::kQueries>, {.ctas = kPlanCtas, .threads = kPlanThreads}, context, plan);
+  gpu::launch(side == Side::kKeys ? plan_tiles<Side::kKeys> : plan_tiles<Side::kQueries>,
+              {.ctas = kPlanCtas, .threads = kPlanThreads}, context, plan);
 }
 
 }  // namespace blocksieve::sm90

@@ -14,16 +14,17 @@ class Producer {
 
   BLOCKSIEVE_DEVICE void run() {
     cudaGridDependencySynchronize();
-    const int jobs = args_.plan.queue->jobs;
+    Progress& at = signals_.progress;
+    at.jobs = args_.plan.queue->jobs;
     // One loop, so that `feed` is compiled once.
 #pragma unroll 1
-    for (int source = kQueue; source <= kLongJobs; ++source) {
-      for (int job = first_job(source); job != kNoJob && job < jobs; job = next_job(source, job)) {
-        if (source == kFailures || is_long(job) == (source == kLongJobs)) {
-          feed(job, source == kFailures ? __ldcg(&args_.plan.failures[job].warps) : kAllWarps);
+    for (at.source = kQueue; at.source <= kLongJobs; ++at.source) {
+      for (at.job = first_job(at.source); at.job != kNoJob && at.job < at.jobs; at.job = next_job(at.source, at.job)) {
+        if (at.source == kFailures || is_long(at.job) == (at.source == kLongJobs)) {
+          feed(at.job, at.source == kFailures ? __ldcg(&args_.plan.failures[at.job].warps) : kAllWarps);
         }
       }
-      if (source != kFailures) end_pass();
+      if (at.source != kFailures) end_pass();
     }
   }
 
@@ -31,20 +32,13 @@ class Producer {
   // Where jobs come from: the first for the fast pass, and the others for the careful one.
   enum Source : uint8_t { kQueue, kFailures, kLongJobs };
 
+  using Stage = sm90::Stage<Config::kStageChunks>;
   static constexpr int kStageChunks = Config::kStageChunks;
   static constexpr uint32_t kMatrixBytes = Config::kPanels * Arena<Config>::kPanelBytes;
   static constexpr uint32_t kAllWarps = ~0U;
   // In keys. The tensor cores round their running sums toward zero. That cancels only in part between the output and
   // its divisor; up to this length the rest stays under half a last place of the output.
   static constexpr int kLongestFastRow = gpu::kIsHalf<typename Config::Element> ? 81'920 : 655'360;
-
-  // Where a stage's keys and values lie, along the tensors' token axis.
-  struct Stage {
-    int starts[kStageChunks];
-    int end;  // of what may be read
-    int kv_head;
-    int slab;
-  };
 
   BLOCKSIEVE_DEVICE int first_job(int source) {
     if (source == kQueue) return static_cast<int>(pipeline_ * gridDim.x + blockIdx.x);
@@ -105,14 +99,14 @@ class Producer {
       }
       load(args_.k, stage, slot);
       load_owed_values();
-      owed_ = stage;
+      signals_.owed = stage;
       owes_values_ = true;
     }
     if (!occupies_all) load_owed_values();
   }
 
-  // A walk starts here, and wraps round. The fast pass needs all rows to see a key of the first stage, so under a window
-  // that is where the last row's keys begin.
+  // A walk starts here, and wraps round. The fast pass needs all rows to see a key of the first stage, so under a
+  // window that is where the last row's keys begin.
   //
   // When a head's keys outgrow the L2 cache, all workers should be among the same keys at the same time. With tiles of
   // 128 rows they stay in step by themselves. Tiles of 64 are bound by loads and drift apart, until they start one
@@ -142,16 +136,17 @@ class Producer {
   }
 
   BLOCKSIEVE_DEVICE void load_owed_values() {
-    if (owes_values_) load(args_.v, owed_, claim_slot());
+    if (owes_values_) load(args_.v, signals_.owed, claim_slot());
     owes_values_ = false;
   }
 
-  BLOCKSIEVE_DEVICE void load(const CUtensorMap& map, const Stage& stage, int slot) {
+  BLOCKSIEVE_DEVICE void load(const CUtensorMap& map, const Stage stage, int slot) {
     const Matrix matrix = arena_.slot(slot);
     uint64_t* const filled = signals_.slots[slot].fill(kMatrixBytes);
 #pragma unroll
     for (int i = 0; i < kStageChunks; ++i) {
-      const gpu::Run chunk{stage.slab, stage.kv_head, stage.starts[i], std::min(stage.end - stage.starts[i], int{kChunk})};
+      const gpu::Run chunk{stage.slab, stage.kv_head, stage.starts[i],
+                           std::min(stage.end - stage.starts[i], int{kChunk})};
       matrix.start_loading_chunk<Config::kPanels>(i * kChunk, map, chunk, filled);
     }
   }
@@ -162,8 +157,6 @@ class Producer {
   int pipeline_;
   Cursor<Arena<Config>::kSlots> ring_;
   uint32_t tasks_ = 0;
-  // The stage whose keys are on their way and whose values are not.
-  Stage owed_{};
   bool owes_values_ = false;
 };
 

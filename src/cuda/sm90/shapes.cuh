@@ -14,16 +14,12 @@ namespace blocksieve::sm90 {
 template <template <typename, int, int> typename Config, typename Make>
 auto with_shape(int32_t dtype, int dim, int rows, const Make& make) {
   const auto with_element = [&]<typename Element>(Element /*unused*/) {
-#ifdef X_ONLY
-    return rows == 64 ? make(std::type_identity<Config<__nv_bfloat16, 128, 64>>{}) : make(std::type_identity<Config<__nv_bfloat16, 128, 128>>{});
-#else
     if (dim <= 64) {
       return rows == 64 ? make(std::type_identity<Config<Element, 64, 64>>{})
                         : make(std::type_identity<Config<Element, 64, 128>>{});
     }
     return rows == 64 ? make(std::type_identity<Config<Element, 128, 64>>{})
                       : make(std::type_identity<Config<Element, 128, 128>>{});
-#endif
   };
   return dtype == BLOCKSIEVE_FLOAT16 ? with_element(__half{}) : with_element(__nv_bfloat16{});
 }

@@ -18,8 +18,12 @@ struct Registers {
   static constexpr int kAtLaunch = 168;
   static constexpr int kProducerRegisters = kAtLaunch - kConsumers * (kConsumerRegisters - kAtLaunch);
 
-  static BLOCKSIEVE_DEVICE void give() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" : : "n"(kProducerRegisters)); }
-  static BLOCKSIEVE_DEVICE void take() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" : : "n"(kConsumerRegisters)); }
+  static BLOCKSIEVE_DEVICE void give() {
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" : : "n"(kProducerRegisters));
+  }
+  static BLOCKSIEVE_DEVICE void take() {
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" : : "n"(kConsumerRegisters));
+  }
 };
 
 // Passes a buffer between its producer and its consumers, round after round. `parity` is that of the round.

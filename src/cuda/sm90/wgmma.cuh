@@ -44,9 +44,10 @@ BLOCKSIEVE_DEVICE void step(gpu::Sums<kColumns>& sums, const uint32_t* a, uint64
 template <typename Element, bool kAdd>
 BLOCKSIEVE_DEVICE void step(gpu::Sums<64>& sums, uint64_t a, uint64_t b) {
   float* const d = sums.at;
-#define BLOCKSIEVE_WGMMA_SHARED(type)                                                                   \
-  asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32." type "." type " {" BLOCKSIEVE_FIRST_32 "}, %32, %33, %34, 1, 1, 0, 0;" \
-               : BLOCKSIEVE_SUMS_32(0)                                                                  \
+#define BLOCKSIEVE_WGMMA_SHARED(type)                                                               \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32." type "." type " {" BLOCKSIEVE_FIRST_32 \
+               "}, %32, %33, %34, 1, 1, 0, 0;"                                                      \
+               : BLOCKSIEVE_SUMS_32(0)                                                              \
                : "l"(a), "l"(b), "n"(int{kAdd}))
   if constexpr (gpu::kIsHalf<Element>) BLOCKSIEVE_WGMMA_SHARED("f16");
   if constexpr (!gpu::kIsHalf<Element>) BLOCKSIEVE_WGMMA_SHARED("bf16");
