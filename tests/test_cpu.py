@@ -24,14 +24,17 @@ from problems import (
     random_blocks,
     random_d_results,
     random_qkv,
+    random_slopes,
 )
 
 CPU = next(backend for backend in BACKENDS if backend.name == "cpu")
 ISAS = ("portable", "avx2", "avx512")
 ISA_VARIABLE = "BLOCKSIEVE_CPU_ISA"
+MODIFIERS = {"plain": (), "dropout": ("dropout",), "alibi": ("alibi_slopes",), "both": ("dropout", "alibi_slopes")}
 
 each_dtype = pytest.mark.parametrize("dtype", CPU.dtypes, ids=lambda dtype: str(dtype).removeprefix("torch."))
 each_isa = pytest.mark.parametrize("isa", ISAS, indirect=True)
+each_modifier = pytest.mark.parametrize("modifiers", MODIFIERS.values(), ids=MODIFIERS)
 
 
 @pytest.fixture
@@ -50,6 +53,11 @@ def threads(count):
         yield
     finally:
         torch.set_num_threads(before)
+
+
+def modifier_options(names, q):
+    options = {"dropout": bs.Dropout(0.3, 11), "alibi_slopes": random_slopes(q, *q.shape[:2])}
+    return {name: options[name] for name in names}
 
 
 def run_alone(program):
@@ -91,6 +99,23 @@ def test_head_sizes_around_whole_vectors(isa, dtype, dim):
     q, k, v = random_qkv("cpu", dtype, batch=2, heads=4, kv_heads=2, queries=201, keys=333, dim=dim)
     lengths = hide_past([333, 150], k, v)
     check_gradients(CPU, q, k, v, random_blocks(q, k, (64, 64), 0.7), (64, 64), causal=True, key_lengths=lengths)
+
+
+@each_isa
+@each_modifier
+@pytest.mark.parametrize("scale", [None, -0.1, 0.0, 2.5])
+@pytest.mark.parametrize("aligned", [False, True], ids=["", "aligned"])
+def test_modifiers_with_any_scale_and_alignment(isa, modifiers, scale, aligned):
+    q, k, v = random_qkv("cpu", torch.float32, batch=2, heads=4, kv_heads=2, queries=201, keys=333, dim=37)
+    options = {"key_lengths": hide_past([333, 150], k, v), "align_to_lengths": aligned, "window": (190, 30)}
+    check_gradients(CPU, q, k, v, scale=scale, **options, **modifier_options(modifiers, q))
+
+
+@each_isa
+@each_modifier
+def test_modifiers_past_the_scores_that_the_backward_pass_keeps(isa, modifiers):
+    q, k, v = random_qkv("cpu", torch.float32, heads=1, queries=40, keys=9000, dim=32)
+    check_gradients(CPU, q, k, v, **modifier_options(modifiers, q))
 
 
 @each_isa
@@ -192,15 +217,17 @@ def test_select_keeps_the_blocks_of_the_best_means(isa, dtype, dim):
 
 
 @each_isa
+@each_modifier
 @pytest.mark.parametrize("causal", [False, True])
-def test_the_number_of_threads_changes_no_bit(isa, causal):
+def test_the_number_of_threads_changes_no_bit(isa, modifiers, causal):
     q, k, v = random_qkv("cpu", torch.float32, heads=3, queries=700, keys=2500, dim=72)
     v[0, 1, 5] = 1e37  # The queries that see it are computed again, at a smaller scale.
+    options = modifier_options(modifiers, q)
 
     def results(count):
         with threads(count):
             mask = bs.select(q, k, top_p=0.6, block=(192, 64), causal=causal)
-            return mask.to_dense(), *bs.attention(q, k, v, mask, causal=causal, return_lse=True)
+            return mask.to_dense(), *bs.attention(q, k, v, mask, causal=causal, return_lse=True, **options)
 
     alone = results(1)
     for count in 2, 3, 16:
@@ -208,18 +235,20 @@ def test_the_number_of_threads_changes_no_bit(isa, causal):
 
 
 @each_isa
+@each_modifier
 @pytest.mark.parametrize(
     "rules", [{}, {"window": (150, 70)}, {"causal": True, "streaming": bs.Streaming(5, 40)}], ids=["", "window", "sink"]
 )
-def test_the_number_of_threads_changes_no_bit_of_a_gradient(isa, rules):
+def test_the_number_of_threads_changes_no_bit_of_a_gradient(isa, modifiers, rules):
     q, k, v = random_qkv("cpu", torch.float32, heads=2, kv_heads=1, queries=700, keys=900, dim=72)
     d_out, d_lse = random_d_results(q)
     d_out[0, 1, 305] = 1e30  # Its panel, and those of the keys that it sees, are summed again at a smaller scale.
     blocks = random_blocks(q, k, (192, 128), 0.8)
+    options = modifier_options(modifiers, q)
 
     def results(count):
         with threads(count):
-            return differentiate(CPU, q, k, v, d_out, d_lse, blocks, (192, 128), **rules)
+            return differentiate(CPU, q, k, v, d_out, d_lse, blocks, (192, 128), **rules, **options)
 
     alone = results(1)
     for count in 2, 3, 16:

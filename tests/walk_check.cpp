@@ -77,12 +77,13 @@ class Case {
 
   // By every rule but the mask. The letters are those of blocksieve.h.
   [[nodiscard]] bool sees(int i, int j) const {
-    const int p = i + keys_ - queries_;
+    const int shift = (rules.aligns_to_lengths ? length_ : keys_) - queries_;
+    const int p = i + shift;
     if (i >= queries_ || j >= length_ || j < p - rules.left || j > p + rules.right) return false;
     if (rules.streaming.enabled == 0) return true;
     const auto [m, n] = rules.streaming.block;
     if (m == 0) return j < sinks_[head] || p - j < locals_[head];
-    const int64_t g = floor_div(rules.causal ? i / m * m + m - 1 + keys_ - queries_ : length_ - 1, n);
+    const int64_t g = floor_div(rules.causal ? i / m * m + m - 1 + shift : length_ - 1, n);
     return j / n < sinks_[head] || g - j / n < locals_[head];
   }
 
@@ -118,6 +119,7 @@ class Case {
       lengths_[batch] = length_ = dice.tokens(keys_);
       rules.key_lengths = list_of(lengths_);
     }
+    rules.aligns_to_lengths = dice.one_in(2);
   }
 
   // `longest` comes in as the length of this case's sequence.

@@ -28,12 +28,24 @@ struct Tile {
   Tokens rows;
 };
 
+// Where some rows and a chunk lie in their sequence.
+struct Place {
+  int64_t sequence;
+  int64_t head;  // of q
+  Side rows;
+  int first_row;
+  int first_column;
+  int diagonal;  // the column that the first row stands at, counted from the chunk's first
+};
+
 template <Side kRows>
 class Route {
  public:
   // `head` is a head of q. For rows of keys, `mask` is the transposed one.
   Route(const Pairs& pairs, const Mask& mask, const Tile& tile, int64_t head)
-      : sequence_(pairs.visibility, tile.sequence),
+      : batch_(tile.sequence),
+        head_(head),
+        sequence_(pairs.visibility, tile.sequence),
         row_start_(kByQuery ? sequence_.queries.start : sequence_.keys.start),
         columns_(kByQuery ? Tokens{sequence_.slab, pairs.kv_head(head), sequence_.keys.start, sequence_.length}
                           : Tokens{sequence_.slab, head, sequence_.queries.start, sequence_.queries.count}),
@@ -52,9 +64,22 @@ class Route {
   // Bit n tells whether the row with this token meets the chunk's column n.
   [[nodiscard]] uint64_t meets(int token, int chunk) const { return range_.meets(token - row_start_, chunk * kChunk); }
 
+  [[nodiscard]] Place place(const Tokens& rows, int chunk) const {
+    const int first_row = rows.first - row_start_;
+    const int shift = kByQuery ? sequence_.shift() : -sequence_.shift();
+    return {.sequence = batch_,
+            .head = head_,
+            .rows = kRows,
+            .first_row = first_row,
+            .first_column = chunk * kChunk,
+            .diagonal = first_row + shift - chunk * kChunk};
+  }
+
  private:
   static constexpr bool kByQuery = kRows == Side::kQueries;
 
+  int64_t batch_;
+  int64_t head_;
   Sequence sequence_;
   int row_start_;
   Tokens columns_;

@@ -11,7 +11,10 @@ void visit_keys(const Problem& problem, const Tile& tile, std::span<Panel> panel
   const QueryRoute route(problem, problem.visibility.mask, tile, tile.rows.head);
   follow(route, problem.k, problem.v, [&](int chunk, Lookahead& lookahead) {
     memory.stage.read(problem.k, problem.v, route.columns(chunk));
-    for (Panel& panel : panels) panel.visit(Sight(route, panel.rows(), chunk), memory.stage, memory.scores, lookahead);
+    for (Panel& panel : panels) {
+      const Modifier modifier(problem, route.place(panel.rows(), chunk));
+      panel.visit(Sight(route, panel.rows(), chunk), modifier, memory.stage, memory.scores, lookahead);
+    }
   });
 }
 

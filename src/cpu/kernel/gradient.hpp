@@ -1,7 +1,8 @@
 // What the backward pass does alike for a panel of queries and for a panel of keys.
 #pragma once
 
-// For each pair of a panel and a chunk: q . k, and d_out . v, which is the gradient of the pair's weight.
+// For each pair of a panel and a chunk: q . k with its bias, and d_out . v after dropout, which is the gradient of the
+// pair's weight.
 struct Pairing {
   ChunkLines scores;
   ChunkLines d_weights;
@@ -18,9 +19,12 @@ class Operands {
     read_lines(second, tokens, 1, stage, second_.data());
   }
 
-  void pair_up(const Sight& sight, const Stage& stage, Pairing& pairing, Lookahead& lookahead) const {
+  void pair_up(const Sight& sight, const Modifier& modifier, const Stage& stage, Pairing& pairing,
+               Lookahead& lookahead) const {
     sight.pair_up(first_.data(), stage.first, dim_, terms_, pairing.scores, lookahead);
     sight.pair_up(second_.data(), stage.second, dim_, terms_, pairing.d_weights, lookahead);
+    modifier.add_bias(sight, pairing.scores);
+    modifier.drop(sight, pairing.d_weights);
   }
 
  private:

@@ -11,6 +11,7 @@
 #include "cpu/kernel/lines.hpp"
 #include "cpu/kernel/sight.hpp"
 #include "cpu/kernel/weights.hpp"
+#include "cpu/kernel/modifier.hpp"
 #include "cpu/kernel/panel.hpp"
 #include "cpu/kernel/attend.hpp"
 #include "cpu/kernel/gradient.hpp"

@@ -16,10 +16,10 @@ class alignas(kCacheLine) KeyPanel {
   }
 
   // Takes in the chunk whose q and d_out the stage holds.
-  void visit(const Sight& sight, const Stage& stage, const RowStatistics* statistics, Pairing& pairing,
-             Lookahead& lookahead) {
+  void visit(const Sight& sight, const Modifier& modifier, const Stage& stage, const RowStatistics* statistics,
+             Pairing& pairing, Lookahead& lookahead) {
     if (sight.is_empty()) return;
-    operands_.pair_up(sight, stage, pairing, lookahead);
+    operands_.pair_up(sight, modifier, stage, pairing, lookahead);
     ChunkLines& weights = pairing.scores;
     ChunkLines& d_scores = pairing.d_weights;
     const float gain = gain_;
@@ -36,6 +36,7 @@ class alignas(kCacheLine) KeyPanel {
         d_scores[query][vector] = softmax.d_score(weights[query][vector], pairing.d_weights[query][vector]);
       }
     }
+    modifier.drop(sight, weights);
     // Hidden last, so that an unseen key gets zeros whatever it or the statistics hold.
     sight.hide(weights, 0);
     sight.hide(d_scores, 0);
@@ -71,7 +72,8 @@ void sum_queries(const Backward& pass, const KeyRoute& route, const RowStatistic
     const Tokens queries = route.columns(chunk);
     memory.stage.read(pass.q, pass.d_out, queries);
     for (KeyPanel& panel : panels) {
-      panel.visit(Sight(route, panel.rows(), chunk), memory.stage, statistics + query_index(pass, queries),
+      const Modifier modifier(pass, route.place(panel.rows(), chunk));
+      panel.visit(Sight(route, panel.rows(), chunk), modifier, memory.stage, statistics + query_index(pass, queries),
                   memory.pairing, lookahead);
     }
   });

@@ -20,12 +20,15 @@ class alignas(kCacheLine) Panel {
   }
 
   // Takes in the chunk whose keys and values the stage holds.
-  void visit(const Sight& sight, const Stage& stage, ChunkLines& scores, Lookahead& lookahead) {
+  void visit(const Sight& sight, const Modifier& modifier, const Stage& stage, ChunkLines& scores,
+             Lookahead& lookahead) {
     if (sight.is_empty()) return;
     const int terms = terms_in_run(dtype_, chunks_);
     sight.pair_up(queries_.data(), stage.first, dim_, terms, scores, lookahead);
+    modifier.add_bias(sight, scores);
     sight.hide(scores, kHiddenScore);
     const Line fade = weigh(sight.of(scores));
+    modifier.drop(sight, scores);
     sight.add_weighted(scores, stage.second, dim_, terms, fade, &recent_[kFirstNumerator], lookahead);
     if (++chunks_ % kRecentChunks == 0) settle();
   }

@@ -79,8 +79,9 @@ class alignas(kCacheLine) QueryPanel {
     survey_.clear();
   }
 
-  void pair_up(const Sight& sight, const Stage& stage, Pairing& pairing, Lookahead& lookahead) const {
-    operands_.pair_up(sight, stage, pairing, lookahead);
+  void pair_up(const Sight& sight, const Modifier& modifier, const Stage& stage, Pairing& pairing,
+               Lookahead& lookahead) const {
+    operands_.pair_up(sight, modifier, stage, pairing, lookahead);
     sight.hide(pairing.scores, kHiddenScore);
     sight.hide(pairing.d_weights, 0);
   }
@@ -163,7 +164,8 @@ void survey_keys(const Backward& pass, const QueryRoute& route, std::span<QueryP
     for (QueryPanel& panel : panels) {
       const Sight sight(route, panel.rows(), chunk);
       if (sight.is_empty()) continue;
-      panel.pair_up(sight, memory.stage, memory.pairing(step, panel), lookahead);
+      const Modifier modifier(pass, route.place(panel.rows(), chunk));
+      panel.pair_up(sight, modifier, memory.stage, memory.pairing(step, panel), lookahead);
       panel.survey(sight, memory.pairing(step, panel));
     }
     ++step;
@@ -180,7 +182,10 @@ void sum_keys(const Backward& pass, const QueryRoute& route, std::span<QueryPane
     for (QueryPanel& panel : panels) {
       const Sight sight(route, panel.rows(), chunk);
       if (sight.is_empty()) continue;
-      if (!is_kept) panel.pair_up(sight, memory.stage, memory.spare, lookahead);
+      if (!is_kept) {
+        const Modifier modifier(pass, route.place(panel.rows(), chunk));
+        panel.pair_up(sight, modifier, memory.stage, memory.spare, lookahead);
+      }
       panel.add(sight, memory.pairing(step, panel), memory.stage, memory.d_scores, lookahead);
     }
     ++step;

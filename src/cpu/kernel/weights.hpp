@@ -29,7 +29,7 @@ inline int terms_in_run(int32_t dtype, int64_t chunks_done) {
 struct Scale {
   float factor = 0;
   float gain = 1;
-  float gain_in_base_two = 1;
+  float gain_in_base_two = std::numbers::log2e_v<float>;
 
   explicit Scale(float scale) {
     if (scale == 0) return;
