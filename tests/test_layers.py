@@ -7,6 +7,7 @@ from checkout import HEADER, ROOT, run_python
 
 SOURCES = ROOT / "src"
 PACKAGE = ROOT / "python" / "blocksieve"
+TRANSLATION = ROOT / "python" / "block_sparse_attn"
 
 # The folders of src/ that each may include, besides itself and the public header.
 NATIVE_LAYERS = {
@@ -102,6 +103,27 @@ def test_optional_libraries_stay_in_their_modules():
 def test_the_torch_back_end_calls_no_native_code():
     for layer in "_calls", "_dispatch", "_attention", "_select", "_mask", "_torch_ops":
         assert not [name for name in library_modules_that_import(f"blocksieve.{layer}") if "torch_backend/" in name]
+
+
+def test_the_translation_uses_only_public_names_and_torch():
+    assert library_modules_that_import("block_sparse_attn") == set()
+    trees = [ast.parse(path.read_text()) for path in TRANSLATION.rglob("*.py")]
+    imported = {name for tree in trees for name in imports(tree)}
+    standard = {"__future__", "collections", "contextlib", "dataclasses", "math", "os", "re", "types", "typing"}
+    assert {name.partition(".")[0] for name in imported} - standard == {"block_sparse_attn", "blocksieve", "torch"}
+    assert {name for name in imported if name.startswith("blocksieve.")} == {"blocksieve.arrays.is_traced"}
+    used = {name for tree in trees for name in re.findall(r"\b(?:bs|blocksieve)\.(_\w+)", ast.unparse(tree))}
+    assert used == set()
+
+
+def test_importing_the_translation_is_silent_and_leaves_the_gpu_alone():
+    program = """
+import sys
+import block_sparse_attn, torch
+
+print(torch.cuda.is_initialized(), {"torch._dynamo", "torch.utils.benchmark"} & set(sys.modules))
+"""
+    assert run_python("-c", program) == "False set()\n"
 
 
 def test_numpy_callers_load_no_optional_library():

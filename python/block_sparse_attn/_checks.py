@@ -61,9 +61,12 @@ def check_qkv(q: Tensor, k: Tensor, v: Tensor, axes: tuple[str, ...]) -> None:
     check_shape(v, "v", k.shape, axes)
 
 
-def check_batch(q: Tensor, k: Tensor) -> None:
+def check_has_batch(q: Tensor) -> None:
     if q.shape[0] < 1:
         raise ValueError("q has a batch of 0, expected at least 1")
+
+
+def check_same_batch(q: Tensor, k: Tensor) -> None:
     if k.shape[0] != q.shape[0]:
         raise ValueError(f"k has a batch of {k.shape[0]}, expected {q.shape[0]} like q")
 

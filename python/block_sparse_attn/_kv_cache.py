@@ -63,8 +63,6 @@ def checked_lengths(cache_seqlens: int | Tensor, most: int, q: Tensor) -> Tensor
 
 def checked_slots(cache_batch_idx: Tensor | None, q: Tensor, cache: Tensor) -> Tensor | None:
     """Each sequence's place on the cache's first axis. None stands for the first places, in order."""
-    if q.shape[0] < 1:
-        raise ValueError("q has a batch of 0, expected at least 1")
     least = q.shape[0] if cache_batch_idx is None else 1
     if cache.shape[0] < least:
         raise ValueError(f"k_cache has a batch of {cache.shape[0]}, expected at least {least}")

@@ -49,15 +49,14 @@ def block_sparse_attn_func_bnsh(
         _checks.check_qkv(q, k, v, _AXES)
         if q.shape[3] not in _DIMS:
             raise ValueError(f"q has head size {q.shape[3]}, expected 32, 64 or 128")
-        if k.shape[0] != q.shape[0]:
-            _checks.check_batch(q, k)
+        _checks.check_same_batch(q, k)
         _checks.check_axes(head_mask_type, "head_mask_type", ("heads",))
         _checks.check_shape(head_mask_type, "head_mask_type", (q.shape[1],), ("heads",))
         block = _rules.checked_block(m_block_dim, n_block_dim)
         if exact_streaming:
             _heads.check_exact_streaming(is_causal, streaming_info)
     with Rejecting(RuntimeError, _NAMES):
-        _checks.check_batch(q, k)
+        _checks.check_has_batch(q)
         head_mask_type = head_mask_type.int().contiguous()
         if isinstance(streaming_info, Tensor):
             streaming_info = streaming_info.int().contiguous()

@@ -210,6 +210,7 @@ def flash_attn_with_kvcache(
     """
     with Rejecting(RuntimeError, _CACHE_NAMES):
         _checks.check_qkv(q, k_cache, v_cache, BATCHED_AXES)
+        _checks.check_has_batch(q)
         options = _Options(0.0, softmax_scale, causal, window_size, alibi_slopes, False, False)
         rules = _dense_rules(options, q.shape[0], q)
         _kv_cache.check_attendable(q, k_cache, rules.scale)
@@ -259,7 +260,8 @@ def _dense_rules(options: _Options, batch: int, q: Tensor) -> _rules.Rules:
 
 def _attend_batch(q: Tensor, k: Tensor, v: Tensor, options: _Options) -> Any:
     _checks.check_qkv(q, k, v, BATCHED_AXES)
-    _checks.check_batch(q, k)
+    _checks.check_has_batch(q)
+    _checks.check_same_batch(q, k)
     inputs = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), None, _dense_rules(options, q.shape[0], q)
     if not options.return_attn_probs:
         return attend(*inputs).transpose(1, 2)
