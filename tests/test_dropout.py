@@ -247,9 +247,11 @@ LAYERS = {
     ],
 )
 def test_each_step_draws_one_pattern_for_both_passes(device, name):
-    torch.compiler.reset()
-    layer, steps = LAYERS[name](), []
+    steps = []
     for _ in range(2):
+        # On a GPU, a compiled checkpoint takes generators of its own when it first runs, and no later seed reaches them.
+        torch.compiler.reset()
+        layer = LAYERS[name]()
         torch.manual_seed(1)
         steps += [revealing_step(layer, device) for _ in range(2)]
     for step in steps:

@@ -63,7 +63,7 @@ struct Sequence {
   int64_t slab;  // its index on the tensors' batch axis
   Span queries;
   Span keys;
-  int length;        // keys from here on may hold anything, NaN included, and must not be read
+  int length;        // keys from here on may hold anything, NaN included, and must influence nothing
   int aligned_keys;  // the last query stands at the last of these
   int right;
 

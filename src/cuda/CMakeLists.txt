@@ -3,16 +3,16 @@ if(CMAKE_CUDA_COMPILER_VERSION VERSION_LESS 12)
                       "For a CPU-only library, set BLOCKSIEVE_CUDA=OFF.")
 endif()
 
-# Machine code also serves later minor versions: 80 runs on 8.6 and 8.9. Later major ones get the last entry's PTX.
+# Machine code also serves later minor versions: 80 runs on 8.6 and 8.9. All others get the first entry's PTX.
 set(known_architectures 80 90)
 if(CMAKE_CUDA_COMPILER_VERSION VERSION_GREATER_EQUAL 12.8)
   list(APPEND known_architectures 100 120)
 endif()
 set(BLOCKSIEVE_CUDA_ARCHS "${known_architectures}" CACHE STRING "Compute capabilities to build for, in rising order")
 set(architectures ${BLOCKSIEVE_CUDA_ARCHS})
-list(POP_BACK architectures last_architecture)
+list(POP_FRONT architectures first_architecture)
 list(TRANSFORM architectures APPEND -real)
-set_property(TARGET blocksieve PROPERTY CUDA_ARCHITECTURES ${architectures} ${last_architecture})
+set_property(TARGET blocksieve PROPERTY CUDA_ARCHITECTURES ${first_architecture} ${architectures})
 
 target_sources(blocksieve PRIVATE
   common/backward.cpp

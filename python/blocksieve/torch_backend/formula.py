@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterator
 
@@ -14,6 +15,8 @@ from blocksieve.torch_backend.rules import Rules
 
 # A row is taken in pieces, which bounds its memory and the rounding error of its sums.
 PIECE_KEYS = 2048
+# A product may add its terms one by one, and a float32 result shows the error of that. So there the runs are shorter.
+FLOAT32_RUN = 128
 
 
 def steps(problem: Problem, batch: Batch) -> Iterator[Batch]:
@@ -33,6 +36,13 @@ def scores_of(piece: Batch, queries: Tensor, keys: Tensor, visible: Tensor | Non
     return scores if visible is None else scores.masked_fill_(~visible, -math.inf)
 
 
+def weigh(weights: Tensor, values: Tensor) -> Tensor:
+    if values.dtype != torch.float32:
+        return weights @ values.float()
+    products = map(torch.bmm, weights.split(FLOAT32_RUN, 2), values.split(FLOAT32_RUN, 1))
+    return functools.reduce(Tensor.add_, products)
+
+
 def attend(batch: Batch, q: Tensor, k: Tensor, v: Tensor | None, rules: Rules) -> tuple[Tensor | None, Tensor]:
     """From tiles of q and chunks of k and v, the batch's out (if v is given) and lse [tiles, queries, 1]."""
     queries = q.index_select(0, batch.tiles).float()
@@ -46,7 +56,7 @@ def attend(batch: Batch, q: Tensor, k: Tensor, v: Tensor | None, rules: Rules) -
             if (kept := piece.kept()) is not None:
                 weights.mul_(kept)
             # A power of two keeps huge values from overflowing their sum, and rounds nothing.
-            sums = weights.div_(PIECE_KEYS) @ piece.gather(v).float()
+            sums = weigh(weights.div_(PIECE_KEYS), piece.gather(v))
             outs.append(sums.div_(totals[-1].clamp(min=1) / PIECE_KEYS))  # only an empty row's total is below 1
             if kept is not None:
                 outs[-1].mul_(rules.kept_factor)

@@ -64,7 +64,8 @@ void attend_staged(const Problem& problem, const Context& context, const Attend&
     attend(staged, workspace);
     copy_if_staged(problem.out, staged.out, context);
   }
-  clear_unowned(problem.out, problem.lse, problem.visibility.q_packing, problem.batch, context);
+  clear_unowned(problem.out, problem.lse, problem.visibility.q_packing, problem.visibility.q_tokens, problem.batch,
+                context);
 }
 
 }  // namespace blocksieve::gpu

@@ -23,7 +23,8 @@ int count_parts(const Backward& pass) {
   constexpr int64_t kLeastChunks = 16;
   const int64_t longest_sum = (pass.q.dtype == BLOCKSIEVE_FLOAT16 ? 1 << 17 : 1 << 20) / kChunk;
   const int64_t group = pass.heads / pass.kv_heads;
-  const int64_t chunks = group * ceil_div(pass.visibility.q_tokens, kChunk);
+  const int64_t chunks =
+      group * ceil_div<int64_t>(std::min<int64_t>(pass.visibility.q_tokens, pass.q.shape[2]), kChunk);
   const int64_t tiles = std::max(Tiling(pass, Side::kKeys, 2 * kChunk, pass.kv_heads).count(), 1);
   const int64_t to_fill = std::min(int64_t{2} * facts(pass.q.device).multiprocessors / tiles, chunks / kLeastChunks);
   // Bounded, so that memory stays linear in tokens.
@@ -108,8 +109,8 @@ void run_backward(const Backward& pass, const BackwardLayout& layout, const Cont
     finish(setup.dv, Side::kKeys, pass, pass.dv, context);
   }
   const int64_t sequences = has_pairs(pass) ? pass.batch : 0;
-  clear_unowned(pass.dq, {}, pass.visibility.q_packing, sequences, context);
-  clear_unowned(pass.dk, pass.dv, pass.visibility.kv_packing, sequences, context);
+  clear_unowned(pass.dq, {}, pass.visibility.q_packing, pass.visibility.q_tokens, sequences, context);
+  clear_unowned(pass.dk, pass.dv, pass.visibility.kv_packing, pass.visibility.kv_tokens, sequences, context);
 }
 
 }  // namespace blocksieve::gpu

@@ -6,7 +6,7 @@
 namespace blocksieve::gpu {
 
 // Only the GPU knows how long packed sequences are. Each gets the numbers from its start / rows + its own index on,
-// which leaves room for it, and at most one number a sequence without tokens.
+// which leaves room for it and a few numbers without tokens.
 class Tiling {
  public:
   struct Tile {

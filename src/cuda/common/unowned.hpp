@@ -7,7 +7,7 @@ namespace blocksieve::gpu {
 
 // Writes zeros to a 16-bit result, and -inf to an lse, at the tokens that belong to none of the packed sequences.
 // With no sequences that is all tokens, packed or not. Either tensor may be absent.
-void clear_unowned(const Tensor& first, const Tensor& second, const Packing& packing, int64_t sequences,
+void clear_unowned(const Tensor& first, const Tensor& second, const Packing& packing, int longest, int64_t sequences,
                    const Context& context);
 
 }  // namespace blocksieve::gpu

@@ -3,9 +3,6 @@
 #include "cuda/common/launch.cuh"
 #include "cuda/sm80/backward.cuh"
 
-#ifndef X_STEP
-#define X_STEP 32
-#endif
 namespace blocksieve::sm80 {
 namespace {
 
@@ -19,13 +16,7 @@ using Kernel = gpu::Kernel<BackwardArguments>;
 
 template <typename Element, Side kSide, int kDim, int kRows, int kBands, int kStep>
 Kernel kernel_of() {
-#ifdef X_ONLY
-  using Config = std::conditional_t<kDim == 128 && kSide == Side::kKeys,
-                                    BackwardConfig<__nv_bfloat16, kSide, kDim, kRows, kBands, kStep>,
-                                    BackwardConfig<__nv_bfloat16, Side::kKeys, 128, 64, 1, 32>>;
-#else
   using Config = BackwardConfig<Element, kSide, kDim, kRows, kBands, kStep>;
-#endif
   return Kernel::of<Config>(differentiate<Config>);
 }
 
@@ -48,7 +39,7 @@ Kernel shape_for_keys(int dim, int rows, int shared_bytes) {
     const Kernel tall = kernel_of<Element, Side::kKeys, 128, 128, 2, 64>();
     if (rows == 128 && tall.needs.shared_bytes <= shared_bytes) return tall;
     // Its four warps keep an SM busy only if that holds two such CTAs.
-    const Kernel narrow = kernel_of<Element, Side::kKeys, 128, 64, 2, X_STEP>();
+    const Kernel narrow = kernel_of<Element, Side::kKeys, 128, 64, 2, 32>();
     if (2 * narrow.needs.shared_bytes < shared_bytes) return narrow;
   }
   return small_shape<Element, Side::kKeys>(dim);
@@ -67,7 +58,13 @@ Kernel kernel_for_keys(const Backward& pass, int shared_bytes) {
 }  // namespace
 
 gpu::BackwardLayout backward_layout(const Backward& pass, int shared_bytes) {
-  return {.key_rows = kernel_for_keys(pass, shared_bytes).rows, .sums_dq = !pass.deterministic, .pads_in_front = false};
+  // The sums of dq take whole chunks, which very many short sequences would leave mostly empty.
+  constexpr int64_t kSpareRows = 1 << 16;
+  const int64_t sum_rows = int64_t{kChunk} * gpu::Tiling(pass, Side::kQueries, kChunk, pass.heads).count();
+  const bool sums_fit = sum_rows <= 2 * pass.q.shape[0] * pass.heads * pass.q.shape[2] + kSpareRows;
+  return {.key_rows = kernel_for_keys(pass, shared_bytes).rows,
+          .sums_dq = sums_fit && !pass.deterministic,
+          .pads_in_front = false};
 }
 
 void launch_backward(const gpu::BackwardSetup& setup, int shared_bytes, const Context& context) {

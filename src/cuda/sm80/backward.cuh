@@ -1,7 +1,7 @@
 // The backward pass on mma.sync. A CTA keeps one tile of rows, and streams the columns past it through two stages.
 //
 // The sums of both dk and dv would leave a warp room for only 16 rows, and it would be bound by shared memory. So two
-// warps share 32 rows, and each has one role:
+// warps share their rows, 32 in the larger shapes, and each has one role:
 //
 //   role         first half of a step                       second half
 //   weights      scores, and from them P                    dv += P d_out
