@@ -151,6 +151,14 @@ def test_maxima_below_every_length(backend, maxima):
     check_still_usable(backend)
 
 
+@pytest.mark.parametrize("dim", [64, 20], ids=["in place", "staged"])
+def test_a_sequence_is_cut_at_its_maximum(backend, dim):
+    *inputs, right = random_packed(backend.device, torch.bfloat16, [300], dim=dim)
+    cut = right.cu_seqlens_q.clamp(max=100)
+    wrong, clamped = ({"packing": Packing(starts, starts, 100, 100)} for starts in (right.cu_seqlens_q, cut))
+    check_wrong(backend, "max_seqlen", inputs, (), wrong, clamped)
+
+
 @each_index_type
 def test_indices(backend, index_type):
     least, most, large = extremes(index_type)

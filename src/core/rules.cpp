@@ -25,6 +25,9 @@ int checked_reach(const char* name, int64_t reach) {
   return static_cast<int>(std::min<int64_t>(reach, kUnbounded));
 }
 
+// NaN is not.
+bool is_within(double value, double least, double past) { return value >= least && value < past; }
+
 void check_list(const char* name, const Tensor& list, const Tensor& q, int64_t size, const char* axis) {
   check_dtype(name, list, {BLOCKSIEVE_INT32, BLOCKSIEVE_INT64});
   check_device(name, list.device, "q", q.device);
@@ -96,10 +99,10 @@ void set_streaming(Pairs& pairs, const blocksieve_streaming& streaming) {
 
 Modifiers make_modifiers(const Pairs& pairs, const blocksieve_dropout& dropout, const Tensor& alibi_slopes) {
   Modifiers modifiers;
-  if (!(dropout.probability >= 0 && dropout.probability < 1)) {
+  if (!is_within(dropout.probability, 0, 1)) {
     bad_value("dropout is ", dropout.probability, ", expected at least 0 and less than 1");
   }
-  if (!(dropout.factor >= 0 && dropout.factor <= std::numeric_limits<float>::max())) {
+  if (!is_within(dropout.factor, 0, std::numeric_limits<float>::max())) {
     bad_value("the factor of dropout is ", dropout.factor, ", expected a positive finite number");
   }
   if (dropout.probability > 0) {

@@ -97,7 +97,7 @@ __global__ void round_bands(const __grid_constant__ Gradient gradient, Side side
       const float* part = lane_sums(gradient, number, row, channel);
       for (int count = 0; count < gradient.parts; ++count, part += part_floats) {
 #pragma unroll
-        for (int i = 0; i < total.kSize; ++i) total.at[i] += __ldcs(part + i * kWarp);
+        for (int i = 0; i < Sums<16>::kSize; ++i) total.at[i] += __ldcs(part + i * kWarp);
       }
       store_rounded<Element>(total, gradient.factor, tokens, channel);
     }
