@@ -6,6 +6,18 @@ from blocksieve._mask import BlockMask
 from blocksieve._modifiers import Dropout
 from blocksieve._options import Streaming
 from blocksieve._select import select
+from blocksieve._video import video_attention
+from blocksieve._video_choice import VideoChoice
 
-__all__ = ["BlockMask", "Dropout", "Streaming", "attention", "backends", "select", "varlen_attention"]
+__all__ = [
+    "BlockMask",
+    "Dropout",
+    "Streaming",
+    "VideoChoice",
+    "attention",
+    "backends",
+    "select",
+    "varlen_attention",
+    "video_attention",
+]
 __version__ = _native.version()

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import warnings
 
-from blocksieve import _calls, _native
+from blocksieve import _calls, _native, _video_calls
 from blocksieve._arguments import Q_AXES
 from blocksieve._mask import BlockMask
 from blocksieve._native import UnsupportedError
 from blocksieve._options import TORCH, Choice, Options
+from blocksieve._video_calls import Chosen
+from blocksieve._video_options import VideoOptions
 from blocksieve.arrays import Array, describe, is_tensor, kind_of, type_text
 
 _warned: set[str] = set()
@@ -23,16 +25,11 @@ def forward(q: Array, k: Array, v: Array, options: Options, with_lse: bool) -> t
             if options.backend is not None or not is_tensor(q):
                 raise
             reason = str(error)
-    elif not is_tensor(q):
-        raise UnsupportedError(f"no back end can run this (torch: q is {type_text(type(q))}, expected a torch tensor)")
+    _need_tensor(q)
     from blocksieve import _fallback
 
     results = _fallback.forward(q, k, v, options, with_lse)
-    if reason is not None and reason not in _warned:
-        _warned.add(reason)
-        reason = reason.replace("no back end", "no native back end")
-        message = f"blocksieve is using its slower back end 'torch' because {reason}; backend='torch' silences this"
-        warnings.warn(message, stacklevel=2)
+    _warn_once(reason)
     return results
 
 
@@ -63,6 +60,23 @@ def select(q: Array, k: Array, choice: Choice, options: Options) -> BlockMask:
     return _fallback.select(q, k, choice, options)
 
 
+def video(q: Array, k: Array, v: Array, options: VideoOptions, with_choice: bool) -> tuple[Array, Chosen | None]:
+    reason = None
+    if options.attention.backend != TORCH:
+        try:
+            return _video_calls.forward(q, k, v, options, with_choice)
+        except UnsupportedError as error:
+            if options.attention.backend is not None or not is_tensor(q):
+                raise
+            reason = str(error)
+    _need_tensor(q)
+    from blocksieve import _video_composed
+
+    results = _video_composed.forward(q, k, v, options)
+    _warn_once(reason)
+    return results
+
+
 def backends(q: Array) -> list[str]:
     if kind_of(q, "q").needs_torch(q):
         from blocksieve import _stand_ins
@@ -72,3 +86,16 @@ def backends(q: Array) -> list[str]:
     _, dtype, device, *sizes = _native.TENSOR.unpack(describe(q, "q", Q_AXES))
     native = [name for name in _native.BACKENDS if not _native.objection(dtype, device, sizes[3], name)]
     return [*native, TORCH] if is_tensor(q) else native
+
+
+def _need_tensor(q: Array) -> None:
+    if not is_tensor(q):
+        raise UnsupportedError(f"no back end can run this (torch: q is {type_text(type(q))}, expected a torch tensor)")
+
+
+def _warn_once(reason: str | None) -> None:
+    if reason is not None and reason not in _warned:
+        _warned.add(reason)
+        reason = reason.replace("no back end", "no native back end")
+        message = f"blocksieve is using its slower back end 'torch' because {reason}; backend='torch' silences this"
+        warnings.warn(message, stacklevel=3)

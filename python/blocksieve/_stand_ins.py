@@ -11,10 +11,11 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from blocksieve import _arguments, _calls, _native
+from blocksieve import _arguments, _calls, _native, _video_calls
 from blocksieve._arguments import KV_AXES, Q_AXES
 from blocksieve._mask import BLOCK_AXES, LIST_AXES, BlockMask, bits_shape, mask_shape
 from blocksieve._options import Choice, Options, map_arrays, upload_lists
+from blocksieve._video_options import VideoOptions, upload_video_lists
 from blocksieve.arrays import check_axes, describe, kind_of, type_text
 from blocksieve.arrays.torch_kind import check_device, check_plain
 
@@ -34,8 +35,7 @@ def check_attention(q: Tensor, k: Tensor, v: Tensor, options: Options) -> None:
     tensors = stand_in(q, "q"), stand_in(k, "k", q), stand_in(v, "v", q)
     inputs = _calls.describe_inputs(*tensors)
     shown = _shown_options(options, q, tensors[1])
-    out = _native.TENSOR.pack(*_native.TENSOR.unpack(inputs[0])[:-4], 1, 1, 1, 1)  # an output has no stride of 0
-    args = _calls.attention_args(inputs, out, _native.ABSENT, shown)
+    args = _calls.attention_args(inputs, _output_like(inputs[0]), _native.ABSENT, shown)
     _native.check(_native.library.blocksieve_attention_query(args, None, None))
     _check_rule_values(q, k, options)
 
@@ -50,6 +50,23 @@ def check_select(q: Tensor, k: Tensor, choice: Choice, options: Options) -> None
     shown = _shown_options(options, q, tensors[1])
     _native.check(_native.library.blocksieve_select_query(_calls.select_args(inputs, result, choice, shown), None))
     _check_rule_values(q, k, options)
+
+
+def check_video(q: Tensor, k: Tensor, v: Tensor, options: VideoOptions) -> None:
+    tensors = stand_in(q, "q"), stand_in(k, "k", q), stand_in(v, "v", q)
+    inputs = _calls.describe_inputs(*tensors)
+    shown = options._replace(attention=_shown_options(options.attention, q, tensors[1]))
+    has_share_array = not isinstance(options.share, (float, list))
+    if has_share_array:
+        shown = shown._replace(share=stand_in(options.share, options.share_name, q))
+    shown = upload_video_lists(shown, tensors[1])
+    args = _video_calls.video_args(inputs, _output_like(inputs[0]), None, shown)
+    _native.check(_native.library.blocksieve_video_query(args, None, None))
+    _check_rule_values(q, k, options.attention)
+    if has_share_array and _checks_values(q):
+        one_token = _zeros((1, q.shape[1], 1, 1), q.dtype)
+        budget = VideoOptions((1, 1, 1), 0, options.head_shares.cpu(), options.by_top_p)
+        _video_calls.forward(one_token, one_token, one_token, budget, with_choice=False)
 
 
 def check_blocks(blocks: Tensor, block: tuple[int, int]) -> None:
@@ -70,6 +87,10 @@ def check_lists(indices: Tensor, counts: Tensor, kv_blocks: int, block: tuple[in
 
 def _zeros(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     return torch.zeros((), dtype=dtype, device="cpu").expand(shape)
+
+
+def _output_like(tensor: bytes) -> bytes:
+    return _native.TENSOR.pack(*_native.TENSOR.unpack(tensor)[:-4], 1, 1, 1, 1)  # an output has no stride of 0
 
 
 def _shown_options(options: Options, q: Tensor, shown_k: Tensor) -> Options:

@@ -2,16 +2,22 @@
 
 from __future__ import annotations
 
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
 from blocksieve import _dispatch
 from blocksieve._arguments import KV_AXES, Q_AXES
 from blocksieve._options import Options
-from blocksieve._torch_ops.common import autocast, check_tensors, define, follow_autocast
+from blocksieve._torch_ops.common import (
+    autocast,
+    check_tensors,
+    define,
+    follow_autocast,
+    refuse_second_derivative,
+    refuse_tangents,
+)
 from blocksieve._torch_ops.schema import SCHEMA, TENSORS, Flat, flatten, unflatten
 from blocksieve.arrays import Array, is_traced
 
@@ -19,14 +25,14 @@ from blocksieve.arrays import Array, is_traced
 def attention(q: Tensor, k: Tensor, v: Tensor, options: Options) -> Any:
     check_tensors((q, "q", Q_AXES), (k, "k", KV_AXES), (v, "v", KV_AXES))
     if not torch.compiler.is_dynamo_compiling():  # Its tensors have no tangents. The kernel asks again.
-        _refuse_tangents(q=q, k=k, v=v, alibi_slopes=_slopes(options))
+        refuse_tangents(q=q, k=k, v=v, alibi_slopes=_slopes(options))
     return torch.ops.blocksieve.attention.default(q, k, v, *flatten(options, q, k))
 
 
 def eager_attention(q: Array, k: Array, v: Array, options: Options, with_lse: bool) -> Any:
     """What the operator does, autocast and autograd included, for calls that nothing traces."""
     q, k, v = autocast(q), autocast(k), autocast(v)
-    _refuse_tangents(q=q, k=k, v=v, alibi_slopes=_slopes(options))
+    refuse_tangents(q=q, k=k, v=v, alibi_slopes=_slopes(options))
     if not (torch.is_grad_enabled() and any(getattr(array, "requires_grad", False) for array in (q, k, v))):
         return _dispatch.forward(q, k, v, options, with_lse)
     check_tensors((q, "q", Q_AXES), (k, "k", KV_AXES), (v, "v", KV_AXES))
@@ -51,18 +57,6 @@ def _slopes(options: Options) -> Array | None:
     return None if options.modifiers is None else options.modifiers.alibi_slopes
 
 
-def _refuse_tangents(**arrays: Array) -> None:
-    if forward_ad._current_level < 0:
-        return
-    # Unpacking makes a view, and fails without this key, which torch turns off below a dispatch mode.
-    with torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.ADInplaceOrView, False):
-        for name, array in arrays.items():
-            if isinstance(array, Tensor) and forward_ad.unpack_dual(array).tangent is not None:  # type: ignore[no-untyped-call]
-                raise NotImplementedError(
-                    f"attention has no forward-mode derivative, and {name} has a tangent: detach it"
-                )
-
-
 def _options(flat: tuple[Any, ...]) -> Options:
     """torch's setting is read as a kernel runs, so it holds for a graph that was traced without it."""
     options = unflatten(Flat(*flat))
@@ -71,14 +65,14 @@ def _options(flat: tuple[Any, ...]) -> Options:
 
 def _run_forward(q: Tensor, k: Tensor, v: Tensor, *flat: Any) -> Any:
     options = _options(flat)
-    _refuse_tangents(q=q, k=k, v=v, alibi_slopes=_slopes(options))
+    refuse_tangents(q=q, k=k, v=v, alibi_slopes=_slopes(options))
     return _dispatch.forward(q, k, v, options, with_lse=True)
 
 
 def _run_backward(
     q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, d_out: Tensor, d_lse: Tensor | None, *flat: Any
 ) -> Any:
-    _refuse_tangents(d_out=d_out, d_lse=d_lse)
+    refuse_tangents(d_out=d_out, d_lse=d_lse)
     return _dispatch.backward(q, k, v, out, lse, d_out, d_lse, _options(flat))
 
 
@@ -97,10 +91,6 @@ def _differentiate(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> tupl
     return (*run(q, k, v, out, lse, d_out, d_lse, *flat), *[None] * len(flat))
 
 
-def _refuse_second_derivative(ctx: Any, *gradients: Tensor) -> NoReturn:
-    raise NotImplementedError("attention has no second derivative: its gradients cannot be differentiated again")
-
-
 define(
     "attention",
     f"(Tensor q, Tensor k, Tensor v, {SCHEMA}) -> (Tensor, Tensor)",
@@ -116,4 +106,4 @@ define(
 )
 follow_autocast("attention")
 torch.library.register_autograd("blocksieve::attention", _differentiate, setup_context=_save)
-torch.library.register_autograd("blocksieve::attention_backward", _refuse_second_derivative)
+torch.library.register_autograd("blocksieve::attention_backward", refuse_second_derivative)

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, Callable
+from typing import Any, Callable, NoReturn
 
 import torch
 from torch import Tensor
 from torch.amp.autocast_mode import is_autocast_available
+from torch.autograd import forward_ad
 
 from blocksieve import _arguments
 from blocksieve._mask import BlockMask, bits_shape
-from blocksieve.arrays import check_axes, kind_of
+from blocksieve.arrays import Array, check_axes, kind_of
 from blocksieve.arrays.torch_kind import check_device
 
 
@@ -45,6 +46,22 @@ def follow_autocast(name: str) -> None:
     for key in "AutocastCPU", "AutocastCUDA", "AutocastXPU", "AutocastMPS", "AutocastPrivateUse1":
         if torch._C._parse_dispatch_key(key) is not None:  # An older torch knows fewer devices.
             torch.library.impl(f"blocksieve::{name}", key, cast_and_run)
+
+
+def refuse_tangents(**arrays: Array) -> None:
+    if forward_ad._current_level < 0:
+        return
+    # Unpacking makes a view, and fails without this key, which torch turns off below a dispatch mode.
+    with torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.ADInplaceOrView, False):
+        for name, array in arrays.items():
+            if isinstance(array, Tensor) and forward_ad.unpack_dual(array).tangent is not None:  # type: ignore[no-untyped-call]
+                raise NotImplementedError(
+                    f"attention has no forward-mode derivative, and {name} has a tangent: detach it"
+                )
+
+
+def refuse_second_derivative(ctx: Any, *gradients: Tensor) -> NoReturn:
+    raise NotImplementedError("attention has no second derivative: its gradients cannot be differentiated again")
 
 
 def check_tensor(value: object, name: str, beside: Tensor | None = None, beside_name: str = "q") -> Tensor:

@@ -1,0 +1,134 @@
+"""The operators of video_attention and its backward pass. The first returns its choice, which the second is given."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from blocksieve import _dispatch, _video_composed
+from blocksieve._arguments import KV_AXES, Q_AXES
+from blocksieve._mask import BlockMask, bits_shape, mask_shape
+from blocksieve._options import Options, checked_backend
+from blocksieve._torch_ops.common import (
+    autocast,
+    check_tensor,
+    check_tensors,
+    define,
+    either,
+    follow_autocast,
+    refuse_second_derivative,
+    refuse_tangents,
+    split_lengths,
+)
+from blocksieve._video_calls import Chosen
+from blocksieve._video_options import BLOCK, VideoOptions, checked_grid
+from blocksieve.arrays import Array
+
+SCHEMA = (
+    "Tensor? key_lengths, Tensor? head_shares, SymInt[]? length_list, float[]? share_list, float? share, bool by_top_p,"
+    " SymInt[] grid, SymInt grid_start, float? scale, bool tail, bool deterministic, str? backend"
+)
+TENSORS = SCHEMA.count("Tensor")  # They come first, because autograd saves them apart from the rest.
+
+
+def video_attention(q: Tensor, k: Tensor, v: Tensor, options: VideoOptions) -> tuple[Tensor, Chosen | None]:
+    check_tensors((q, "q", Q_AXES), (k, "k", KV_AXES), (v, "v", KV_AXES))
+    if not torch.compiler.is_dynamo_compiling():  # Its tensors have no tangents. The kernel asks again.
+        refuse_tangents(q=q, k=k, v=v)
+    out, *choice = torch.ops.blocksieve.video_attention.default(q, k, v, *_flatten(options, q, k))
+    return out, _join_choice(q, k, *choice)
+
+
+def eager_video_attention(
+    q: Array, k: Array, v: Array, options: VideoOptions, with_choice: bool
+) -> tuple[Tensor, Chosen | None]:
+    """The operator is called only for its derivative, since it always returns a choice and takes only tensors."""
+    q, k, v = autocast(q), autocast(k), autocast(v)
+    if torch.is_grad_enabled() and any(getattr(array, "requires_grad", False) for array in (q, k, v)):
+        return video_attention(q, k, v, options)
+    refuse_tangents(q=q, k=k, v=v)
+    return _dispatch.video(q, k, v, options, with_choice)
+
+
+def _flatten(options: VideoOptions, q: Tensor, k: Tensor) -> tuple[Any, ...]:
+    """The arguments of SCHEMA."""
+    attention, share = options.attention, options.share
+    key_lengths, length_list = split_lengths(attention.key_lengths, q, k)
+    return (
+        key_lengths,
+        None if isinstance(share, (list, float)) else check_tensor(share, options.share_name, q),
+        length_list,
+        share if isinstance(share, list) else None,
+        share if isinstance(share, float) else None,
+        options.by_top_p,
+        options.grid,
+        options.grid_start,
+        attention.scale,
+        options.tail,
+        attention.deterministic,
+        attention.backend,
+    )
+
+
+def _unflatten(flat: tuple[Any, ...]) -> VideoOptions:
+    """torch's setting is read as a kernel runs, so it holds for a graph that was traced without it."""
+    lengths, shares, length_list, share_list, share, by_top_p, grid, start, scale, tail, deterministic, backend = flat
+    attention = Options(
+        scale=scale,
+        key_lengths=either(lengths, length_list),
+        backend=None if backend is None else checked_backend(backend),  # Another build may have traced it.
+        deterministic=deterministic or torch.are_deterministic_algorithms_enabled(),
+    )
+    return VideoOptions(*checked_grid(grid, start), either(shares, share_list, share), by_top_p, tail, attention)
+
+
+def _join_choice(q: Tensor, k: Tensor, q_order: Tensor, k_order: Tensor, bits: Tensor) -> Chosen:
+    return Chosen(q_order, k_order, BlockMask(bits.contiguous(), mask_shape(q, k, BLOCK)[3], BLOCK))
+
+
+def _run_forward(q: Tensor, k: Tensor, v: Tensor, *flat: Any) -> Any:
+    refuse_tangents(q=q, k=k, v=v)
+    out, chosen = _dispatch.video(q, k, v, _unflatten(flat), with_choice=True)
+    assert chosen is not None
+    return out, chosen.q_order, chosen.k_order, chosen.mask._bits
+
+
+def _fake_forward(q: Tensor, k: Tensor, *others: Any) -> Any:
+    shapes = q.shape[:3], k.shape[:3], bits_shape(mask_shape(q, k, BLOCK))
+    return torch.empty_like(q), *(q.new_empty(shape, dtype=torch.int32) for shape in shapes)
+
+
+def _run_backward(q: Tensor, k: Tensor, v: Tensor, d_out: Tensor, *rest: Any) -> Any:
+    refuse_tangents(d_out=d_out)
+    return _video_composed.backward(q, k, v, d_out, _join_choice(q, k, *rest[:3]), _unflatten(rest[3:]))
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+    ctx.save_for_backward(*inputs[:3], *output[1:], *inputs[3 : 3 + TENSORS])
+    ctx.constants = inputs[3 + TENSORS :]
+
+
+def _differentiate(ctx: Any, d_out: Tensor, *d_choice: None) -> tuple[Tensor | None, ...]:
+    q, k, v, *tensors = ctx.saved_tensors
+    gradients = torch.ops.blocksieve.video_attention_backward.default(q, k, v, d_out, *tensors, *ctx.constants)
+    return (*gradients, *[None] * (TENSORS + len(ctx.constants)))
+
+
+define(
+    "video_attention",
+    f"(Tensor q, Tensor k, Tensor v, {SCHEMA}) -> (Tensor, Tensor, Tensor, Tensor)",
+    _run_forward,
+    _fake_forward,
+)
+define(
+    "video_attention_backward",
+    f"(Tensor q, Tensor k, Tensor v, Tensor d_out, Tensor q_order, Tensor k_order, Tensor bits, {SCHEMA})"
+    " -> (Tensor, Tensor, Tensor)",
+    _run_backward,
+    lambda q, k, v, *others: (torch.empty_like(q), torch.empty_like(k), torch.empty_like(v)),
+)
+follow_autocast("video_attention")
+torch.library.register_autograd("blocksieve::video_attention", _differentiate, setup_context=_save)
+torch.library.register_autograd("blocksieve::video_attention_backward", refuse_second_derivative)

@@ -1,0 +1,130 @@
+"""video_attention in native code: allocate the results, pack the arguments, call."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from blocksieve import _arguments, _calls, _native
+from blocksieve._mask import BlockMask, mask_shape
+from blocksieve._native import ABSENT, check, library
+from blocksieve._options import checked_options
+from blocksieve._video_options import BLOCK, VideoOptions, checked_grid, checked_share, upload_video_lists
+from blocksieve.arrays import Array, describe, kind_of
+
+
+class Chosen(NamedTuple):
+    """The arrays of a VideoChoice."""
+
+    q_order: Array
+    k_order: Array
+    mask: BlockMask
+
+
+def forward(q: Array, k: Array, v: Array, options: VideoOptions, with_choice: bool) -> tuple[Array, Chosen | None]:
+    inputs = _describe_inputs(q, k, v)
+    kind = kind_of(q, "q")
+    options = upload_video_lists(options, k)
+    out = kind.empty_like(q)
+    chosen = _empty_choice(q, k) if with_choice else None
+    args = video_args(inputs, kind.describe_new(out), chosen, options)
+    context, _held_workspace = kind.context(q, _workspace_bytes(args))
+    check(library.blocksieve_video(args, context))
+    return out, chosen
+
+
+class Staged:
+    """Runs single stages of one call, for timing. All have run once when it is made, so any may follow any other."""
+
+    STAGES = ("order", "gather", "select", "attend", "scatter")  # in the order of the bits of blocksieve_video_stage
+
+    def __init__(
+        self,
+        q: Array,
+        k: Array,
+        v: Array,
+        grid: Sequence[int],
+        density: float | Sequence[float] | Array,
+        grid_start: int = 0,
+        backend: str | None = None,
+    ) -> None:
+        inputs = _describe_inputs(q, k, v)
+        attention = checked_options(None, False, None, None, backend=backend)
+        options = VideoOptions(*checked_grid(grid, grid_start), checked_share(density, "density"), attention=attention)
+        options = upload_video_lists(options, k)
+        self._q, self._kind = q, kind_of(q, "q")
+        # A whole call keeps the ordered queries in out, where its last stage overwrites them.
+        self.out, ordered_queries = self._kind.empty_like(q), self._kind.empty_like(q)
+        self.chosen = _empty_choice(q, k)
+        self._held = k, v, ordered_queries, options
+        self._args = {}
+        for index, stage in enumerate(self.STAGES):
+            out = self._kind.describe_new(self.out if stage == "scatter" else ordered_queries)
+            other_stages = (1 << len(self.STAGES)) - 1 - (1 << index)
+            self._args[stage] = video_args(inputs, out, self.chosen, options, other_stages)
+        self._workspace_bytes = max(map(_workspace_bytes, self._args.values()))
+        self._workspace, self._held_workspace = self._kind.workspace(q, self._workspace_bytes)
+        for stage in self.STAGES:
+            self.run(stage)
+
+    def run(self, stage_name: str) -> None:
+        if stage_name not in self._args:
+            raise ValueError(f"stage_name is {stage_name!r}, expected one of {', '.join(self.STAGES)}")
+        stream, threads = self._kind.queue(self._q)
+        context = _native.CONTEXT.pack(_native.CONTEXT.size, stream, self._workspace, self._workspace_bytes, threads)
+        check(library.blocksieve_video(self._args[stage_name], context))
+
+
+def video_args(
+    inputs: tuple[bytes, bytes, bytes],
+    out: bytes,
+    chosen: Chosen | None,
+    options: VideoOptions,
+    skipped_stages: int = 0,
+) -> bytes:
+    """A blocksieve_video_args. It points into the arrays of `options`, which the caller holds."""
+    scale, key_lengths, backend = options.attention.scale, options.attention.key_lengths, options.attention.backend
+    if options.head_shares is None:
+        share, head_shares = options.share, ABSENT
+    else:
+        share, head_shares = 0.0, describe(options.head_shares, options.share_name, ("heads",))
+    return _native.VIDEO_ARGS.pack(
+        _native.VIDEO_ARGS.size,
+        *inputs,
+        out,
+        ABSENT if key_lengths is None else describe(key_lengths, "key_lengths", ("batch",)),
+        *options.grid,
+        options.grid_start,
+        _native.BUDGET.pack(share, head_shares, options.by_top_p, 0),
+        0.0 if scale is None else scale,
+        scale is not None,
+        not options.tail,
+        0 if backend is None else ctypes.addressof(_native.BACKENDS[backend]),
+        *([ABSENT] * 3 if chosen is None else _describe_choice(chosen)),
+        skipped_stages,
+        0,
+    )
+
+
+def _describe_inputs(q: Array, k: Array, v: Array) -> tuple[bytes, bytes, bytes]:
+    inputs = _calls.describe_inputs(q, k, v)
+    _arguments.check_tokens(q, "q")
+    _arguments.check_tokens(k, "k")
+    return inputs
+
+
+def _empty_choice(q: Array, k: Array) -> Chosen:
+    q_order, k_order = (kind_of(q, "q").empty(q, array.shape[:3], "int32") for array in (q, k))
+    return Chosen(q_order, k_order, BlockMask._empty(q, mask_shape(q, k, BLOCK), BLOCK))
+
+
+def _describe_choice(chosen: Chosen) -> tuple[bytes, bytes, bytes]:
+    kind = kind_of(chosen.q_order, "q_order")
+    return kind.describe_new(chosen.q_order), kind.describe_new(chosen.k_order), chosen.mask._describe()
+
+
+def _workspace_bytes(args: bytes) -> int:
+    size = ctypes.c_size_t()
+    check(library.blocksieve_video_query(args, None, size))
+    return size.value
