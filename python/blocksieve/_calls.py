@@ -14,6 +14,7 @@ from blocksieve._options import Choice, Options, Packing, Streaming, upload_list
 from blocksieve.arrays import Array, describe, kind_of
 
 LSE_AXES = Q_AXES[:3]
+CHUNK_AXES = ("batch or 1", "kv_heads or 1", "chunks")
 
 
 def forward(q: Array, k: Array, v: Array, options: Options, with_lse: bool) -> tuple[Array, Array]:
@@ -84,10 +85,10 @@ def describe_inputs(q: Array, k: Array, v: Array) -> tuple[bytes, bytes, bytes]:
 
 def attention_args(inputs: tuple[bytes, bytes, bytes], out: bytes, lse: bytes, options: Options) -> bytes:
     """A blocksieve_attention_args. It points into the arrays of `options`, which the caller holds."""
-    mask, causal, scale, key_lengths, backend, window, streaming, _, packing, modifiers = options
+    mask, causal, scale, key_lengths, backend, window, streaming, _, packing, modifiers, chunk_lengths = options
     dropout, slopes, aligns = (None, None, False) if modifiers is None else modifiers
     q, k, v = inputs
-    return _native.ATTENTION_ARGS.pack(
+    args = _native.ATTENTION_ARGS.pack(
         _native.ATTENTION_ARGS.size,
         q,
         k,
@@ -108,6 +109,7 @@ def attention_args(inputs: tuple[bytes, bytes, bytes], out: bytes, lse: bytes, o
         aligns,
         0,
     )
+    return args if chunk_lengths is None else _with_chunk_lengths(args, chunk_lengths)
 
 
 def select_args(inputs: tuple[bytes, bytes], result: BlockMask, choice: Choice, options: Options) -> bytes:
@@ -123,6 +125,12 @@ def select_args(inputs: tuple[bytes, bytes], result: BlockMask, choice: Choice, 
         choice.by_top_p,
         not choice.spread,
     )
+
+
+def _with_chunk_lengths(args: bytes, chunk_lengths: Array) -> bytes:
+    _, *fields = _native.ATTENTION_ARGS.unpack(args)
+    layout = _native.CHUNKED_ATTENTION_ARGS
+    return layout.pack(layout.size, *fields, describe(chunk_lengths, "chunk_lengths", CHUNK_AXES))
 
 
 def _window(left: int | None, right: int | None) -> bytes:

@@ -21,6 +21,8 @@ def backward(
     q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, d_out: Tensor, d_lse: Tensor | None, options: Options
 ) -> tuple[Tensor, Tensor, Tensor]:
     _stand_ins.check_attention(q, k, v, options)
+    if options.chunk_lengths is not None:
+        raise ValueError("chunk_lengths is given, expected none in a backward pass")
     return torch_backend.backward(q, k, v, out, lse, d_out, d_lse, _rules(q, k, options))
 
 
@@ -65,5 +67,6 @@ def _rules(q: Tensor, k: Tensor, options: Options) -> torch_backend.Rules:
         key_lengths=options.key_lengths,  # type: ignore[arg-type]  # no longer a list
         window=options.window or (None, None),
         deterministic=options.deterministic,
+        chunk_lengths=options.chunk_lengths,
         **fields,
     )

@@ -60,6 +60,7 @@ class Options(NamedTuple):
     deterministic: bool = False
     packing: Packing | None = None
     modifiers: Modifiers | None = None
+    chunk_lengths: Array | None = None  # given by _stages.attention alone, so no operator carries it
 
 
 def checked_options(
@@ -86,6 +87,7 @@ def checked_options(
         None if window is None else _checked_window(window),
         None if streaming is None else _checked_streaming(streaming),
         deterministic is not False and _arguments.flag(deterministic, "deterministic"),
+        None,
         None,
         None,
     )
@@ -148,6 +150,8 @@ def map_arrays(options: Options, convert: Callable[[Array, str], Array]) -> Opti
         if dropout is not None:
             dropout = Dropout(dropout.probability, mapped_unless_number(dropout.seed, SEED), dropout.factor)
         options = options._replace(modifiers=Modifiers(dropout, mapped(slopes, "alibi_slopes"), aligns))
+    if options.chunk_lengths is not None:
+        options = options._replace(chunk_lengths=convert(options.chunk_lengths, "chunk_lengths"))
     lengths = mapped(options.key_lengths, "key_lengths")
     return options._replace(mask=mask, key_lengths=lengths, streaming=streaming, packing=packing)
 

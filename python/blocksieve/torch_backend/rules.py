@@ -29,6 +29,7 @@ class Rules:
     kept_factor: float = 1.0
     alibi_slopes: Tensor | None = None  # [heads] or [sequences or 1, heads]
     align_to_lengths: bool = False
+    chunk_lengths: Tensor | None = None  # int32 [sequences or 1, kv_heads or 1, chunks]
 
     @property
     def changes_weights(self) -> bool:

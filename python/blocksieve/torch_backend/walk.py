@@ -16,7 +16,7 @@ from blocksieve.torch_backend.batch import Batch
 from blocksieve.torch_backend.bits import unpack_blocks
 from blocksieve.torch_backend.modifiers import modifiers_of
 from blocksieve.torch_backend.problem import CHUNK, Problem
-from blocksieve.torch_backend.sight import UNBOUNDED, Sight, sight_of
+from blocksieve.torch_backend.sight import UNBOUNDED, Sight, lengths_at, sight_of
 from blocksieve.torch_backend.tiling import ceil_div, row_slices
 
 # A batch's shortest list is at least this share of its longest, which bounds the work that padding wastes.
@@ -124,4 +124,6 @@ def _is_edge(sight: Sight, first_keys: Tensor) -> Tensor:
     if sight.gap_begin is not None and sight.gap_end is not None:
         gap_end = sight.gap_end[:, -1:]
         is_edge |= (first_keys > sight.gap_begin - CHUNK) & (first_keys < gap_end) & (sight.gap_begin < gap_end)
+    if sight.chunk_lengths is not None:
+        is_edge |= lengths_at(sight.chunk_lengths, first_keys[:, None])[:, 0] < CHUNK
     return is_edge
