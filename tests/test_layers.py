@@ -8,17 +8,19 @@ from checkout import HEADER, ROOT, run_python
 SOURCES = ROOT / "src"
 PACKAGE = ROOT / "python" / "blocksieve"
 TRANSLATION = ROOT / "python" / "block_sparse_attn"
+SPADE = ("spade", "spade_hy", "spade_utils")
 
 # The folders of src/ that each may include, besides itself and the public header.
 NATIVE_LAYERS = {
     "core": (),
     "select": ("core",),
+    "video": ("core", "select"),
     "cpu": ("core", "select"),
     "cuda/common": ("core",),
     "cuda/select": ("core", "select", "cuda/common"),
     "cuda/sm80": ("core", "cuda/common"),
     "cuda/sm90": ("core", "cuda/common"),
-    "api": ("core", "select", "cpu", "cuda/common", "cuda/select", "cuda/sm80", "cuda/sm90"),
+    "api": ("core", "select", "video", "cpu", "cuda/common", "cuda/select", "cuda/sm80", "cuda/sm90"),
 }
 # The modules and packages that may import each library.
 OPTIONAL_LIBRARIES = {
@@ -114,6 +116,31 @@ def test_the_translation_uses_only_public_names_and_torch():
     assert {name for name in imported if name.startswith("blocksieve.")} == {"blocksieve.arrays.is_traced"}
     used = {name for tree in trees for name in re.findall(r"\b(?:bs|blocksieve)\.(_\w+)", ast.unparse(tree))}
     assert used == set()
+
+
+def test_spade_uses_only_public_names_the_stages_and_torch():
+    assert {name for package in SPADE for name in library_modules_that_import(package)} == set()
+    trees = [ast.parse(path.read_text()) for package in SPADE for path in (ROOT / "python" / package).rglob("*.py")]
+    imported = {name for tree in trees for name in imports(tree)}
+    standard = {"__future__", "collections", "dataclasses", "functools", "math", "numbers", "os", "time", "typing"}
+    assert {name.partition(".")[0] for name in imported} - standard == {"spade", "spade_utils", "blocksieve", "torch"}
+    inner = {name for name in imported if name.startswith("blocksieve.")}
+    assert inner == {"blocksieve._stages", "blocksieve.arrays.wants_gradient"}
+
+
+def test_importing_spade_and_building_an_engine_are_silent_and_leave_the_gpu_alone():
+    program = """
+import sys
+import block_sparse_attn, spade, spade_hy, spade_utils, torch
+from spade.core import SparseHeadConfig
+from spade.engine import SparseAttnEngine, SparseExecutorTable
+
+table = SparseExecutorTable()
+table.register_config(SparseHeadConfig((16, 45, 80), 128, (1, 8, 8), (1, 8, 8), 40, 5))
+SparseAttnEngine(table, print, 50, 2, 40, 40, (16, 45, 80), backend="cuda", is_record_sparse_rate=True)
+print(torch.cuda.is_initialized(), "torch._dynamo" in sys.modules)
+"""
+    assert run_python("-c", program) == "False False\n"
 
 
 def test_importing_the_translation_is_silent_and_leaves_the_gpu_alone():

@@ -1,0 +1,3 @@
+from spade.core.lower.config import SparseHeadConfig
+
+__all__ = ["SparseHeadConfig"]

@@ -1,0 +1,3 @@
+from spade.core.transform.compile import compile
+
+__all__ = ["compile"]

@@ -1,0 +1,3 @@
+from spade.engine.engine import SparseAttnEngine, SparseExecutorTable
+
+__all__ = ["SparseAttnEngine", "SparseExecutorTable"]
