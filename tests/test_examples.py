@@ -13,6 +13,12 @@ def test_select_and_attend():
     assert float(report["relative error"]) < 0.05
 
 
+def test_video_attention():
+    report = dict(line.split(": ") for line in run_python(ROOT / "examples" / "video_attention.py").splitlines())
+    assert 0.2 < float(report["pairs computed exactly"]) < 0.25  # The rows that hold the prompt are dense.
+    assert float(report["relative error"]) < 0.05
+
+
 def test_train_transformer(device):
     lines = run_python(ROOT / "examples" / "train_transformer.py", "--device", device).splitlines()
     _, sparse, dense = zip(*(map(float, line.split()) for line in lines[2:]))

@@ -19,7 +19,7 @@ class VideoOptions(NamedTuple):
 
     grid: tuple[int, int, int]
     grid_start: int
-    share: float | list[float] | Array  # one for all heads, or one for each
+    share: Any  # a float for all heads, or a list or an array with one for each
     by_top_p: bool = False
     tail: bool = True
     attention: Options = Options()  # its scale, key_lengths, backend and deterministic

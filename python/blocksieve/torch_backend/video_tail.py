@@ -65,7 +65,10 @@ class Tail:
             d_products = (d_rows @ self._values.mT).sub_(delta).mul_(weights).mul_(self._scale)
             d_keys += d_products.mT @ self._q[:, :, rows].float()
             dq[:, :, rows] = d_products @ self._keys
-        d_keys, d_values = (torch.unflatten(d_means, 1, self._groups).sum(2) for d_means in (d_keys, d_values))
+        d_keys, d_values = (
+            torch.unflatten(d_means, 1, self._groups).sum(2).masked_fill_(self._is_cut[..., None], 0)
+            for d_means in (d_keys, d_values)
+        )
         return TailGradients(d_out, d_lse, dq, d_keys, d_values)
 
     def _means(self, tokens: Tensor) -> Tensor:

@@ -1,0 +1,190 @@
+"""video_attention gives its formula on the choice that it reports, and that choice obeys its rules."""
+
+import math
+
+import pytest
+import torch
+
+import blocksieve as bs
+import reference
+from layouts import DENSE_LAYOUTS, LAYOUTS
+from problems import assert_same, each_index_type, each_tuned_dim, hide_past
+from video_problems import GRID, arrays_of, check_video, clustered_qkv, tokens_of
+from video_reference import BLOCK_KEYS, BLOCK_QUERIES, assert_accurate, block_keys, lengths_of, relative_error
+
+
+def attend(backend, *arguments, **options):
+    return bs.video_attention(*arguments, **options, backend=backend.name)
+
+
+@each_tuned_dim
+def test_the_formula(backend, dtype, dim):
+    check_video(backend, *clustered_qkv(backend.device, dtype, dim=dim))
+
+
+def test_without_the_tail_skipped_blocks_are_dropped(backend):
+    inputs = clustered_qkv(backend.device)
+    out, choice = check_video(backend, *inputs, tail=False)
+    with pytest.raises(AssertionError, match="out is off"):
+        assert_accurate(out, *inputs, choice, tail=True)
+
+
+@pytest.mark.parametrize("budget", ["density", "top_p"])
+def test_a_whole_budget_is_dense_attention(backend, budget):
+    q, k, v = clustered_qkv(backend.device, batch=2)
+    out, choice = attend(backend, q, k, v, GRID, key_lengths=[663, 400], return_choice=True, **{budget: 1})
+    reference.assert_accurate(out, q, k, v, key_lengths=[663, 400])
+    assert choice.density() == 1
+
+
+@pytest.mark.parametrize(
+    "grid", [(1, 1, 1), (1, 5, 7), (1, 8, 8), (65, 1, 1), (2, 8, 8), (1, 1, 129), (1, 24, 32), (5, 7, 11)], ids=str
+)
+def test_grids(backend, grid):
+    check_video(backend, *clustered_qkv(backend.device, backend.dtype(sum(grid)), tokens=tokens_of(grid)), grid)
+
+
+@pytest.mark.parametrize(("grid", "dim"), [((4, 32, 32), 64), ((5, 29, 29), 128), ((9, 31, 31), 16)], ids=str)
+def test_a_tail_of_many_blocks(backend, grid, dim):
+    """64, 66 and 136 blocks: a kernel takes the tail 64 at a time."""
+    tokens = tokens_of(grid)
+    inputs = clustered_qkv(backend.device, backend.dtype(grid[0]), tokens=tokens, heads=1, dim=dim)
+    check_video(backend, *inputs, grid, 0.05, rows=range(0, tokens, 43))
+
+
+@pytest.mark.parametrize("dim", [1, 20, 33, 96, 160, 256])
+def test_head_sizes(backend, dim):
+    if dim > backend.max_dim:
+        pytest.skip(f"{backend.name} takes head sizes up to {backend.max_dim}")
+    check_video(backend, *clustered_qkv(backend.device, backend.dtype(dim // 32), dim=dim))
+
+
+@pytest.mark.parametrize("kv_heads", [1, 2])
+def test_grouped_heads(backend, kv_heads):
+    _, choice = check_video(backend, *clustered_qkv(backend.device, batch=2, heads=4, kv_heads=kv_heads))
+    assert (choice.q_order.shape, choice.k_order.shape) == ((2, 4, 663), (2, kv_heads, 663))
+    assert choice.mask.shape == (2, 4, 6, 11)
+
+
+@pytest.mark.parametrize("scale", [-0.2, 0.0, 0.5])
+def test_scales(backend, scale):
+    check_video(backend, *clustered_qkv(backend.device, torch.float16), scale=scale)
+
+
+@pytest.mark.parametrize("density", [1e-6, 0.5, 0.9])
+def test_counts(backend, density):
+    check_video(backend, *clustered_qkv(backend.device, tokens=704), (4, 11, 16), density)
+
+
+def test_the_default_density(backend):
+    _, choice = attend(backend, *clustered_qkv(backend.device, tokens=1280), (5, 16, 16), return_choice=True)
+    assert choice.density() == 0.15
+
+
+def test_a_density_for_each_head(backend):
+    inputs, densities = clustered_qkv(backend.device, batch=2, heads=4, kv_heads=2), [0.125, 1.0, 0.5, 0.25]
+    expected = arrays_of(*check_video(backend, *inputs, density=densities))
+    strided = torch.tensor(densities, device=backend.device).repeat_interleave(2)[::2]
+    assert_same(arrays_of(*attend(backend, *inputs, GRID, strided, return_choice=True)), expected)
+
+
+def test_top_p(backend):
+    inputs = clustered_qkv(backend.device)
+    low, high = (check_video(backend, *inputs, top_p=top_p)[1].mask.to_dense() for top_p in (0.3, 0.8))
+    assert (high | ~low).all()
+    assert low.sum() < high.sum() < high.numel()
+    mixed = check_video(backend, *inputs, top_p=[0.3, 0.8])[1].mask.to_dense()
+    assert_same(mixed, torch.stack([low[:, 0], high[:, 1]], 1))
+
+
+def test_top_p_keeps_less_of_a_sharper_head(backend):
+    q, k, v = clustered_qkv(backend.device, tokens=1024, kv_heads=1)
+    q[:, 0], q[:, 1] = 0, 4 * q[:, 1]
+    counts = check_video(backend, q, k, v, (4, 16, 16), top_p=0.7)[1].mask.to_dense().sum(3)[0]
+    assert (counts[0] == math.ceil(0.7 * 16)).all()
+    assert counts[1].sum() < 0.75 * counts[0].sum()
+
+
+@pytest.mark.parametrize(("before", "after"), [(0, 77), (226, 0), (128, 1), (5, 300)])
+def test_text_is_attended_exactly(backend, before, after):
+    tokens = tokens_of(GRID, before + after)
+    q, k, v = clustered_qkv(backend.device, tokens=tokens)
+    out, choice = check_video(backend, q, k, v, density=0.5, grid_start=before)
+    assert (choice.grid, choice.grid_start) == (GRID, before)
+    assert choice.density() < 1
+    reference.assert_accurate(out, q, k, v, rows=[*range(before), *range(tokens - after, tokens)])
+
+
+@each_index_type
+def test_key_lengths(backend, index_type):
+    """They end in the text after the grid, within the grid, on a block's edge, and in the text before it."""
+    lengths = [763, 730, 500, 320, 20, 0]
+    q, k, v = clustered_qkv(backend.device, tokens=763, batch=len(lengths), kv_heads=1)
+    options = {"density": 0.5, "grid_start": 30}
+    clean = attend(backend, q, k, v, GRID, key_lengths=lengths, return_choice=True, **options)
+    hidden = check_video(backend, q, k, v, key_lengths=hide_past(lengths, k, v).to(index_type), **options)
+    assert_same(arrays_of(*hidden), arrays_of(*clean))
+
+
+def test_each_sequence_has_its_own_choice(backend):
+    inputs = clustered_qkv(backend.device, batch=2)
+    before = arrays_of(*attend(backend, *inputs, GRID, 0.3, return_choice=True))
+    for tensor in inputs:
+        tensor[0] = 3 * tensor[0].flip(1)
+    after = arrays_of(*check_video(backend, *inputs))
+    assert_same([array[1] for array in after[1:]], [array[1] for array in before[1:]])
+
+
+@pytest.mark.parametrize("layout", ["tokens-before-heads", "tokens-last", "every-third-token", "unaligned"])
+def test_layouts(backend, layout):
+    inputs = clustered_qkv(backend.device, batch=2)
+    views = [LAYOUTS[layout](tensor) for tensor in inputs]
+    out, choice = attend(backend, *views, GRID, 0.3, return_choice=True)
+    assert_same(arrays_of(out, choice), arrays_of(*attend(backend, *inputs, GRID, 0.3, return_choice=True)))
+    assert out.stride() == (views[0] if layout in DENSE_LAYOUTS else inputs[0]).stride()
+
+
+@pytest.mark.parametrize("budget", [{"density": 0.3}, {"top_p": 0.5}], ids=str)
+def test_constant_and_zero_heads(backend, budget):
+    q, k, v = clustered_qkv(backend.device, heads=4)
+    q[:, 0] = k[:, 0] = v[:, 0] = 0
+    q[:, 1] = k[:, 1] = 0.5
+    q[:, 2], k[:, 3] = 0, k[:, 3, :1].clone()
+    out, _ = check_video(backend, q, k, v, **budget)
+    assert (out[:, 0] == 0).all()
+
+
+@pytest.mark.parametrize("shape", [(0, 2), (2, 0)], ids=["no-sequence", "no-head"])
+def test_nothing_to_do(backend, shape):
+    q = torch.zeros(*shape, 663, 64, dtype=torch.bfloat16, device=backend.device)
+    out, choice = attend(backend, q, q, q, GRID, return_choice=True)
+    assert (out.shape, choice.mask.shape, choice.density()) == (q.shape, (*shape, 6, 11), 0)
+
+
+def test_every_call_gives_the_same_bits(backend):
+    grid = 5, 19, 21
+    inputs = clustered_qkv(backend.device, tokens=tokens_of(grid, 40))
+    first = arrays_of(*attend(backend, *inputs, grid, return_choice=True))
+    for _ in range(2):
+        assert_same(arrays_of(*attend(backend, *inputs, grid, return_choice=True)), first)
+        assert_same(attend(backend, *inputs, grid), first[0])
+
+
+def test_the_reported_density_counts_pairs(backend):
+    inputs = clustered_qkv(backend.device, tokens=700, batch=3)
+    for lengths in None, [700, 333, 0], torch.tensor([1, 690, 450], device=backend.device):
+        _, choice = attend(backend, *inputs, GRID, 0.4, 0, lengths, return_choice=True)
+        rows = choice.mask.to_dense().repeat_interleave(BLOCK_QUERIES, 2)[:, :, :700]
+        exact_pairs, pairs = (rows * block_keys(choice)).sum().item(), 2 * 700 * lengths_of(choice).sum().item()
+        assert choice.density() == exact_pairs / pairs
+
+
+def test_shuffled_clusters_are_found(backend):
+    """Synthetic: each query attends to the keys of its own cluster, which lie all over the grid."""
+    grid, clusters = (8, 16, 16), 8
+    kinds = torch.randperm(tokens_of(grid)) % clusters
+    keys, values = torch.randn(2, 1, 2, clusters, 64)[:, :, :, kinds]
+    q, k, v = ((x + 0.3 * torch.randn(x.shape)).to(backend.device, torch.bfloat16) for x in (keys, keys, values))
+    dense = backend.attention(q, k, v)
+    unordered = backend.attention(q, k, v, bs.select(q, k, 0.25, (BLOCK_QUERIES, BLOCK_KEYS)))
+    assert relative_error(attend(backend, q, k, v, grid, 0.25), dense) < relative_error(unordered, dense) / 4
