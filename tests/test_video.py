@@ -1,6 +1,5 @@
 """video_attention gives its formula on the choice that it reports, and that choice obeys its rules."""
 
-import math
 
 import pytest
 import torch
@@ -10,7 +9,15 @@ import reference
 from layouts import DENSE_LAYOUTS, LAYOUTS
 from problems import assert_same, each_index_type, each_tuned_dim, hide_past
 from video_problems import GRID, arrays_of, check_video, clustered_qkv, tokens_of
-from video_reference import BLOCK_KEYS, BLOCK_QUERIES, assert_accurate, block_keys, lengths_of, relative_error
+from video_reference import (
+    BLOCK_KEYS,
+    BLOCK_QUERIES,
+    assert_accurate,
+    assert_best,
+    block_keys,
+    lengths_of,
+    relative_error,
+)
 
 
 def attend(backend, *arguments, **options):
@@ -88,21 +95,40 @@ def test_a_density_for_each_head(backend):
     assert_same(arrays_of(*attend(backend, *inputs, GRID, strided, return_choice=True)), expected)
 
 
-def test_top_p(backend):
-    inputs = clustered_qkv(backend.device)
-    low, high = (check_video(backend, *inputs, top_p=top_p)[1].mask.to_dense() for top_p in (0.3, 0.8))
-    assert (high | ~low).all()
+def banded_qkv(device, **sizes):
+    """Neighbours are alike, on both sides. So a row's own keys lie in few blocks, and leave others to be chosen."""
+    q, k, v = clustered_qkv("cpu", torch.float32, **sizes)
+    drift = torch.linspace(-1, 1, q.shape[2])[:, None] * torch.randn(q.shape[3])
+    return [tensor.to(device, torch.float16) for tensor in (0.1 * q + drift, 0.1 * k + drift, v)]
+
+
+@pytest.mark.parametrize(("name", "share"), [("density", 0.2), ("density", 0.6), ("top_p", 0.5), ("top_p", 0.9)])
+def test_the_best_blocks_are_kept(backend, name, share):
+    grid, sizes = (5, 15, 20), {"tokens": 1600, "batch": 2, "kv_heads": 1}
+    for q, k, v in banded_qkv(backend.device, **sizes), clustered_qkv(backend.device, torch.float16, **sizes):
+        options = {name: share, "grid_start": 40, "key_lengths": [1600, 1111], "return_choice": True}
+        _, choice = attend(backend, q, k, v, grid, **options)
+        assert_best(choice, q, k, share, by_top_p=name == "top_p")
+        assert choice.density() < 1
+
+
+def test_a_top_p_for_each_head(backend):
+    inputs = banded_qkv(backend.device)
+    low, high = (check_video(backend, *inputs, top_p=top_p)[1].mask.to_dense() for top_p in (0.25, 0.9375))
     assert low.sum() < high.sum() < high.numel()
-    mixed = check_video(backend, *inputs, top_p=[0.3, 0.8])[1].mask.to_dense()
+    mixed = check_video(backend, *inputs, top_p=[0.25, 0.9375])[1].mask.to_dense()
     assert_same(mixed, torch.stack([low[:, 0], high[:, 1]], 1))
 
 
-def test_top_p_keeps_less_of_a_sharper_head(backend):
-    q, k, v = clustered_qkv(backend.device, tokens=1024, kv_heads=1)
-    q[:, 0], q[:, 1] = 0, 4 * q[:, 1]
-    counts = check_video(backend, q, k, v, (4, 16, 16), top_p=0.7)[1].mask.to_dense().sum(3)[0]
-    assert (counts[0] == math.ceil(0.7 * 16)).all()
-    assert counts[1].sum() < 0.75 * counts[0].sum()
+def test_the_probe_is_the_scaled_mean_query_of_the_grid(backend):
+    q, k, v = clustered_qkv(backend.device, tokens=763, batch=3, heads=4, kv_heads=2)
+    means = q[:, :, 0].float().unflatten(1, (2, 2)).mean(2)
+    q[:, :, 30:500] = q[:, :, :1]
+    q[0, :, 500:693] = q[0, :, :1]
+    q[:, :, :30] = 9
+    means[2] = 0
+    _, choice = attend(backend, q, k, v, GRID, 0.3, 30, [763, 500, 20], scale=-0.25, return_choice=True)
+    torch.testing.assert_close(choice.probe, -0.25 * means)
 
 
 @pytest.mark.parametrize(("before", "after"), [(0, 77), (226, 0), (128, 1), (5, 300)])

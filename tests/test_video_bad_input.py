@@ -31,6 +31,7 @@ REFUSALS = [
     ({"key_lengths": [664]}, ValueError, r"key_lengths\[0\] is 664, expected 0 to 663"),
     ({"key_lengths": [1, 2]}, ValueError, "key_lengths"),
     ({"scale": math.inf}, ValueError, "scale"),
+    ({"scale": 1e-35}, ValueError, "scale is 1e-35, expected 0 or"),
     ({"tail": "no"}, TypeError, "tail is 'no', expected True or False"),
     ({"precision": "4bit"}, ValueError, "precision is '4bit'"),
 ]

@@ -47,7 +47,8 @@ def test_layouts_and_a_gradient_change_no_bit(backend):
     tensors = clustered_qkv(backend.device, batch=2)
     tensors.append(torch.randn_like(tensors[0]))
     options = {"backend": backend.name, "deterministic": True}
-    out, _, gradients = differentiate_video(*tensors, **options)
+    out, choice, gradients = differentiate_video(*tensors, **options)
+    assert not choice.probe.requires_grad
     assert_same(out, bs.video_attention(*tensors[:3], GRID, 0.3, **options))
     views = [LAYOUTS["tokens-before-heads"](tensor) for tensor in tensors]
     assert_same(differentiate_video(*views, **options)[2], gradients)

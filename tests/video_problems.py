@@ -14,11 +14,11 @@ GRID = 3, 13, 17  # 663 tokens: 6 blocks of queries and 11 of keys, the last of 
 
 
 def clustered_qkv(device, dtype=torch.bfloat16, *, tokens=663, batch=1, heads=2, kv_heads=None, dim=64):
-    """Each token is near one of four centres, at random. So block means differ, and a wrong tail shows."""
+    """Each token is near one of four centres, at random. Queries have a mean, so keys are pooled unevenly."""
     kv_heads = heads if kv_heads is None else kv_heads
     kinds = torch.randint(4, (tokens,))
     keys, values = (torch.randn(batch, kv_heads, 4, dim)[:, :, kinds] for _ in range(2))
-    centres = 0.4 * keys.repeat_interleave(heads // kv_heads, 1), 0.4 * keys, values
+    centres = 0.4 * (keys.repeat_interleave(heads // kv_heads, 1) + torch.randn(dim)), 0.4 * keys, values
     return [(centre + torch.randn(centre.shape)).to(dtype).to(device) for centre in centres]
 
 
@@ -53,4 +53,4 @@ def check_video_gradients(backend, q, k, v, *arguments, **options):
 
 
 def arrays_of(out, choice):
-    return out, choice.q_order, choice.k_order, choice.mask.to_dense()
+    return out, choice.q_order, choice.k_order, choice.probe, choice.mask.to_dense()

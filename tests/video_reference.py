@@ -1,7 +1,7 @@
 """video_attention by its formula, on a choice that is given, and the rules that any choice obeys.
 
-The keys of the formula are the tokens, followed by the mean of each whole block of them. A query sees either a block's
-tokens or its mean. The accuracy rule is that of reference.py.
+The keys of the formula are the tokens, followed by the pooled key of each block. A query sees either a block's tokens
+or its pooled key. The accuracy rule is that of reference.py.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ import reference
 from reference import TINY_PAIRS, TINY_ULPS, Changes, assert_none, largest, mismatch
 
 BLOCK_QUERIES, BLOCK_KEYS = 128, 64
-TAIL_BIAS = math.log(BLOCK_KEYS)
+OWN_BONUS = 1024
 
 
 def lengths_of(choice):
@@ -37,20 +37,75 @@ def blocks_with_text(choice, size):
     return torch.nn.functional.pad(is_text, (0, -len(places) % size)).view(-1, size).any(1)
 
 
+def pinned_blocks(choice):
+    keys, is_dense_row = block_keys(choice), blocks_with_text(choice, BLOCK_QUERIES)[:, None]
+    return (keys > 0) & ((keys < BLOCK_KEYS) | blocks_with_text(choice, BLOCK_KEYS) | is_dense_row)
+
+
+def in_blocks(tokens, order, size):
+    """[batch, heads, blocks, size, dim], with zeros after the last token."""
+    ordered = tokens.gather(2, order.long()[..., None].expand_as(tokens))
+    return torch.nn.functional.pad(ordered, (0, 0, 0, -tokens.shape[2] % size)).unflatten(2, (-1, size))
+
+
+class Pooled:
+    """The blocks of k and v, and what stands for each. A gradient passes through the rounding to `dtype`."""
+
+    def __init__(self, k, v, choice, dtype):
+        is_hidden = torch.arange(BLOCK_KEYS, device=k.device)[:, None] >= block_keys(choice).mT[..., None]
+        self.k, self.v = (in_blocks(x, choice.k_order, BLOCK_KEYS).masked_fill(is_hidden, 0) for x in (k, v))
+        scores = self.k @ choice.probe.to(k.dtype)[:, :, None, :, None]
+        log_weights = scores.masked_fill(is_hidden, -1e30).log_softmax(3)
+        weights = log_weights.exp() * ~is_hidden
+        sums = ((weights * tokens).sum(3) for tokens in (self.k, self.v))
+        self.keys, self.values = (x + (x.to(dtype).to(x.dtype) - x).detach() for x in sums)
+        self.bias = -(weights * log_weights.masked_fill(is_hidden, 0)).sum((3, 4))
+        self.spreads = (weights * (self.k - self.keys[:, :, :, None]).square()).sum((3, 4))
+
+
+def assert_best(choice, q, k, share, by_top_p, slack=0.01):
+    """The mask keeps the best blocks, as far as scores that are known to within `slack` can tell."""
+    pooled, group = Pooled(k.double(), k.double(), choice, q.dtype), q.shape[1] // k.shape[1]
+    keys, bias, spreads = (x.repeat_interleave(group, 1) for x in (pooled.keys, pooled.bias, pooled.spreads))
+    sums, counts = (in_blocks(x, choice.q_order, BLOCK_QUERIES).sum(3) for x in (q.double(), torch.ones_like(q)))
+    is_candidate, is_pinned = block_keys(choice) > 0, pinned_blocks(choice)
+    scores = (sums / counts).to(q.dtype).double() @ keys.mT * q.shape[3] ** -0.5 + bias[:, :, None]
+    rows = choice.q_order.argsort(2) // BLOCK_QUERIES
+    columns = (choice.k_order.argsort(2) // BLOCK_KEYS).repeat_interleave(group, 1)
+    is_own = torch.zeros_like(scores, dtype=torch.bool)
+    is_own.flatten(2).scatter_(2, rows * scores.shape[3] + columns, True)
+    if by_top_p:
+        weights = scores.masked_fill(~is_candidate, -math.inf).softmax(3)
+        least, most, is_forced = share * (1 - slack), share * (1 + slack), is_pinned | is_own
+    else:
+        weights, scores = is_candidate.double(), scores + 2 * (spreads[:, :, None] + 1e-12).log() + OWN_BONUS * is_own
+        least = most = (share * weights.sum(3, keepdim=True) + 0.5).floor().clamp(min=1)
+        is_forced = is_pinned
+
+    def weight_ahead(margin):
+        is_other = ~torch.eye(scores.shape[3], dtype=torch.bool, device=q.device)
+        is_ahead = is_pinned[..., None, :] | (scores[..., None, :] > scores[..., None] + margin)
+        return (weights[..., None, :] * (is_ahead & is_other)).sum(4)
+
+    kept = choice.mask.to_dense()
+    assert (kept | ~(is_candidate & (is_forced | (weight_ahead(-slack) < least)))).all(), "a good block is off"
+    assert (~kept | (is_candidate & (is_forced | (weight_ahead(slack) < most)))).all(), "a poor block is on"
+
+
 def assert_lawful(choice, densities=None):
     """The orders are permutations, and the mask keeps what it must. `densities` has one for each head."""
     places = torch.arange(choice.q_order.shape[2], device=choice.q_order.device)
     is_text = (places < choice.grid_start) | (places >= choice.grid_start + math.prod(choice.grid))
-    for order, is_fixed in (choice.q_order, is_text), (choice.k_order, is_text | (places >= lengths_of(choice)[:, 0])):
+    is_fixed = is_text | (places >= lengths_of(choice)[:, 0])
+    for order in choice.q_order, choice.k_order:
         assert order.dtype == torch.int32
         assert (order.sort(2).values == places).all(), "an order is no permutation"
-        assert ((order == places) | ~is_fixed).all(), "a token outside the grid, or a key past a length, has moved"
+        assert ((order == places) | ~is_fixed).all(), "a token outside the grid, or past a length, has moved"
 
     assert choice.mask.block == (BLOCK_QUERIES, BLOCK_KEYS)
     keys = block_keys(choice)
     kept = choice.mask.to_dense() & (keys > 0)
-    is_dense_row = blocks_with_text(choice, BLOCK_QUERIES)[:, None]
-    is_pinned = (keys > 0) & ((keys < BLOCK_KEYS) | blocks_with_text(choice, BLOCK_KEYS) | is_dense_row)
+    is_pinned = pinned_blocks(choice)
     assert (kept | ~is_pinned).all(), "a block of text, or a short one, is off"
     candidates = (keys > 0).sum(3)
     assert (kept.sum(3) >= candidates.clamp(max=1)).all(), "a row is empty"
@@ -67,37 +122,39 @@ class Formula:
         _, heads, tokens, dim = q.shape
         self.rows = torch.as_tensor(range(tokens) if rows is None else rows, dtype=torch.int64, device=q.device)
         self.scale = dim**-0.5 if scale is None else scale
-        self.dtype, self.group, self.blocks = q.dtype, heads // k.shape[1], tokens // BLOCK_KEYS
-        self.k_order = choice.k_order.long()[..., None].expand_as(k)
-        places = torch.arange(tokens, device=q.device)
-        self.is_visible = places < lengths_of(choice)
-        q_blocks = choice.q_order.long().argsort(2)[:, :, self.rows, None] // BLOCK_QUERIES
+        self.inputs, self.choice, self.group = (q, k, v), choice, heads // k.shape[1]
+        self.is_visible = torch.arange(tokens, device=q.device) < lengths_of(choice)
+        q_blocks = choice.q_order.argsort(2)[:, :, self.rows, None] // BLOCK_QUERIES
         kept = choice.mask.to_dense().gather(2, q_blocks.expand(-1, -1, -1, choice.mask.shape[3]))
-        in_tail = (~kept & (block_keys(choice) == BLOCK_KEYS) & tail)[..., : self.blocks]
-        self.visible = torch.cat([kept[..., places // BLOCK_KEYS] & self.is_visible, in_tail], 3)
-        self.bias = torch.zeros(tokens + self.blocks, dtype=torch.float64, device=q.device)
-        self.bias[tokens:] = TAIL_BIAS
-        # Leaves in float64, so that autograd can carry a gradient from the formula's keys back to the tokens.
-        self.leaves = [tensor.detach().double().requires_grad_() for tensor in (q, k, v)]
-        self.inputs = self.leaves[0][:, :, self.rows], *map(self._with_means, self.leaves[1:])
+        exact = kept.repeat_interleave(BLOCK_KEYS, 3)[..., :tokens] & self.is_visible
+        self.visible = torch.cat([exact, ~kept & (block_keys(choice) == BLOCK_KEYS) & tail], 3)
 
-    def _with_means(self, tokens):
-        ordered = tokens.gather(2, self.k_order).masked_fill(~self.is_visible.mT, 0)
-        means = ordered[:, :, : self.blocks * BLOCK_KEYS].unflatten(2, (self.blocks, BLOCK_KEYS)).mean(3)
-        means = means + (means.to(self.dtype).double() - means).detach()
-        return torch.cat([ordered, means], 2).repeat_interleave(self.group, 1)
-
-    @torch.no_grad()
     def out(self, dtype):
-        return reference.formula(*self.inputs, self.visible, self.scale, dtype, Changes(self.bias))[0]
+        *inputs, bias = self._extended(*self._leaves(dtype))
+        return reference.formula(*inputs, self.visible, self.scale, dtype, Changes(bias))[0].detach()
 
     def gradients(self, d_out, dtype):
+        """Autograd carries them from the formula's keys back to the tokens."""
+        leaves = self._leaves(dtype)
+        q, k, v, bias = extended = self._extended(*leaves)
         with torch.no_grad():
-            _, weights = reference.scores_and_weights(*self.inputs[:2], self.visible, self.scale, dtype, self.bias)
-            d_results = d_out, d_out.new_zeros(d_out.shape[:3])
-            d_inputs = reference.gradient_formula(*self.inputs, *d_results, weights, self.scale, dtype, Changes())
-        d_leaves = torch.autograd.grad(self.inputs, self.leaves, [d.double() for d in d_inputs], retain_graph=True)
-        return [gradient.to(dtype).double() for gradient in d_leaves]
+            _, weights = reference.scores_and_weights(q, k, self.visible, self.scale, dtype, bias)
+            others = v, d_out, d_out.new_zeros(d_out.shape[:3]), weights
+            d_extended = reference.gradient_formula(q, k, *others, self.scale, dtype, Changes())
+            # A bias acts as one more channel of the keys, in which each query is 1.
+            d_bias = reference.gradient_formula(torch.ones_like(q[..., :1]), bias.mT, *others, 1, dtype, Changes())[1]
+        return [d.to(dtype).double() for d in torch.autograd.grad(extended, leaves, [*d_extended, d_bias.mT])]
+
+    def _leaves(self, dtype):
+        return [x.detach().to(torch.promote_types(dtype, torch.float32)).requires_grad_() for x in self.inputs]
+
+    def _extended(self, q, k, v):
+        """The rows of q, and the formula's keys, values and bias."""
+        pooled, tokens = Pooled(k, v, self.choice, self.inputs[0].dtype), k.shape[2]
+        keys = torch.cat([pooled.k.flatten(2, 3)[:, :, :tokens], pooled.keys], 2)
+        values = torch.cat([pooled.v.flatten(2, 3)[:, :, :tokens], pooled.values], 2)
+        bias = torch.nn.functional.pad(pooled.bias, (tokens, 0))[:, :, None]
+        return q[:, :, self.rows], *(x.repeat_interleave(self.group, 1) for x in (keys, values, bias))
 
 
 def assert_accurate(out, q, k, v, choice, **options):
@@ -108,7 +165,7 @@ def assert_accurate(out, q, k, v, choice, **options):
     spare = TINY_ULPS * eps if formula.visible.sum().item() < TINY_PAIRS else 0.0
     bound = 2 * largest(formula.out(q.dtype) - exact) + spare * largest(exact)
     if q.dtype != torch.float32:
-        bound = min(bound, 4 * eps * largest(formula.inputs[2]))
+        bound = min(bound, 4 * eps * largest(v.masked_fill(~formula.is_visible.mT, 0)))
     assert math.isfinite(bound), "out has no finite reference on these inputs"
     bounds = bound * formula.visible.any(3, keepdim=True).double()
     assert_none([mismatch("out", out[:, :, formula.rows], exact, bounds, formula.rows)])

@@ -40,7 +40,7 @@ def video_attention(
             A number, or one for each head: a list, or a float32 array on q's device. 0.15 unless `top_p` is given.
         grid_start: the grid's first token. Those before and after the grid attend, and are attended, exactly.
         top_p: in (0, 1], in the same forms: keeps the fewest blocks that hold this share of the estimated attention.
-        tail: each skipped block enters the softmax as its mean key and mean value. False drops it.
+        tail: each skipped block enters the softmax as one pooled key and value. False drops it.
         return_choice: also return a VideoChoice.
         key_lengths, scale, precision, backend, deterministic: as in `attention`.
 
@@ -71,4 +71,4 @@ def video_attention(
     if not return_choice:
         return out
     assert chosen is not None
-    return out, VideoChoice(chosen.q_order, chosen.k_order, chosen.mask, grid, grid_start, key_lengths)
+    return out, VideoChoice(*chosen, grid, grid_start, key_lengths)

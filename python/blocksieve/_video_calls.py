@@ -19,6 +19,7 @@ class Chosen(NamedTuple):
 
     q_order: Array
     k_order: Array
+    probe: Array
     mask: BlockMask
 
 
@@ -101,7 +102,7 @@ def video_args(
         scale is not None,
         not options.tail,
         0 if backend is None else ctypes.addressof(_native.BACKENDS[backend]),
-        *([ABSENT] * 3 if chosen is None else _describe_choice(chosen)),
+        *([ABSENT] * 4 if chosen is None else _describe_choice(chosen)),
         skipped_stages,
         0,
     )
@@ -115,13 +116,14 @@ def _describe_inputs(q: Array, k: Array, v: Array) -> tuple[bytes, bytes, bytes]
 
 
 def _empty_choice(q: Array, k: Array) -> Chosen:
-    q_order, k_order = (kind_of(q, "q").empty(q, array.shape[:3], "int32") for array in (q, k))
-    return Chosen(q_order, k_order, BlockMask._empty(q, mask_shape(q, k, BLOCK), BLOCK))
+    kind = kind_of(q, "q")
+    q_order, k_order = kind.empty(q, q.shape[:3], "int32"), kind.empty(q, k.shape[:3], "int32")
+    probe = kind.empty(q, (*k.shape[:2], k.shape[3]), "float32")
+    return Chosen(q_order, k_order, probe, BlockMask._empty(q, mask_shape(q, k, BLOCK), BLOCK))
 
 
-def _describe_choice(chosen: Chosen) -> tuple[bytes, bytes, bytes]:
-    kind = kind_of(chosen.q_order, "q_order")
-    return kind.describe_new(chosen.q_order), kind.describe_new(chosen.k_order), chosen.mask._describe()
+def _describe_choice(chosen: Chosen) -> list[bytes]:
+    return [*map(kind_of(chosen.q_order, "q_order").describe_new, chosen[:3]), chosen.mask._describe()]
 
 
 def _workspace_bytes(args: bytes) -> int:

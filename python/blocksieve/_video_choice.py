@@ -18,12 +18,14 @@ class VideoChoice:
     Attributes:
         q_order: int32 [batch, heads, tokens], of q's kind and on its device: the query at each place.
         k_order: likewise, [batch, kv_heads, tokens].
+        probe: float32 [batch, kv_heads, dim]: the scaled mean query, whose softmax over a block's keys pools them.
         mask: [batch, heads, query blocks, key blocks] of 128 x 64 places.
         grid, grid_start, key_lengths: those of the call.
     """
 
     q_order: Array
     k_order: Array
+    probe: Array
     mask: BlockMask
     grid: tuple[int, int, int]
     grid_start: int

@@ -10,12 +10,13 @@ from typing import TYPE_CHECKING
 
 from blocksieve import _dispatch, _stand_ins
 from blocksieve._mask import BlockMask, mask_shape
-from blocksieve._options import TORCH, Options
+from blocksieve._options import TORCH, Options, upload_lists
 from blocksieve._video_calls import Chosen
 from blocksieve._video_options import BLOCK, VideoOptions, upload_video_lists
 from blocksieve.torch_backend.problem import plain_arithmetic
-from blocksieve.torch_backend.video_blocks import choose_blocks
+from blocksieve.torch_backend.video_blocks import choose_blocks, own_blocks
 from blocksieve.torch_backend.video_order import choose_orders, to_places, to_tokens
+from blocksieve.torch_backend.video_pooling import Pooling
 from blocksieve.torch_backend.video_tail import Tail
 
 if TYPE_CHECKING:
@@ -25,50 +26,41 @@ if TYPE_CHECKING:
 def forward(q: Tensor, k: Tensor, v: Tensor, options: VideoOptions) -> tuple[Tensor, Chosen]:
     _stand_ins.check_video(q, k, v, options)
     options = upload_video_lists(options, k)
+    lengths, scale = _lengths(options.attention), _scale(q, options.attention)
+    grid = range(options.grid_start, options.grid_start + math.prod(options.grid))
     with plain_arithmetic(q.device):
-        chosen = _choose(q, k, options)
-        exact = options.attention._replace(mask=chosen.mask, backend=TORCH)
-        ordered = _ordered(q, k, v, chosen)
-        out, lse = _dispatch.forward(*ordered, exact, with_lse=options.tail)
+        q_order, k_order, probe = choose_orders(q, k, grid, lengths, scale)
+        queries, keys, values = to_places(q, q_order), to_places(k, k_order), to_places(v, k_order)
+        pooling, own = Pooling(keys, probe, lengths), own_blocks(q_order, k_order)
+        bits = choose_blocks(queries, pooling, own, grid, scale, options.share, options.by_top_p)
+        mask = BlockMask(bits, mask_shape(q, k, BLOCK)[3], BLOCK)
+        exact = options.attention._replace(mask=mask, backend=TORCH)
+        out, lse = _dispatch.forward(queries, keys, values, exact, with_lse=options.tail)
         if options.tail:
-            _tail(*ordered, chosen.mask, exact).merge_into(out, lse)
-        return to_tokens(out, chosen.q_order, q), chosen
+            Tail(queries, pooling, values, bits, scale).merge_into(out, lse)
+        return to_tokens(out, q_order, q), Chosen(q_order, k_order, probe, mask)
 
 
 def backward(
     q: Tensor, k: Tensor, v: Tensor, d_out: Tensor, chosen: Chosen, options: VideoOptions
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The forward pass keeps only its choice, so the out and the lse of the kept blocks are computed again."""
-    exact = upload_video_lists(options, k).attention._replace(mask=chosen.mask)
+    q_order, k_order, probe, mask = chosen
+    exact = upload_lists(options.attention, k)._replace(mask=mask)
     if _dispatch.backends(q) == [TORCH]:  # The forward pass has given any warning.
         exact = exact._replace(backend=TORCH)
     with plain_arithmetic(q.device):
-        ordered, d_out = _ordered(q, k, v, chosen), to_places(d_out, chosen.q_order)
-        out, lse = _dispatch.forward(*ordered, exact, with_lse=True)
+        queries, keys, values = to_places(q, q_order), to_places(k, k_order), to_places(v, k_order)
+        d_out = to_places(d_out, q_order)
+        out, lse = _dispatch.forward(queries, keys, values, exact, with_lse=True)
         if options.tail:
-            tail = _tail(*ordered, chosen.mask, exact).differentiate(out, lse, d_out)
-            dq, dk, dv = _dispatch.backward(*ordered, out, lse, tail.d_out, tail.d_lse, exact)
-            tail.add_to(dq, dk, dv)
+            tail = Tail(queries, Pooling(keys, probe, _lengths(exact)), values, mask._bits, _scale(q, exact))
+            d_out, d_lse, *of_tail = tail.differentiate(out, lse, d_out)
+            of_kept = _dispatch.backward(queries, keys, values, out, lse, d_out, d_lse, exact)
+            dq, dk, dv = (gradient.add_(part) for gradient, part in zip(of_kept, of_tail))
         else:
-            dq, dk, dv = _dispatch.backward(*ordered, out, lse, d_out, None, exact)
-        return to_tokens(dq, chosen.q_order, q), to_tokens(dk, chosen.k_order, k), to_tokens(dv, chosen.k_order, v)
-
-
-def _choose(q: Tensor, k: Tensor, options: VideoOptions) -> Chosen:
-    lengths, scale = _lengths(options.attention), _scale(q, options.attention)
-    grid = range(options.grid_start, options.grid_start + math.prod(options.grid))
-    q_order, k_order = choose_orders(q, k, grid, lengths)
-    ordered = to_places(q, q_order), to_places(k, k_order)
-    bits = choose_blocks(*ordered, grid, lengths, scale, options.share, options.by_top_p)
-    return Chosen(q_order, k_order, BlockMask(bits, mask_shape(q, k, BLOCK)[3], BLOCK))
-
-
-def _ordered(q: Tensor, k: Tensor, v: Tensor, chosen: Chosen) -> tuple[Tensor, Tensor, Tensor]:
-    return to_places(q, chosen.q_order), to_places(k, chosen.k_order), to_places(v, chosen.k_order)
-
-
-def _tail(q: Tensor, k: Tensor, v: Tensor, mask: BlockMask, options: Options) -> Tail:
-    return Tail(q, k, v, mask._bits, _lengths(options), _scale(q, options))
+            dq, dk, dv = _dispatch.backward(queries, keys, values, out, lse, d_out, None, exact)
+        return to_tokens(dq, q_order, q), to_tokens(dk, k_order, k), to_tokens(dv, k_order, v)
 
 
 def _lengths(options: Options) -> Tensor | None:

@@ -84,33 +84,36 @@ def _unflatten(flat: tuple[Any, ...]) -> VideoOptions:
     return VideoOptions(*checked_grid(grid, start), either(shares, share_list, share), by_top_p, tail, attention)
 
 
-def _join_choice(q: Tensor, k: Tensor, q_order: Tensor, k_order: Tensor, bits: Tensor) -> Chosen:
-    return Chosen(q_order, k_order, BlockMask(bits.contiguous(), mask_shape(q, k, BLOCK)[3], BLOCK))
+def _join_choice(q: Tensor, k: Tensor, q_order: Tensor, k_order: Tensor, probe: Tensor, bits: Tensor) -> Chosen:
+    return Chosen(q_order, k_order, probe, BlockMask(bits.contiguous(), mask_shape(q, k, BLOCK)[3], BLOCK))
 
 
 def _run_forward(q: Tensor, k: Tensor, v: Tensor, *flat: Any) -> Any:
     refuse_tangents(q=q, k=k, v=v)
     out, chosen = _dispatch.video(q, k, v, _unflatten(flat), with_choice=True)
     assert chosen is not None
-    return out, chosen.q_order, chosen.k_order, chosen.mask._bits
+    return out, chosen.q_order, chosen.k_order, chosen.probe, chosen.mask._bits
 
 
 def _fake_forward(q: Tensor, k: Tensor, *others: Any) -> Any:
-    shapes = q.shape[:3], k.shape[:3], bits_shape(mask_shape(q, k, BLOCK))
-    return torch.empty_like(q), *(q.new_empty(shape, dtype=torch.int32) for shape in shapes)
+    q_order, k_order = (q.new_empty(tensor.shape[:3], dtype=torch.int32) for tensor in (q, k))
+    probe = q.new_empty((*k.shape[:2], k.shape[3]), dtype=torch.float32)
+    bits = q.new_empty(bits_shape(mask_shape(q, k, BLOCK)), dtype=torch.int32)
+    return torch.empty_like(q), q_order, k_order, probe, bits
 
 
 def _run_backward(q: Tensor, k: Tensor, v: Tensor, d_out: Tensor, *rest: Any) -> Any:
     refuse_tangents(d_out=d_out)
-    return _video_composed.backward(q, k, v, d_out, _join_choice(q, k, *rest[:3]), _unflatten(rest[3:]))
+    return _video_composed.backward(q, k, v, d_out, _join_choice(q, k, *rest[:4]), _unflatten(rest[4:]))
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
     ctx.save_for_backward(*inputs[:3], *output[1:], *inputs[3 : 3 + TENSORS])
+    ctx.mark_non_differentiable(*output[1:])
     ctx.constants = inputs[3 + TENSORS :]
 
 
-def _differentiate(ctx: Any, d_out: Tensor, *d_choice: None) -> tuple[Tensor | None, ...]:
+def _differentiate(ctx: Any, d_out: Tensor, *d_choice: Any) -> tuple[Tensor | None, ...]:
     q, k, v, *tensors = ctx.saved_tensors
     gradients = torch.ops.blocksieve.video_attention_backward.default(q, k, v, d_out, *tensors, *ctx.constants)
     return (*gradients, *[None] * (TENSORS + len(ctx.constants)))
@@ -118,14 +121,14 @@ def _differentiate(ctx: Any, d_out: Tensor, *d_choice: None) -> tuple[Tensor | N
 
 define(
     "video_attention",
-    f"(Tensor q, Tensor k, Tensor v, {SCHEMA}) -> (Tensor, Tensor, Tensor, Tensor)",
+    f"(Tensor q, Tensor k, Tensor v, {SCHEMA}) -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
     _run_forward,
     _fake_forward,
 )
 define(
     "video_attention_backward",
-    f"(Tensor q, Tensor k, Tensor v, Tensor d_out, Tensor q_order, Tensor k_order, Tensor bits, {SCHEMA})"
-    " -> (Tensor, Tensor, Tensor)",
+    "(Tensor q, Tensor k, Tensor v, Tensor d_out, Tensor q_order, Tensor k_order, Tensor probe, Tensor bits,"
+    f" {SCHEMA}) -> (Tensor, Tensor, Tensor)",
     _run_backward,
     lambda q, k, v, *others: (torch.empty_like(q), torch.empty_like(k), torch.empty_like(v)),
 )

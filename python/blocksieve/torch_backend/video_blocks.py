@@ -1,4 +1,4 @@
-"""Chooses the blocks of a video by the rules of src/select/rules.hpp."""
+"""Chooses the blocks of a video by the rules of src/select/rules.hpp, which explains them."""
 
 from __future__ import annotations
 
@@ -10,35 +10,57 @@ from blocksieve._video_options import BLOCK
 from blocksieve.torch_backend.bits import pack_blocks
 from blocksieve.torch_backend.selection import _LARGEST_SCORE, _block_means, _Choice
 from blocksieve.torch_backend.tiling import ceil_div, row_slices
+from blocksieve.torch_backend.video_pooling import Pooling
 
 BLOCK_QUERIES, BLOCK_KEYS = BLOCK
+_LEAST_SPREAD = 1e-12
+_OWN_BONUS = 1024
+
+
+def own_blocks(q_order: Tensor, k_order: Tensor) -> Tensor:
+    """[batch, heads, q_blocks, 128]: the block of the key that is the same token as each query."""
+    tokens = q_order.shape[2]
+    places = torch.arange(ceil_div(tokens, BLOCK_QUERIES) * BLOCK_QUERIES, device=q_order.device)
+    queries = q_order[:, :, places.clamp(max=tokens - 1)].long()
+    key_places = k_order.argsort(dim=2).repeat_interleave(q_order.shape[1] // max(k_order.shape[1], 1), 1)
+    return torch.unflatten(
+        key_places.gather(2, queries) // BLOCK_KEYS, 2, (len(places) // BLOCK_QUERIES, BLOCK_QUERIES)
+    )
 
 
 def choose_blocks(
-    q: Tensor, k: Tensor, grid: range, key_lengths: Tensor | None, scale: float, share: float | Tensor, by_top_p: bool
+    q: Tensor, pooling: Pooling, own: Tensor, grid: range, scale: float, share: float | Tensor, by_top_p: bool
 ) -> Tensor:
-    """The words of a mask [batch, heads, q_blocks, kv_blocks], from q and k in their orders."""
-    batch, heads, tokens, _ = q.shape
-    q_blocks, kv_blocks = ceil_div(tokens, BLOCK_QUERIES), ceil_div(tokens, BLOCK_KEYS)
+    """The words of a mask [batch, heads, q_blocks, kv_blocks], from q in its order."""
+    batch, heads, q_blocks, _ = own.shape
+    _, kv_heads, kv_blocks, _ = pooling.keys.shape
     bits = q.new_empty((batch, heads, q_blocks, ceil_div(kv_blocks, WORD_BITS)), dtype=torch.int32)
     if bits.numel() == 0:
         return bits
-    (q_means, _), (k_means, keys) = _block_means(q, BLOCK_QUERIES, None), _block_means(k, BLOCK_KEYS, key_lengths)
-    q_means, k_means, keys = q_means.to(q.dtype).float(), k_means.to(q.dtype).float(), keys[:, None, None]
-    is_rival = _is_in_grid(grid, BLOCK_KEYS, q) & (keys == BLOCK_KEYS)
+    q_means = _block_means(q, BLOCK_QUERIES, None)[0].to(q.dtype).float()
+    key_counts = pooling.key_counts[:, :, None]
+    is_candidate, is_rival = key_counts > 0, (key_counts == BLOCK_KEYS) & _is_in_grid(grid, BLOCK_KEYS, q)
     may_skip = _is_in_grid(grid, BLOCK_QUERIES, q)[:, None]
-    short_blocks = (keys.float() / BLOCK_KEYS).log()
+    spread_bonus = 2 * (pooling.spreads() + _LEAST_SPREAD).log()
     # This back end waits for the device in any case.
     shares = share.nan_to_num(0).clamp(0, 1).tolist() if isinstance(share, Tensor) else [share] * heads
     for head, head_share in enumerate(shares):
-        its_keys = k_means[:, head // (heads // k.shape[1]), None]
+        kv_head = head // (heads // kv_heads)
+        keys, bias = pooling.keys[:, kv_head, None], pooling.bias[:, kv_head, None, None]
         for rows in row_slices(q_blocks, batch * kv_blocks):
-            scores = (q_means[:, head, None, rows] @ its_keys.mT) * scale + short_blocks
-            scores = scores.nan_to_num(-_LARGEST_SCORE).clamp(-_LARGEST_SCORE, _LARGEST_SCORE)
-            is_pinned = (keys > 0) & ~(is_rival & may_skip[rows])
-            is_kept = _Choice(scores, keys > 0, is_pinned, head_share, by_top_p).best(scores)
+            scores = _finite((q_means[:, head, None, rows] @ keys.mT) * scale + bias)
+            is_own = torch.zeros_like(scores, dtype=torch.bool).scatter_(3, own[:, head, None, rows], True)
+            choice = _Choice(scores, is_candidate, is_candidate & ~(is_rival & may_skip[rows]), head_share, by_top_p)
+            if by_top_p:
+                is_kept = choice.best(scores) | (is_own & is_candidate)
+            else:
+                is_kept = choice.best(_finite(scores + spread_bonus[:, kv_head, None, None] + _OWN_BONUS * is_own))
             bits[:, head, rows] = pack_blocks(is_kept[:, 0])
     return bits
+
+
+def _finite(scores: Tensor) -> Tensor:
+    return scores.nan_to_num(-_LARGEST_SCORE).clamp(-_LARGEST_SCORE, _LARGEST_SCORE)
 
 
 def _is_in_grid(grid: range, size: int, q: Tensor) -> Tensor:

@@ -13,37 +13,33 @@ from blocksieve._video_options import BLOCK
 from blocksieve.torch_backend.bits import unpack_blocks
 from blocksieve.torch_backend.problem import CPU_STEP_BYTES, GPU_STEP_BYTES
 from blocksieve.torch_backend.tiling import ceil_div, slices
+from blocksieve.torch_backend.video_pooling import Pooling
 
 BLOCK_QUERIES, BLOCK_KEYS = BLOCK
-BIAS = math.log(BLOCK_KEYS)
 
 
 class TailGradients(NamedTuple):
-    """Of the kept blocks' out and lse; and the tail's own part of those of q, the mean keys and the mean values."""
+    """Of the kept blocks' out and lse; and the tail's own part of those of q, k and v."""
 
     d_out: Tensor
     d_lse: Tensor
     dq: Tensor
-    d_keys: Tensor
-    d_values: Tensor
-
-    def add_to(self, dq: Tensor, dk: Tensor, dv: Tensor) -> None:
-        dq += self.dq
-        _whole_blocks(dk).add_(self.d_keys[:, :, :, None], alpha=1 / BLOCK_KEYS)
-        _whole_blocks(dv).add_(self.d_values[:, :, :, None], alpha=1 / BLOCK_KEYS)
+    dk: Tensor
+    dv: Tensor
 
 
 class Tail:
     """Of contiguous tensors in the chosen orders. Only a block whose keys are all visible can be skipped."""
 
-    def __init__(self, q: Tensor, k: Tensor, v: Tensor, bits: Tensor, key_lengths: Tensor | None, scale: float) -> None:
-        batch, heads, tokens, _ = q.shape
-        self._q, self._bits, self._scale = q, bits, scale
-        self._blocks = tokens // BLOCK_KEYS
-        self._groups = k.shape[1], heads // max(k.shape[1], 1)
-        ends = torch.arange(1, self._blocks + 1, device=q.device).expand(batch, 1, -1) * BLOCK_KEYS
-        self._is_cut = ends > (tokens if key_lengths is None else key_lengths[:, None, None])
-        self._keys, self._values = self._means(k), self._means(v)
+    def __init__(self, q: Tensor, pooling: Pooling, v: Tensor, bits: Tensor, scale: float) -> None:
+        self._q, self._pooling, self._v, self._bits, self._scale = q, pooling, v, bits, scale
+        self._blocks = pooling.keys.shape[2]
+        self._groups = v.shape[1], q.shape[1] // max(v.shape[1], 1)
+        self._is_short = pooling.key_counts[:, :, None] < BLOCK_KEYS
+        self._keys, self._values, self._bias = (
+            pooled[:, :, None].expand(-1, *self._groups, -1, -1).flatten(1, 2)
+            for pooled in (pooling.keys, pooling.pool(v), pooling.bias[..., None])
+        )
 
     def merge_into(self, out: Tensor, lse: Tensor) -> None:
         """Turns the out of the kept blocks, whose lse is given, into that of the whole softmax."""
@@ -53,7 +49,7 @@ class Tail:
     def differentiate(self, out: Tensor, lse: Tensor, d_whole: Tensor) -> TailGradients:
         """The backward pass of `merge_into`, from its arguments and the gradient of its result."""
         d_out, d_lse, dq = d_whole.clone(), torch.zeros_like(lse), torch.zeros_like(self._q)
-        d_keys, d_values = torch.zeros_like(self._keys), torch.zeros_like(self._values)
+        d_keys, d_values, d_bias = map(torch.zeros_like, (self._keys, self._values, self._bias))
         for rows, weights, kept_weight in self._steps(lse):
             d_rows, kept_out = d_whole[:, :, rows].float(), out[:, :, rows]
             whole = (weights @ self._values).addcmul_(kept_out, kept_weight)
@@ -62,32 +58,25 @@ class Tail:
             d_lse[:, :, rows] = ((kept_out - whole) * d_out[:, :, rows]).sum(3)
             d_values += weights.mT @ d_rows
             delta = (d_rows * whole).sum(3, keepdim=True)
-            d_products = (d_rows @ self._values.mT).sub_(delta).mul_(weights).mul_(self._scale)
+            d_scores = (d_rows @ self._values.mT).sub_(delta).mul_(weights)
+            d_bias += d_scores.sum(2)[..., None]
+            d_products = d_scores.mul_(self._scale)
             d_keys += d_products.mT @ self._q[:, :, rows].float()
             dq[:, :, rows] = d_products @ self._keys
-        d_keys, d_values = (
-            torch.unflatten(d_means, 1, self._groups).sum(2).masked_fill_(self._is_cut[..., None], 0)
-            for d_means in (d_keys, d_values)
-        )
-        return TailGradients(d_out, d_lse, dq, d_keys, d_values)
-
-    def _means(self, tokens: Tensor) -> Tensor:
-        """float32 [batch, heads, blocks, dim], rounded as the kernels' are. Keys past a length may hold NaN."""
-        means = _whole_blocks(tokens).mean(3, dtype=torch.float32).to(tokens.dtype).float()
-        means.masked_fill_(self._is_cut[..., None], 0)
-        return means[:, :, None].expand(-1, *self._groups, -1, -1).flatten(1, 2)
+        d_keys, d_values, d_bias = (torch.unflatten(d, 1, self._groups).sum(2) for d in (d_keys, d_values, d_bias))
+        return TailGradients(d_out, d_lse, dq, *self._pooling.differentiate(self._v, d_keys, d_values, d_bias[..., 0]))
 
     def _steps(self, lse: Tensor) -> Iterator[tuple[slice, Tensor, Tensor]]:
         """Some queries, their weights on each block of the tail, and on the kept blocks together."""
         batch, heads, tokens, dim = self._q.shape
-        if batch * heads * self._blocks == 0:
+        if batch * heads == 0:
             return
         step_bytes = (CPU_STEP_BYTES if self._q.is_cpu else GPU_STEP_BYTES)[1]
         row_bytes = 4 * 3 * batch * heads * BLOCK_QUERIES * (self._blocks + dim)
         for q_blocks in slices(ceil_div(tokens, BLOCK_QUERIES), step_bytes // row_bytes):
             rows = slice(q_blocks.start * BLOCK_QUERIES, q_blocks.stop * BLOCK_QUERIES)
-            scores = (self._q[:, :, rows].float() @ self._keys.mT).mul_(self._scale).add_(BIAS)
-            is_out = unpack_blocks(self._bits[:, :, q_blocks], self._blocks) | self._is_cut[:, :, None]
+            scores = (self._q[:, :, rows].float() @ self._keys.mT).mul_(self._scale).add_(self._bias.mT)
+            is_out = unpack_blocks(self._bits[:, :, q_blocks], self._blocks) | self._is_short
             is_out = is_out[:, :, :, None].expand(-1, -1, -1, BLOCK_QUERIES, -1).flatten(2, 3)
             scores.masked_fill_(is_out[:, :, : scores.shape[2]], -math.inf)
             kept_lse = lse[:, :, rows, None]
@@ -95,8 +84,3 @@ class Tail:
             weights, kept_weight = scores.sub_(peak).exp_(), (kept_lse - peak).exp_()
             total = weights.sum(3, keepdim=True).add_(kept_weight).clamp_(min=1)  # only an empty row's is below 1
             yield rows, weights.div_(total), kept_weight.div_(total)
-
-
-def _whole_blocks(tokens: Tensor) -> Tensor:
-    blocks = tokens.shape[2] // BLOCK_KEYS
-    return torch.unflatten(tokens[:, :, : blocks * BLOCK_KEYS], 2, (blocks, BLOCK_KEYS))
