@@ -1,6 +1,5 @@
 """video_attention gives its formula on the choice that it reports, and that choice obeys its rules."""
 
-
 import pytest
 import torch
 
