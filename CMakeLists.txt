@@ -37,12 +37,16 @@ add_library(blocksieve SHARED
   src/core/problem.cpp
   src/core/rules.cpp
   src/core/tensor.cpp
+  src/select/gathering.cpp
   src/select/selection.cpp
+  src/video/engine.cpp
+  src/video/video.cpp
   src/api/attention.cpp
   src/api/boundary.cpp
   src/api/devices.cpp
   src/api/machine.cpp
-  src/api/masks.cpp)
+  src/api/masks.cpp
+  src/api/video.cpp)
 target_include_directories(blocksieve
   PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:include>
   PRIVATE src)

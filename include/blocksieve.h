@@ -147,6 +147,9 @@ typedef struct blocksieve_attention_args {
   blocksieve_tensor alibi_slopes; /* optional: float32 [batch or 1, heads]; adds -slope * |p - j| to the scaled score */
   int32_t align_to_lengths;       /* p = i + key_lengths - queries: the queries are the latest keys of a cache */
   int32_t reserved;
+  /* Optional, and for the forward pass alone: int32 [batch or 1, kv_heads or 1, ceil(kv_tokens / 64)]. Of each chunk
+   * of 64 keys, only the first so many are seen. The others must be finite. */
+  blocksieve_tensor chunk_lengths;
 } blocksieve_attention_args;
 
 /* Checks the arguments, and tells which back end would run and the workspace it needs. Either result may be null. */
@@ -195,6 +198,25 @@ BLOCKSIEVE_API blocksieve_status blocksieve_select_query(const blocksieve_select
 BLOCKSIEVE_API blocksieve_status blocksieve_select(const blocksieve_select_args* args,
                                                    const blocksieve_context* context);
 
+/* How much of each row to keep. A row keeps at least one block. */
+typedef struct blocksieve_budget {
+  double share;                  /* in (0, 1]: of the row's blocks, rounded */
+  blocksieve_tensor head_shares; /* optional: float32 [heads], in place of share */
+  int32_t by_top_p;              /* the share is instead of the row's estimated attention */
+  int32_t reserved;
+} blocksieve_budget;
+
+/* Chooses as `best_only` does, from scores that the caller has made: a row's attention is their softmax. */
+typedef struct blocksieve_rank_args {
+  size_t size;
+  blocksieve_tensor scores; /* float32, of the mask's shape */
+  blocksieve_mask mask;     /* the result. Equal scores go to the lower index. */
+  blocksieve_budget budget;
+} blocksieve_rank_args;
+
+BLOCKSIEVE_API blocksieve_status blocksieve_rank_query(const blocksieve_rank_args* args, size_t* workspace_bytes);
+BLOCKSIEVE_API blocksieve_status blocksieve_rank(const blocksieve_rank_args* args, const blocksieve_context* context);
+
 /* `blocks` is bool, of the mask's shape. These three need no workspace. */
 BLOCKSIEVE_API blocksieve_status blocksieve_mask_from_dense(const blocksieve_tensor* blocks,
                                                             const blocksieve_mask* mask,
@@ -207,6 +229,76 @@ BLOCKSIEVE_API blocksieve_status blocksieve_mask_from_indices(const blocksieve_t
                                                               const blocksieve_tensor* counts,
                                                               const blocksieve_mask* mask,
                                                               const blocksieve_context* context);
+
+/* ---- Video ----
+ *
+ * Self-attention over tokens of which some form a grid. Each head's queries and keys of the grid are put in an order
+ * that brings like ones together, and cut into blocks of 128 queries and 64 keys. The best blocks of each row are
+ * attended exactly. Each other one enters the same softmax as one pooled key: the tail. With w the softmax of probe . k
+ * over the block, that key is the sum of w k, its value the sum of w v, and its score is raised by the entropy of w.
+ *
+ * Tokens outside the grid or past a length keep their places. A block that holds a token outside the grid is
+ * kept in every row, or keeps its whole row, and so is a block of fewer than 64 visible keys. */
+
+typedef enum blocksieve_video_stage {
+  BLOCKSIEVE_VIDEO_ORDER = 1,  /* writes q_order, k_order and probe */
+  BLOCKSIEVE_VIDEO_GATHER = 2, /* copies and pools the tokens in those orders; uses out as scratch */
+  BLOCKSIEVE_VIDEO_SELECT = 4, /* writes mask */
+  BLOCKSIEVE_VIDEO_ATTEND = 8,
+  BLOCKSIEVE_VIDEO_SCATTER = 16 /* writes out */
+} blocksieve_video_stage;
+
+typedef struct blocksieve_video_args {
+  size_t size;
+  blocksieve_tensor q;           /* [batch, heads, tokens, dim] */
+  blocksieve_tensor k;           /* [batch, kv_heads, tokens, dim]; kv_heads divides heads */
+  blocksieve_tensor v;           /* like k */
+  blocksieve_tensor out;         /* like q; overlaps no input */
+  blocksieve_tensor key_lengths; /* optional, as for attention */
+  int64_t grid[3];               /* frames, rows, columns */
+  int64_t grid_start;            /* the grid's first token */
+  blocksieve_budget budget;
+  double scale; /* read if has_scale */
+  int32_t has_scale;
+  int32_t no_tail;     /* skipped blocks are dropped */
+  const char* backend; /* of the attention; null: the best that can run */
+
+  /* What was chosen. These are optional results, and the tensors have a last stride of 1. */
+  blocksieve_tensor q_order; /* int32 [batch, heads, tokens]: the token at each place */
+  blocksieve_tensor k_order; /* likewise, [batch, kv_heads, tokens] */
+  blocksieve_tensor probe;   /* float32 [batch, kv_heads, dim]: scale times the mean of a sample of the queries */
+  blocksieve_mask mask;      /* [batch, heads, query blocks, key blocks] of 128 x 64, over those orders */
+
+  /* A sum of blocksieve_video_stage. A stage that runs needs what those before it left in the results and the
+   * workspace, in this call or an earlier one. */
+  int32_t skipped_stages;
+  int32_t reserved;
+} blocksieve_video_args;
+
+BLOCKSIEVE_API blocksieve_status blocksieve_video_query(const blocksieve_video_args* args, const char** backend,
+                                                        size_t* workspace_bytes);
+BLOCKSIEVE_API blocksieve_status blocksieve_video(const blocksieve_video_args* args, const blocksieve_context* context);
+
+/* Copies tokens into slots, and summarises each block of slots. Every result is optional. On a GPU, tokens have 16
+ * bits. A summary leaves the empty slots out, is summed in float32, and is 0 for a block with no token. */
+typedef struct blocksieve_gather_args {
+  size_t size;
+  blocksieve_tensor tokens; /* [batch, heads, tokens, dim] */
+  blocksieve_tensor order;  /* int32 [batch or 1, heads or 1, slots]: each slot's token; any other value: it is empty */
+  int64_t block;            /* slots in a block: 1 or more. The last block may be short. */
+  blocksieve_tensor slots;  /* [batch, heads, slots, dim], of the tokens' dtype; zeros in the empty ones */
+  blocksieve_tensor mean;   /* [batch, heads, blocks, dim], of the tokens' dtype */
+  blocksieve_tensor maximum; /* like mean */
+  blocksieve_tensor minimum;
+  /* float32 [batch, heads, blocks]: the sum of u_i . u_j over i != j, where u = x / sqrt(|x|^2 + 1e-8) */
+  blocksieve_tensor cosines;
+} blocksieve_gather_args;
+
+/* These two need no workspace. The second copies each slot that is not empty back to its token, and writes no other. */
+BLOCKSIEVE_API blocksieve_status blocksieve_gather(const blocksieve_gather_args* args,
+                                                   const blocksieve_context* context);
+BLOCKSIEVE_API blocksieve_status blocksieve_scatter(const blocksieve_tensor* slots, const blocksieve_tensor* order,
+                                                    const blocksieve_tensor* tokens, const blocksieve_context* context);
 
 /* ---- The machine, and a GPU for programs that have no CUDA runtime of their own. These may wait. ---- */
 

@@ -249,7 +249,7 @@ LAYERS = {
 def test_each_step_draws_one_pattern_for_both_passes(device, name):
     steps = []
     for _ in range(2):
-        # On a GPU, a compiled checkpoint takes generators of its own when it first runs, and no later seed reaches them.
+        # On a GPU, a compiled checkpoint takes its own generators when it first runs, and no later seed reaches them.
         torch.compiler.reset()
         layer = LAYERS[name]()
         torch.manual_seed(1)

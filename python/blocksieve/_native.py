@@ -36,6 +36,13 @@ ATTENTION_ARGS = struct.Struct(
 )
 BACKWARD_ARGS = struct.Struct("NP" + f"{TENSOR.size}s" * 5 + "ii")
 SELECT_ARGS = struct.Struct("N" + f"{TENSOR.size}s" * 3 + f"{MASK.size}s" + "diidii")
+CHUNKED_ATTENTION_ARGS = struct.Struct(f"{ATTENTION_ARGS.format}{TENSOR.size}s")  # with chunk_lengths
+BUDGET = struct.Struct(f"d{TENSOR.size}sii")
+RANK_ARGS = struct.Struct(f"N{TENSOR.size}s{MASK.size}s{BUDGET.size}s")
+VIDEO_ARGS = struct.Struct(
+    "N" + f"{TENSOR.size}s" * 5 + f"4q{BUDGET.size}sdiiP" + f"{TENSOR.size}s" * 3 + f"{MASK.size}sii"
+)
+GATHER_ARGS = struct.Struct("N" + f"{TENSOR.size}s" * 2 + "q" + f"{TENSOR.size}s" * 5)
 ABSENT = b""  # packs as zeros
 
 WORK = ctypes.CFUNCTYPE(None, c_void_p)
@@ -76,6 +83,12 @@ _STATUS_FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "backward": (c_char_p, c_char_p),
     "select_query": (c_char_p, POINTER(c_size_t)),
     "select": (c_char_p, c_char_p),
+    "rank_query": (c_char_p, POINTER(c_size_t)),
+    "rank": (c_char_p, c_char_p),
+    "video_query": (c_char_p, POINTER(c_char_p), POINTER(c_size_t)),
+    "video": (c_char_p, c_char_p),
+    "gather": (c_char_p, c_char_p),
+    "scatter": (c_char_p, c_char_p, c_char_p, c_char_p),
     "mask_from_dense": (c_char_p, c_char_p, c_char_p),
     "mask_to_dense": (c_char_p, c_char_p, c_char_p),
     "mask_from_indices": (c_char_p, c_char_p, c_char_p, c_char_p),

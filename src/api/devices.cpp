@@ -9,7 +9,7 @@
 #include "core/rules.hpp"
 #include "cpu/cpu.hpp"
 #include "cuda/common/device.hpp"
-#include "cuda/select/mask_operations.hpp"
+#include "cuda/select/operations.hpp"
 #include "cuda/sm80/backend.hpp"
 #include "cuda/sm90/backend.hpp"
 
@@ -45,6 +45,14 @@ const MaskOperations& mask_operations(int32_t device) {
   return device == BLOCKSIEVE_CPU ? cpu::kMaskOperations : gpu::mask_operations();
 }
 
+const TokenOperations& token_operations(const Tensor& tokens) {
+  if (tokens.device == BLOCKSIEVE_CPU) return cpu::kTokenOperations;
+  const TokenOperations& operations = gpu::token_operations();
+  if (tokens.dtype == BLOCKSIEVE_FLOAT32)
+    throw Error(BLOCKSIEVE_UNSUPPORTED, "tokens is float32, not bfloat16 or float16");
+  return operations;
+}
+
 bool checks_values(int32_t device) {
   if (device == BLOCKSIEVE_CPU) return true;
   const char* setting = std::getenv("BLOCKSIEVE_CHECK");
@@ -77,6 +85,12 @@ void check_rules(const Pairs& pairs, const Context& context) {
     *list = copies.emplace_back(*list, 1, context).get();
   }
   check_rule_values(rules);
+}
+
+void check_budget_values(const Budget& budget, const Context& context) {
+  if (is_given(budget.head_shares) && checks_values(budget.head_shares.device)) {
+    check_shares(HostTensor(budget.head_shares, 1, context).get(), budget.by_top_p != 0);
+  }
 }
 
 }  // namespace blocksieve::api

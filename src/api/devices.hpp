@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "core/backend.hpp"
-#include "select/selection.hpp"
+#include "select/operations.hpp"
 
 namespace blocksieve::api {
 
@@ -17,6 +17,8 @@ std::span<const Backend* const> backends();
 const Backend& choose_backend(const Problem& problem, const char* name);
 
 const MaskOperations& mask_operations(int32_t device);
+// Throws if no native code takes such tokens.
+const TokenOperations& token_operations(const Tensor& tokens);
 
 // Lengths and indices are checked where that is free, on the CPU, and on a GPU under BLOCKSIEVE_CHECK=1.
 bool checks_values(int32_t device);
@@ -32,7 +34,8 @@ class HostTensor {
   std::vector<std::byte> copy_;
 };
 
-// Checks the values in the rules' tensors, if `checks_values`.
+// These check the values in tensors, if `checks_values`.
 void check_rules(const Pairs& pairs, const Context& context);
+void check_budget_values(const Budget& budget, const Context& context);
 
 }  // namespace blocksieve::api

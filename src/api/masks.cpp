@@ -9,25 +9,45 @@ namespace {
 bool has_blocks(const Mask& mask) { return mask_rows(mask) > 0 && mask.shape[3] > 0; }
 
 size_t select_workspace_bytes(const Selection& selection) {
-  return has_blocks(selection.result) ? api::mask_operations(selection.q.device).select_workspace_bytes(selection) : 0;
+  return has_blocks(selection.result) ? api::mask_operations(selection.result.device).select_workspace_bytes(selection)
+                                      : 0;
 }
 
-}  // namespace
-
-blocksieve_status blocksieve_select_query(const blocksieve_select_args* args, size_t* workspace_bytes) {
+template <typename Args>
+blocksieve_status query(const Args* args, size_t* workspace_bytes) {
   return api::guarded([&] {
     const size_t bytes = select_workspace_bytes(make_selection(api::read_versioned("args", args)));
     if (workspace_bytes != nullptr) *workspace_bytes = bytes;
   });
 }
 
-blocksieve_status blocksieve_select(const blocksieve_select_args* args, const blocksieve_context* context) {
+template <typename Args>
+blocksieve_status choose(const Args* args, const blocksieve_context* context) {
   return api::guarded([&] {
     const Selection selection = make_selection(api::read_versioned("args", args));
     const Context where = api::read_context(context, select_workspace_bytes(selection));
     api::check_rules(selection, where);
-    if (has_blocks(selection.result)) api::mask_operations(selection.q.device).select(selection, where);
+    api::check_budget_values(selection.budget, where);
+    if (has_blocks(selection.result)) api::mask_operations(selection.result.device).select(selection, where);
   });
+}
+
+}  // namespace
+
+blocksieve_status blocksieve_select_query(const blocksieve_select_args* args, size_t* workspace_bytes) {
+  return query(args, workspace_bytes);
+}
+
+blocksieve_status blocksieve_select(const blocksieve_select_args* args, const blocksieve_context* context) {
+  return choose(args, context);
+}
+
+blocksieve_status blocksieve_rank_query(const blocksieve_rank_args* args, size_t* workspace_bytes) {
+  return query(args, workspace_bytes);
+}
+
+blocksieve_status blocksieve_rank(const blocksieve_rank_args* args, const blocksieve_context* context) {
+  return choose(args, context);
 }
 
 blocksieve_status blocksieve_mask_from_dense(const blocksieve_tensor* blocks, const blocksieve_mask* mask,

@@ -1,7 +1,7 @@
 // In a build with no CUDA compiler, everything that needs a GPU says so.
 #include "core/error.hpp"
 #include "cuda/common/device.hpp"
-#include "cuda/select/mask_operations.hpp"
+#include "cuda/select/operations.hpp"
 
 namespace blocksieve::gpu {
 namespace {
@@ -20,5 +20,6 @@ void release(int32_t /*device*/, void* /*data*/) { refuse(); }
 void copy(int32_t /*device*/, void* /*to*/, const void* /*from*/, size_t /*bytes*/, void* /*stream*/) { refuse(); }
 double time(int32_t /*device*/, void (& /*work*/)(void*), void* /*argument*/) { refuse(); }
 const MaskOperations& mask_operations() { refuse(); }
+const TokenOperations& token_operations() { refuse(); }
 
 }  // namespace blocksieve::gpu

@@ -15,6 +15,9 @@ inline constexpr int kMaxTokens = 1 << 24;
 inline constexpr int kChunk = 64;
 inline constexpr int kWordBits = 32;
 
+// An empty one has no bits, but has a block.
+inline bool is_given(const Mask& mask) { return mask.bits != nullptr || mask.block[0] != 0 || mask.block[1] != 0; }
+
 BLOCKSIEVE_HOST_DEVICE int mask_words(const Mask& mask) { return ceil_div(static_cast<int>(mask.shape[3]), kWordBits); }
 BLOCKSIEVE_HOST_DEVICE int64_t mask_rows(const Mask& mask) { return mask.shape[0] * mask.shape[1] * mask.shape[2]; }
 

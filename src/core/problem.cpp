@@ -74,6 +74,7 @@ Problem make_problem(const blocksieve_attention_args& args) {
   set_sequences(problem, args.packing, args.key_lengths);
   set_window(problem, args.window, args.causal != 0);
   set_streaming(problem, args.streaming);
+  set_chunk_lengths(problem, args.chunk_lengths);
   problem.visibility.aligns_to_lengths = args.align_to_lengths != 0;
   problem.modifiers = make_modifiers(problem, args.dropout, args.alibi_slopes);
   check_like("v", args.v, args.k, "the shape of k");
@@ -82,7 +83,7 @@ Problem make_problem(const blocksieve_attention_args& args) {
     check_one_per_query("lse", args.lse, args.q);
     check_writable("lse", args.lse, 3);
   }
-  if (args.mask.bits != nullptr || args.mask.block[0] != 0 || args.mask.block[1] != 0) {
+  if (is_given(args.mask)) {
     check_mask_fits(args.mask, problem);
     problem.visibility.mask = args.mask;
   }
@@ -92,6 +93,7 @@ Problem make_problem(const blocksieve_attention_args& args) {
 Backward make_backward(const blocksieve_attention_args& forward, const blocksieve_backward_args& args) {
   const Backward pass{make_problem(forward),  args.d_out, args.d_lse, args.dq, args.dk, args.dv,
                       args.deterministic != 0};
+  if (pass.chunks.any()) bad_value("chunk_lengths is given, expected none in a backward pass");
   check_one_per_query("lse", pass.lse, pass.q);
   check_like("d_out", pass.d_out, pass.q, "the shape of q");
   if (is_given(pass.d_lse)) check_one_per_query("d_lse", pass.d_lse, pass.q);

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 
+#include "core/chunks.hpp"
 #include "core/modifiers.hpp"
 #include "core/walk.hpp"
 
@@ -20,6 +21,7 @@ struct Pairs {
   int dim = 0;
   float scale = 0;  // finite, of either sign, or zero
   Visibility visibility;
+  ChunkRules chunks{};
 
   [[nodiscard]] BLOCKSIEVE_HOST_DEVICE int64_t kv_head(int64_t head) const { return head / (heads / kv_heads); }
   [[nodiscard]] bool has_queries() const { return q.shape[0] > 0 && heads > 0 && q.shape[2] > 0; }

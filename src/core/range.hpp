@@ -17,6 +17,7 @@ struct Interval {
   int end;
 
   [[nodiscard]] BLOCKSIEVE_HOST_DEVICE bool has(int value) const { return begin <= value && value < end; }
+  [[nodiscard]] BLOCKSIEVE_HOST_DEVICE int size() const { return std::max(end - begin, 0); }
   [[nodiscard]] BLOCKSIEVE_HOST_DEVICE Interval within(const Interval& other) const {
     return {std::max(begin, other.begin), std::min(end, other.end)};
   }

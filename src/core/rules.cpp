@@ -97,6 +97,16 @@ void set_streaming(Pairs& pairs, const blocksieve_streaming& streaming) {
   pairs.visibility.streaming = streaming;
 }
 
+void set_chunk_lengths(Pairs& pairs, const Tensor& lengths) {
+  if (!is_given(lengths)) return;
+  if (pairs.visibility.is_packed()) bad_value("chunk_lengths is given, expected none for packed sequences");
+  check_dtype("chunk_lengths", lengths, {BLOCKSIEVE_INT32});
+  check_device("chunk_lengths", lengths.device, "q", pairs.q.device);
+  pairs.chunks.lengths =
+      broadcast_planes("chunk_lengths", lengths, pairs.batch, pairs.kv_heads,
+                       ceil_div(pairs.visibility.kv_tokens, kChunk), "batch or 1, kv_heads or 1, chunks");
+}
+
 Modifiers make_modifiers(const Pairs& pairs, const blocksieve_dropout& dropout, const Tensor& alibi_slopes) {
   Modifiers modifiers;
   if (!is_within(dropout.probability, 0, 1)) {

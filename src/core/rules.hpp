@@ -8,6 +8,7 @@ namespace blocksieve {
 void set_sequences(Pairs& pairs, const blocksieve_packing& packing, const Tensor& key_lengths);
 void set_window(Pairs& pairs, const blocksieve_window& window, bool causal);
 void set_streaming(Pairs& pairs, const blocksieve_streaming& streaming);
+void set_chunk_lengths(Pairs& pairs, const Tensor& lengths);
 
 Modifiers make_modifiers(const Pairs& pairs, const blocksieve_dropout& dropout, const Tensor& alibi_slopes);
 

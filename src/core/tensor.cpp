@@ -62,6 +62,14 @@ void check_shape(const char* name, const Tensor& tensor, std::initializer_list<i
   }
 }
 
+Tensor broadcast_planes(const char* name, Tensor tensor, int64_t batch, int64_t heads, int64_t size, const char* axes) {
+  check_shape(name, tensor, {tensor.shape[0] == 1 ? 1 : batch, tensor.shape[1] == 1 ? 1 : heads, size}, axes);
+  for (int axis = 0; axis < 2; ++axis) {
+    if (tensor.shape[axis] == 1) tensor.strides[axis] = 0;
+  }
+  return tensor;
+}
+
 void check_writable(const char* name, const Tensor& tensor, int rank) {
   if (is_empty(std::span(tensor.shape).first(rank))) return;
   for (int axis = 0; axis < rank; ++axis) {

@@ -25,6 +25,11 @@ BLOCKSIEVE_HOST_DEVICE Element* element_at(const Tensor& tensor, int64_t i0, int
   return static_cast<Element*>(tensor.data) + offset_of(tensor, i0, i1, i2, i3);
 }
 
+// Of the first three axes together.
+BLOCKSIEVE_HOST_DEVICE int64_t row_count(const Tensor& tensor) {
+  return tensor.shape[0] * tensor.shape[1] * tensor.shape[2];
+}
+
 // An element of an int32 or int64 tensor.
 BLOCKSIEVE_HOST_DEVICE int64_t integer_at(const Tensor& tensor, int64_t i0, int64_t i1 = 0, int64_t i2 = 0,
                                           int64_t i3 = 0) {
@@ -42,6 +47,8 @@ void check_device(const char* name, int32_t device, const char* other_name, int3
 void check_dtype(const char* name, const Tensor& tensor, std::initializer_list<int32_t> wanted);
 // Also checks that the tensor has aligned storage. `axes` names the wanted axes for the message.
 void check_shape(const char* name, const Tensor& tensor, std::initializer_list<int64_t> wanted, const char* axes);
+// Checks the shape [batch or 1, heads or 1, size], and gives a view in which a shared axis has stride 0.
+Tensor broadcast_planes(const char* name, Tensor tensor, int64_t batch, int64_t heads, int64_t size, const char* axes);
 // Refuses an output that repeats one element along one of its first `rank` axes.
 void check_writable(const char* name, const Tensor& tensor, int rank);
 

@@ -26,6 +26,9 @@ class Walk {
 
   [[nodiscard]] BLOCKSIEVE_HOST_DEVICE int end() const { return cover_.reached.end; }
 
+  // Of the mask; null if there is none.
+  [[nodiscard]] BLOCKSIEVE_HOST_DEVICE const uint32_t* row() const { return row_; }
+
   // Steps to the next visited chunk, and gives it; after the last, gives end().
   BLOCKSIEVE_HOST_DEVICE int next() {
     for (;; seek(cover_.gap.end)) {

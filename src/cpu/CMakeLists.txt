@@ -5,6 +5,8 @@ target_sources(blocksieve PRIVATE
   forward.cpp
   isa.cpp
   masks.cpp
+  order.cpp
+  regroup.cpp
   schedule.cpp
   scratch.cpp
   select.cpp

@@ -1,8 +1,10 @@
-// The CPU's attention back end.
+// The CPU's tables of attention and of operations on tokens.
 #include "core/error.hpp"
 #include "cpu/backward.hpp"
 #include "cpu/cpu.hpp"
 #include "cpu/forward.hpp"
+#include "cpu/order.hpp"
+#include "cpu/regroup.hpp"
 
 namespace blocksieve::cpu {
 namespace {
@@ -21,5 +23,11 @@ const Backend kBackend{.name = "cpu",
                        .forward = forward,
                        .backward_workspace_bytes = backward_workspace_bytes,
                        .backward = backward};
+
+const TokenOperations kTokenOperations{.order_workspace_bytes = [](const Ordering& /*ordering*/) { return size_t{0}; },
+                                       .order = order,
+                                       .gather = gather,
+                                       .pool = pool,
+                                       .scatter = scatter};
 
 }  // namespace blocksieve::cpu

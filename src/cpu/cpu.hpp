@@ -2,12 +2,13 @@
 #pragma once
 
 #include "core/backend.hpp"
-#include "select/selection.hpp"
+#include "select/operations.hpp"
 
 namespace blocksieve::cpu {
 
 extern const Backend kBackend;
 extern const MaskOperations kMaskOperations;
+extern const TokenOperations kTokenOperations;
 
 // The instruction set in use. Throws if BLOCKSIEVE_CPU_ISA names none.
 const char* isa_name();

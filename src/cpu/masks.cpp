@@ -49,12 +49,17 @@ void from_indices(const Tensor& indices, const Tensor& counts, const Mask& mask,
   });
 }
 
+void list_tail(const Tail& tail, const Context& /*context*/) {
+  for (int64_t item = 0; item < tail.items(); ++item) tail.write(item);
+}
+
 }  // namespace
 
 const MaskOperations kMaskOperations{.select_workspace_bytes = select_workspace_bytes,
                                      .select = select,
                                      .from_dense = from_dense,
                                      .to_dense = to_dense,
-                                     .from_indices = from_indices};
+                                     .from_indices = from_indices,
+                                     .list_tail = list_tail};
 
 }  // namespace blocksieve::cpu

@@ -43,7 +43,8 @@ class Route {
  public:
   // `head` is a head of q. For rows of keys, `mask` is the transposed one.
   Route(const Pairs& pairs, const Mask& mask, const Tile& tile, int64_t head)
-      : batch_(tile.sequence),
+      : chunks_(pairs.chunks),
+        batch_(tile.sequence),
         head_(head),
         sequence_(pairs.visibility, tile.sequence),
         row_start_(kByQuery ? sequence_.queries.start : sequence_.keys.start),
@@ -64,6 +65,9 @@ class Route {
   // Bit n tells whether the row with this token meets the chunk's column n.
   [[nodiscard]] uint64_t meets(int token, int chunk) const { return range_.meets(token - row_start_, chunk * kChunk); }
 
+  // Bit n tells whether the chunk has a column n for this tile.
+  [[nodiscard]] uint64_t present(int chunk) const { return chunks_.present(batch_, columns_.head, walk_.row(), chunk); }
+
   [[nodiscard]] Place place(const Tokens& rows, int chunk) const {
     const int first_row = rows.first - row_start_;
     const int shift = kByQuery ? sequence_.shift() : -sequence_.shift();
@@ -78,6 +82,7 @@ class Route {
  private:
   static constexpr bool kByQuery = kRows == Side::kQueries;
 
+  const ChunkRules& chunks_;
   int64_t batch_;
   int64_t head_;
   Sequence sequence_;

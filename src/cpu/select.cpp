@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <set>
 #include <span>
 #include <vector>
 
@@ -26,7 +27,7 @@ struct KeyMeans {
 
   KeyMeans(const Selection& selection, Workspace& workspace)
       : padded_dim(ceil_div(selection.dim, kMeanPadding) * kMeanPadding),
-        count(selection.batch * selection.kv_heads * selection.result.shape[3]),
+        count(is_given(selection.scores) ? 0 : selection.batch * selection.kv_heads * selection.result.shape[3]),
         data(workspace.take<float>(count * padded_dim)) {}
 
   [[nodiscard]] float* at(int64_t flat) const { return data + flat * padded_dim; }
@@ -71,21 +72,31 @@ void pool_key_block(const Selection& selection, const Kernels& kernels, const Ke
   const auto [batch, head, block] = RowIndex::of(flat, selection.kv_heads, selection.result.shape[3]);
   const auto block_keys = static_cast<int>(selection.result.block[1]);
   const int keys = Sequence(selection.visibility, batch).readable(block * block_keys, block_keys);
+  const int pooled = selection.tokens_to_pool(Side::kKeys);
   // A block with no readable key is no row's candidate.
-  if (keys > 0) kernels.mean(selection.k, {batch, head, block * block_keys, keys}, means.at(flat));
+  if (keys > 0) kernels.mean(selection.k, {batch, head, block * pooled, std::min(keys, pooled)}, means.at(flat));
 }
 
-std::vector<Candidate> score_candidates(const Selection& selection, const Kernels& kernels, const KeyMeans& means,
-                                        const RowIndex& at, const RowRule& rule) {
-  const auto block_queries = static_cast<int>(selection.result.block[0]);
-  const int first_query = at.row * block_queries;
-  const int queries = std::min(block_queries, selection.visibility.q_tokens - first_query);
+// Or the caller's scores in their place.
+std::vector<float> products_of_means(const Selection& selection, const Kernels& kernels, const KeyMeans& means,
+                                     const RowIndex& at, int blocks) {
+  std::vector<float> products(blocks);
+  if (is_given(selection.scores)) {
+    for (int block = 0; block < blocks; ++block) {
+      products[block] = *element_at<float>(selection.scores, at.batch, at.head, at.row, block);
+    }
+    return products;
+  }
+  const int pooled = selection.tokens_to_pool(Side::kQueries);
+  const Tokens queries{at.batch, at.head, 0, static_cast<int>(selection.q.shape[2])};
   std::array<float, kMaxDim> query_mean{};
-  kernels.mean(selection.q, {at.batch, at.head, first_query, queries}, query_mean.data());
-
+  kernels.mean(selection.q, queries.part(at.row * pooled, pooled), query_mean.data());
   const int64_t first_mean = (at.batch * selection.kv_heads + selection.kv_head(at.head)) * selection.result.shape[3];
-  std::vector<float> scores(rule.candidates());
-  kernels.products(query_mean.data(), means.at(first_mean), rule.candidates(), means.padded_dim, scores.data());
+  kernels.products(query_mean.data(), means.at(first_mean), blocks, means.padded_dim, products.data());
+  return products;
+}
+
+std::vector<Candidate> score_candidates(std::vector<float> scores, const RowRule& rule) {
   for (int block = 0; block < rule.candidates(); ++block) scores[block] = rule.score(block, scores[block]);
 
   const float best_score = std::ranges::max(scores);
@@ -107,18 +118,34 @@ Spread spread_for(const Selection& selection, int row, std::span<const Candidate
   return {selection, row, best_score, totals(all), totals(skipped)};
 }
 
+std::set<int> own_blocks(const RowRule& rule) {
+  std::set<int> blocks;
+  for (int query = 0; query < kVideoQueries; ++query) {
+    if (const int block = rule.own_block(query); block != kNoBlock) blocks.insert(block);
+  }
+  return blocks;
+}
+
 void select_row(const Selection& selection, const Kernels& kernels, const KeyMeans& means, int64_t flat) {
   MaskRow row(selection.result, flat);
   const RowIndex at = RowIndex::of(flat, selection.result);
-  const RowRule rule(selection, at.batch, at.row);
+  const RowRule rule(selection, at);
   if (rule.candidates() == 0) return;
 
-  std::vector<Candidate> candidates = score_candidates(selection, kernels, means, at, rule);
-  const auto unpinned = std::span(candidates).first(rule.first_pinned());
-  const auto pinned = std::span(candidates).subspan(rule.first_pinned());
-  const uint64_t target = rule.target(total_weight(candidates));
-  const uint64_t pinned_weight = total_weight(pinned);
-  for (const Candidate& candidate : pinned) row.keep(candidate.block);
+  std::vector<Candidate> candidates =
+      score_candidates(products_of_means(selection, kernels, means, at, rule.candidates()), rule);
+  const auto unpinned = std::span(candidates).subspan(rule.rivals().begin, rule.rivals().size());
+  const uint64_t total = total_weight(candidates);
+  const uint64_t target = rule.target(total);
+  const uint64_t pinned_weight = total - total_weight(unpinned);
+  for (int block = 0; block < rule.candidates(); ++block) row.keep(block, !rule.rivals().has(block));
+  for (const int block : own_blocks(rule)) {
+    if (selection.budget.by_top_p != 0) {
+      row.keep(block);
+    } else {
+      candidates[block].score += kOwnBlockBonus;
+    }
+  }
   if (pinned_weight >= target) return;
   std::span<Candidate> chosen = best_candidates(unpinned, target - pinned_weight);
   if (selection.spreads && chosen.size() < unpinned.size()) {

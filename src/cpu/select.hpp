@@ -3,6 +3,7 @@
 
 #include <cstddef>
 
+#include "core/backend.hpp"
 #include "select/selection.hpp"
 
 namespace blocksieve::cpu {

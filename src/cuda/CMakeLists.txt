@@ -21,8 +21,12 @@ target_sources(blocksieve PRIVATE
   common/runtime.cpp
   common/staging.cu
   common/unowned.cu
+  select/features.cu
   select/masks.cu
+  select/means.cu
+  select/order.cu
   select/pool.cu
+  select/regroup.cu
   select/select.cu
   sm80/backend.cpp
   sm80/backward.cu

@@ -3,6 +3,9 @@
 // A block's score estimates the logarithm of the attention that its keys get from its queries: the scaled product of
 // their means, plus ln(keys). A row takes its pinned blocks, then others by falling score, the lower index first among
 // equals, until their weights add up to the target. A density is then chosen again, from scores that are spread.
+//
+// In a video, a prior takes the place of ln(keys). And the blocks that hold a row's own keys come first, since a mean
+// query shows nothing of each token's attention to itself: within a density, and on top of a top-p.
 #pragma once
 
 #include <algorithm>
@@ -14,6 +17,8 @@
 namespace blocksieve {
 
 inline constexpr float kAttentionOfBest = 0x1p31F;
+inline constexpr float kOwnBlockBonus = 1024;
+inline constexpr int kNoBlock = -1;
 
 // Integers, so that a sum does not depend on its order; at least 1, so that a top-p of 1 keeps every block.
 BLOCKSIEVE_HOST_DEVICE uint64_t attention_of(float score, float best_score) {
@@ -22,24 +27,44 @@ BLOCKSIEVE_HOST_DEVICE uint64_t attention_of(float score, float best_score) {
 
 class RowRule {
  public:
-  BLOCKSIEVE_HOST_DEVICE RowRule(const Selection& selection, int64_t batch, int q_block)
-      : sequence_(selection.visibility, batch),
+  BLOCKSIEVE_HOST_DEVICE RowRule(const Selection& selection, const RowIndex& at)
+      : sequence_(selection.visibility, at.batch),
         block_keys_(static_cast<int>(selection.result.block[1])),
         scale_(selection.scale),
-        budget_(selection.budget),
-        by_top_p_(selection.by_top_p) {
+        share_(share_of(selection.budget, at.head)),
+        by_top_p_(selection.budget.by_top_p != 0) {
     const int block_queries = static_cast<int>(selection.result.block[0]);
-    const int first_query = q_block * block_queries;
+    const int first_query = at.row * block_queries;
     const int last_query = std::min(first_query + block_queries, selection.visibility.q_tokens) - 1;
     candidates_ = ceil_div(sequence_.key_end(last_query), block_keys_);
-    first_pinned_ = selection.visibility.causal ? std::max(sequence_.key_end(first_query) - 1, 0) / block_keys_ : candidates_;
+    rivals_ = {0, candidates_};
+    if (selection.visibility.causal) rivals_.end = std::max(sequence_.key_end(first_query) - 1, 0) / block_keys_;
+    if (selection.is_video()) {
+      const VideoHints& video = selection.video;
+      priors_ = element_at<float>(video.priors, at.batch, selection.kv_head(at.head));
+      block_of_key_ = element_at<int32_t>(video.block_of_key, at.batch, selection.kv_head(at.head));
+      queries_ = element_at<int32_t>(video.q_order, at.batch, at.head, first_query);
+      query_count_ = last_query + 1 - first_query;
+      const Interval inner = video.grid.within({0, sequence_.length}).inner_chunks();
+      const bool may_skip = video.grid.has(first_query) && video.grid.has(last_query);
+      rivals_ = may_skip && inner.begin < inner.end ? inner : Interval{0, 0};
+    }
   }
 
   // Blocks from this one on hold no key that the row's queries see, and stay off.
   [[nodiscard]] BLOCKSIEVE_HOST_DEVICE int candidates() const { return candidates_; }
 
-  // Candidates from this one on are always kept: the causal diagonal, without which a query could see nothing.
-  [[nodiscard]] BLOCKSIEVE_HOST_DEVICE int first_pinned() const { return first_pinned_; }
+  // The candidates that compete. The others are pinned: the causal diagonal, without which a query could see nothing,
+  // and what lies outside a video's grid.
+  [[nodiscard]] BLOCKSIEVE_HOST_DEVICE const Interval& rivals() const { return rivals_; }
+
+  // The rival that holds the key of the row's n-th query; or kNoBlock, as always outside a video.
+  [[nodiscard]] BLOCKSIEVE_HOST_DEVICE int own_block(int query) const {
+    if (query >= query_count_) return kNoBlock;
+    const int token = queries_[query];
+    const int block = Interval{0, sequence_.length}.has(token) ? block_of_key_[token] : kNoBlock;
+    return rivals_.has(block) ? block : kNoBlock;
+  }
 
   // Always finite, so that scores have an order whatever the input holds.
   [[nodiscard]] BLOCKSIEVE_HOST_DEVICE float score(int kv_block, float product_of_means) const {
@@ -48,7 +73,8 @@ class RowRule {
     // Compared as floats: ptxas 12.9 merges an integer comparison into the clamp before it, and gets it wrong.
     const float share = static_cast<float>(keys) / static_cast<float>(block_keys_);
     const float short_block = share < 1 ? logf(share) : 0;
-    return fminf(fmaxf(scale_ * product_of_means + short_block, -kLimit), kLimit);
+    const float prior = priors_ != nullptr ? priors_[kv_block] : short_block;
+    return fminf(fmaxf(scale_ * product_of_means + prior, -kLimit), kLimit);
   }
 
   [[nodiscard]] BLOCKSIEVE_HOST_DEVICE uint64_t weight(float score, float best_score) const {
@@ -57,18 +83,28 @@ class RowRule {
 
   // `total` is the weight of all candidates.
   [[nodiscard]] BLOCKSIEVE_HOST_DEVICE uint64_t target(uint64_t total) const {
-    const double share = budget_ * static_cast<double>(total);
+    const double share = share_ * static_cast<double>(total);
     return std::max<uint64_t>(static_cast<uint64_t>(by_top_p_ ? ceil(share) : round(share)), 1);
   }
 
  private:
+  static BLOCKSIEVE_HOST_DEVICE double share_of(const Budget& budget, int64_t head) {
+    return is_given(budget.head_shares) ? fminf(fmaxf(*element_at<float>(budget.head_shares, head), 0), 1)
+                                        : budget.share;
+  }
+
   Sequence sequence_;
   int block_keys_;
   float scale_;
-  double budget_;
+  double share_;
   bool by_top_p_;
   int candidates_;
-  int first_pinned_;
+  Interval rivals_;
+  // Of a video.
+  const float* priors_ = nullptr;
+  const int32_t* block_of_key_ = nullptr;
+  const int32_t* queries_ = nullptr;
+  int query_count_ = 0;
 };
 
 }  // namespace blocksieve

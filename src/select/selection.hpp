@@ -1,28 +1,46 @@
-// A checked request to choose blocks, and what a device offers to make masks.
+// A checked request to choose blocks.
 #pragma once
 
-#include <cstddef>
-
-#include "core/backend.hpp"
+#include "core/problem.hpp"
 
 namespace blocksieve {
 
+using Budget = blocksieve_budget;
+
+// In a block of a video. Its keys are one chunk.
+inline constexpr int kVideoQueries = 128;
+
+// What a video adds to a selection. Its q and k hold one token for each block.
+struct VideoHints {
+  Interval grid{};  // only whole blocks of visible keys within it may be skipped, and only by queries within it
+  Tensor q_order{};
+  // As in Pooling.
+  Tensor priors{};
+  Tensor block_of_key{};
+};
+
 struct Selection : Pairs {
   Mask result{};  // [batch, heads, q_blocks, kv_blocks]
-  double budget = 1;
-  bool by_top_p = false;
+  Budget budget{};
   bool spreads = false;
+  Tensor scores{};  // if given, in place of q and k
+  VideoHints video{};
+
+  [[nodiscard]] BLOCKSIEVE_HOST_DEVICE bool is_video() const { return is_given(video.q_order); }
+
+  // How many tokens of q or k make a mean.
+  [[nodiscard]] int tokens_to_pool(Side side) const {
+    return is_video() ? 1 : static_cast<int>(result.block[static_cast<int>(side)]);
+  }
 };
 
 Selection make_selection(const blocksieve_select_args& args);
+Selection make_selection(const blocksieve_rank_args& args);
 
-// Each is called only with checked arguments and a mask that has at least one block.
-struct MaskOperations {
-  size_t (*select_workspace_bytes)(const Selection&);
-  void (*select)(const Selection&, const Context&);
-  void (*from_dense)(const Tensor& blocks, const Mask&, const Context&);
-  void (*to_dense)(const Mask&, const Tensor& blocks, const Context&);
-  void (*from_indices)(const Tensor& indices, const Tensor& counts, const Mask&, const Context&);
-};
+void check_budget(const Budget& budget, int64_t heads, int32_t device);
+// Reads `head_shares`, which must be on the host.
+void check_shares(const Tensor& head_shares, bool by_top_p);
+// Of a mask that is to be written.
+void check_result_mask(const Mask& mask, const Pairs& pairs);
 
 }  // namespace blocksieve

@@ -39,7 +39,7 @@ def scores_of(piece: Batch, queries: Tensor, keys: Tensor, visible: Tensor | Non
 def weigh(weights: Tensor, values: Tensor) -> Tensor:
     if values.dtype != torch.float32:
         return weights @ values.float()
-    products = map(torch.bmm, weights.split(FLOAT32_RUN, 2), values.split(FLOAT32_RUN, 1))
+    products = map(torch.bmm, torch.split(weights, FLOAT32_RUN, 2), torch.split(values, FLOAT32_RUN, 1))
     return functools.reduce(Tensor.add_, products)
 
 

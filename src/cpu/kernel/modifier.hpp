@@ -1,4 +1,4 @@
-// ALiBi and dropout, on the pairs of a panel and a chunk.
+// ALiBi, the weight of pooled keys, and dropout, on the pairs of a panel and a chunk.
 #pragma once
 
 // A pair gets the same bits whether the panel holds its query or its key.
@@ -9,6 +9,7 @@ class Modifier {
   // Comes before scores are hidden.
   void add_bias(const Sight& sight, ChunkLines& scores) const {
     if (is_given(problem_.modifiers.slopes)) add_bias(sight.begin(), sight.end(), scores);
+    if (const int chunk = place_.first_column / kChunk; problem_.chunks.is_pooled(chunk)) weigh_pooled(chunk, scores);
   }
 
   // Clears the pairs that are dropped, and scales the others. It serves weights and their gradients alike.
@@ -17,6 +18,14 @@ class Modifier {
   }
 
  private:
+  BLOCKSIEVE_NEVER_INLINE void weigh_pooled(int chunk, ChunkLines& scores) const {
+    const float* const biases = problem_.chunks.biases_of(place_.sequence, problem_.kv_head(place_.head), chunk);
+    const float gain = Scale(problem_.scale).gain_in_base_two;
+    for (int column = 0; column < kChunk; ++column) {
+      for (Vec& score : scores[column]) score = score + broadcast(biases[column] / gain);
+    }
+  }
+
   // Vec has no integers. The compiler vectorises the loops over lanes.
   BLOCKSIEVE_NEVER_INLINE void add_bias(int begin, int end, ChunkLines& scores) const {
     // The gain is still to be applied to the scores, and so to this.

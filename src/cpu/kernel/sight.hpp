@@ -19,12 +19,14 @@ class Sight {
  public:
   template <Side kRows>
   Sight(const Route<kRows>& route, const Tokens& rows, int chunk) {
-    if (!route.walk().is_edge(chunk)) return;
+    const uint64_t present = route.present(chunk);
+    if (!route.walk().is_edge(chunk) && ~present == 0) return;
     edge_rows_ = rows.count;
     met_ = 0;
     for (int row = 0; row < rows.count; ++row) {
       meets_[row] = route.meets(rows.first + row, chunk);
-      met_ |= meets_[row];
+      met_ |= meets_[row];  // absent columns are finite, and a product over one run is faster than over many
+      meets_[row] &= present;
     }
   }
 

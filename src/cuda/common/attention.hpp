@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cmath>
+#include <limits>
 #include <numbers>
 #include <string>
 
@@ -36,10 +37,12 @@ inline std::string objection(const Problem& problem, bool (*serves)(int capabili
 struct Scale {
   float magnitude;
   int sign;
+  float inverse = 1;  // of the magnitude, and finite
 
   static Scale of(const Problem& problem) {
-    return {problem.scale == 0 ? 1 : std::abs(problem.scale) * std::numbers::log2e_v<float>,
-            static_cast<int>(problem.scale > 0) - static_cast<int>(problem.scale < 0)};
+    const float magnitude = problem.scale == 0 ? 1 : std::abs(problem.scale) * std::numbers::log2e_v<float>;
+    return {magnitude, static_cast<int>(problem.scale > 0) - static_cast<int>(problem.scale < 0),
+            1 / std::max(magnitude, std::numeric_limits<float>::min())};
   }
 };
 

@@ -4,9 +4,7 @@
 namespace blocksieve::gpu {
 namespace {
 
-BLOCKSIEVE_HOST_DEVICE int64_t element_count(const Tensor& tensor) {
-  return tensor.shape[0] * tensor.shape[1] * tensor.shape[2] * tensor.shape[3];
-}
+BLOCKSIEVE_HOST_DEVICE int64_t element_count(const Tensor& tensor) { return row_count(tensor) * tensor.shape[3]; }
 
 __global__ void copy_elements(const Tensor to, const Tensor from) {
   for_each_thread(element_count(to), [&](int64_t flat) {

@@ -1,6 +1,8 @@
 // Converts between a mask's bits and its other forms.
 #include "cuda/common/launch.cuh"
-#include "cuda/select/mask_operations.hpp"
+#include "cuda/select/operations.hpp"
+#include "cuda/select/order.hpp"
+#include "cuda/select/regroup.hpp"
 #include "cuda/select/select.hpp"
 
 namespace blocksieve::gpu {
@@ -41,6 +43,15 @@ __global__ void set_listed_blocks(const Tensor indices, const Tensor counts, con
   });
 }
 
+__global__ void write_tail(const __grid_constant__ Tail tail) {
+  for_each_thread(tail.items(), [&](int64_t item) { tail.write(item); });
+}
+
+void list_tail(const Tail& tail, const Context& context) {
+  const DeviceScope scope(tail.walked.device);
+  launch(write_tail, Grid::covering(tail.items()), context, tail);
+}
+
 void from_dense(const Tensor& blocks, const Mask& mask, const Context& context) {
   const DeviceScope scope(mask.device);
   launch(pack_blocks, Grid::covering(all_words(mask) * kWarp), context, blocks, mask);
@@ -59,7 +70,12 @@ void from_indices(const Tensor& indices, const Tensor& counts, const Mask& mask,
 }  // namespace
 
 const MaskOperations& mask_operations() {
-  static const MaskOperations operations{select_workspace_bytes, select, from_dense, to_dense, from_indices};
+  static const MaskOperations operations{select_workspace_bytes, select, from_dense, to_dense, from_indices, list_tail};
+  return operations;
+}
+
+const TokenOperations& token_operations() {
+  static const TokenOperations operations{order_workspace_bytes, order, gather, pool, scatter};
   return operations;
 }
 

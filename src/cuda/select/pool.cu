@@ -1,61 +1,138 @@
-#include <cuda_bf16.h>
-#include <cuda_fp16.h>
+// Gathers and pools a video's keys and values by select/pooling.hpp, in one pass. A warp takes a block.
+#include <cfloat>
 
 #include "cuda/common/launch.cuh"
-#include "cuda/common/staging.hpp"
-#include "cuda/select/pool.hpp"
+#include "cuda/select/regroup.hpp"
+#include "cuda/select/teams.cuh"
 
 namespace blocksieve::gpu {
 namespace {
 
-template <typename Element, int kWidth>
-struct alignas(sizeof(Element) * kWidth) Vector {
-  Element at[kWidth];
+constexpr int kChannels = Piece::kChannels;
+
+struct KeyAndValue {
+  Piece key;
+  Piece value;
 };
 
-BLOCKSIEVE_HOST_DEVICE int64_t vector_count(const Tensor& tokens, const Means& means, int width) {
-  return tokens.shape[0] * tokens.shape[1] * means.blocks * (tokens.shape[3] / width);
-}
-
-// A thread sums kWidth channels down one block.
-template <typename Element, int kWidth>
-__global__ void pool_blocks(const Tensor tokens, const Visibility rules, const Means means) {
-  const int64_t dim = tokens.shape[3];
-  for_each_thread(vector_count(tokens, means, kWidth), [&](int64_t flat) {
-    const int64_t channel = flat * kWidth % dim;
-    const auto [batch, head, block] = RowIndex::of(flat * kWidth / dim, tokens.shape[1], means.blocks);
-    const int first_token = block * means.block_tokens;
-    const int count = Sequence(rules, batch).readable(first_token, means.block_tokens);
-    const Element* first = element_at<Element>(tokens, batch, head, first_token, channel);
-    const float share = 1.0F / static_cast<float>(count);
-    float mean[kWidth] = {};
-#pragma unroll 8
-    for (int token = 0; token < count; ++token) {
-      const auto vector = *reinterpret_cast<const Vector<Element, kWidth>*>(first + token * tokens.strides[2]);
+// A lane's channels of an online softmax over its team's tokens.
+template <typename Element>
+class Pool {
+ public:
+  BLOCKSIEVE_DEVICE Pool(const Pooling& job, const Teams& teams, const RowIndex& at) : teams_(teams) {
 #pragma unroll
-      for (int i = 0; i < kWidth; ++i) mean[i] = fmaf(static_cast<float>(vector.at[i]), share, mean[i]);
+    for (int i = 0; i < kChannels; ++i) {
+      const int channel = teams.channel() + i;
+      probe_[i] = channel < job.keys.dim() ? element_at<float>(job.probe, at.batch, at.head)[channel] : 0;
     }
-    float* to = means.data + ((batch * tokens.shape[1] + head) * dim + channel) * means.blocks + block;
+  }
+
+  // An empty slot's pieces are zeros.
+  BLOCKSIEVE_DEVICE void add(const KeyAndValue& pieces, bool exists) {
+    float key[kChannels];
+    float value[kChannels];
+    pieces.key.widen_to<Element>(key);
+    pieces.value.widen_to<Element>(value);
+    const float score = teams_.dot(probe_, key);
+    const float square = teams_.dot(key, key);
+    if (!exists) return;
+    rebase(fmaxf(best_, score));
+    const float weight = __expf(score - best_) * Pooling::kTermFactor;
+    totals_[kWeights] += weight;
+    totals_[kShortfalls] = fmaf(weight, best_ - score, totals_[kShortfalls]);
+    totals_[kSquares] = fmaf(weight, square, totals_[kSquares]);
 #pragma unroll
-    for (int i = 0; i < kWidth; ++i) to[i * means.blocks] = mean[i];
-  });
-}
+    for (int i = 0; i < kChannels; ++i) {
+      key_[i] = fmaf(weight, key[i], key_[i]);
+      value_[i] = fmaf(weight, value[i], value_[i]);
+    }
+  }
+
+  // Joins the teams, and writes the block's bias and prior. A block with no token gives zeros.
+  BLOCKSIEVE_DEVICE KeyAndValue finish(const Pooling& job, const RowIndex& at) {
+    rebase(max_over(kWarp, best_));
+    teams_.add(totals_);
+    teams_.add(key_);
+    teams_.add(value_);
+    const float total = fmaxf(totals_[kWeights], Pooling::kTermFactor);
+#pragma unroll
+    for (int i = 0; i < kChannels; ++i) {
+      key_[i] /= total;
+      value_[i] /= total;
+    }
+    const float entropy = totals_[kShortfalls] / total + logf(total / Pooling::kTermFactor);
+    const float spread = totals_[kSquares] / total - teams_.dot(key_, key_);
+    if (lane_index() == 0) job.write_weights(at, entropy, spread);
+    return {Piece::of<Element>(key_), Piece::of<Element>(value_)};
+  }
+
+ private:
+  // Sums over the tokens of: a weight, that times how far the score is below the best, and that times |key|^2.
+  enum Total : uint8_t { kWeights, kShortfalls, kSquares };
+
+  // Makes the weights relative to a score that is at least the best so far.
+  BLOCKSIEVE_DEVICE void rebase(float best) {
+    const float rise = fminf(best - best_, FLT_MAX);
+    const float factor = __expf(-rise);
+    best_ = best;
+    totals_[kWeights] *= factor;
+    totals_[kShortfalls] = fmaf(totals_[kWeights], rise, totals_[kShortfalls] * factor);
+    totals_[kSquares] *= factor;
+#pragma unroll
+    for (int i = 0; i < kChannels; ++i) {
+      key_[i] *= factor;
+      value_[i] *= factor;
+    }
+  }
+
+  const Teams& teams_;
+  float probe_[kChannels];
+  float best_ = -FLT_MAX;
+  float totals_[3] = {};
+  float key_[kChannels] = {};
+  float value_[kChannels] = {};
+};
 
 template <typename Element>
-void pool_as(const Tensor& tokens, const Visibility& rules, const Means& means, const Context& context) {
-  constexpr int kWidth = kVectorBytes / sizeof(Element);
-  const bool wide = has_vector_rows(tokens);
-  launch(wide ? pool_blocks<Element, kWidth> : pool_blocks<Element, 1>,
-         Grid::covering(vector_count(tokens, means, wide ? kWidth : 1)), context, tokens, rules, means);
+__global__ void pool_blocks(const __grid_constant__ Pooling job, const __grid_constant__ Teams teams,
+                            bool has_vector_values) {
+  for_each_warp(row_count(job.biases), [&](int64_t flat) {
+    const RowIndex at = RowIndex::of(flat, job.biases.shape[1], job.pooled_per_head());
+    const TokenRows keys(job.keys.tokens, teams.has_vector_tokens, at.batch, at.head);
+    const TokenRows values(job.values.tokens, has_vector_values, at.batch, at.head);
+    const TokenRows key_slots(job.keys.slots, teams.has_vector_slots, at.batch, at.head);
+    const TokenRows value_slots(job.values.slots, teams.has_vector_slots, at.batch, at.head);
+    const auto write = [&](int slot, const KeyAndValue& pieces) {
+      key_slots.write(slot, teams.channel(), pieces.key);
+      value_slots.write(slot, teams.channel(), pieces.value);
+    };
+
+    Pool<Element> pool(job, teams, at);
+    for (int done = 0; at.row < job.blocks && done < kChunk; done += kWarp) {
+      teams.visit(
+          job.keys, at, at.row * kChunk + done, kWarp,
+          [&](int /*slot*/, int token) {
+            return KeyAndValue{keys.read(token, teams.channel()), values.read(token, teams.channel())};
+          },
+          [&](int slot, int token, const KeyAndValue& pieces) {
+            write(slot, pieces);
+            if (token != kNoToken && teams.channel() == 0)
+              element_at<int32_t>(job.block_of_key, at.batch, at.head)[token] = at.row;
+            pool.add(pieces, token != kNoToken);
+          });
+    }
+    const KeyAndValue pooled = pool.finish(job, at);
+    if (lane_index() < teams.lanes) write(job.first_pooled() + at.row, pooled);
+  });
 }
 
 }  // namespace
 
-void pool(const Tensor& tokens, const Visibility& rules, const Means& means, const Context& context) {
-  auto run = pool_as<float>;
-  if (tokens.dtype == BLOCKSIEVE_BFLOAT16) run = pool_as<__nv_bfloat16>;
-  if (tokens.dtype == BLOCKSIEVE_FLOAT16) run = pool_as<__half>;
-  run(tokens, rules, means, context);
+void pool(const Pooling& pooling, const Context& context) {
+  const DeviceScope scope(pooling.probe.device);
+  launch(pooling.keys.tokens.dtype == BLOCKSIEVE_FLOAT16 ? pool_blocks<__half> : pool_blocks<__nv_bfloat16>,
+         Grid::covering(row_count(pooling.biases) * kWarp), context, pooling, Teams(pooling.keys),
+         has_vector_rows(pooling.values.tokens));
 }
 
 }  // namespace blocksieve::gpu

@@ -2,7 +2,7 @@
 // mean keys. Then a warp takes each row.
 #include "core/workspace.hpp"
 #include "cuda/common/launch.cuh"
-#include "cuda/select/pool.hpp"
+#include "cuda/select/means.hpp"
 #include "cuda/select/row.cuh"
 #include "cuda/select/select.hpp"
 
@@ -25,16 +25,16 @@ struct Scratch {
   float* scores;  // [ctas, kGroupRows, kv_blocks]
 
   Scratch(const Selection& selection, Workspace& workspace)
-      : q(take_means(selection, 0, selection.heads, workspace)),
-        k(take_means(selection, 1, selection.kv_heads, workspace)),
+      : q(take_means(selection, Side::kQueries, selection.heads, workspace)),
+        k(take_means(selection, Side::kKeys, selection.kv_heads, workspace)),
         groups(selection.batch * selection.heads * groups_per_head(selection.result)),
-        ctas(static_cast<int>(std::min<int64_t>(groups, kCtasPerSm * facts(selection.q.device).multiprocessors))),
+        ctas(static_cast<int>(std::min<int64_t>(groups, kCtasPerSm * facts(selection.result.device).multiprocessors))),
         scores(workspace.take<float>(int64_t{ctas} * kGroupRows * k.blocks)) {}
 
-  static Means take_means(const Selection& selection, int side, int64_t heads, Workspace& workspace) {
-    const int blocks = static_cast<int>(selection.result.shape[2 + side]);
+  static Means take_means(const Selection& selection, Side side, int64_t heads, Workspace& workspace) {
+    const int blocks = static_cast<int>(selection.result.shape[2 + static_cast<int>(side)]);
     return {workspace.take<float>(selection.batch * heads * selection.dim * blocks), blocks,
-            static_cast<int>(selection.result.block[side])};
+            selection.tokens_to_pool(side)};
   }
 };
 
@@ -60,9 +60,15 @@ __global__ __launch_bounds__(kThreads, kCtasPerSm) void choose_blocks(const __gr
 
     const float* keys =
         scratch.k.data + (batch * selection.kv_heads + selection.kv_head(head)) * dim * scratch.k.blocks;
-    const int candidates = RowRule(selection, batch, last_row).candidates();
+    const int candidates = RowRule(selection, {batch, head, last_row}).candidates();
     for (int block = thread; block < candidates; block += kThreads) {
       float products[kGroupRows] = {};
+      if (is_given(selection.scores)) {  // then there are no channels
+#pragma unroll
+        for (int row = 0; row < kGroupRows; ++row) {
+          products[row] = *element_at<float>(selection.scores, batch, head, std::min(first_row + row, last_row), block);
+        }
+      }
 #pragma unroll 8
       for (int channel = 0; channel < dim; ++channel) {
         const float key = keys[channel * scratch.k.blocks + block];
@@ -75,7 +81,7 @@ __global__ __launch_bounds__(kThreads, kCtasPerSm) void choose_blocks(const __gr
     __syncthreads();
 
     if (const int row = first_row + warp; row <= last_row) {
-      RowChooser(selection, batch, row, scores + warp * scratch.k.blocks)
+      RowChooser(selection, {batch, head, row}, scores + warp * scratch.k.blocks)
           .choose(mask.bits + (plane * mask.shape[2] + row) * mask_words(mask));
     }
   }
@@ -90,11 +96,14 @@ size_t select_workspace_bytes(const Selection& selection) {
 }
 
 void select(const Selection& selection, const Context& context) {
-  const DeviceScope scope(selection.q.device);
+  const DeviceScope scope(selection.result.device);
   Workspace workspace(context.workspace);
   const Scratch scratch(selection, workspace);
-  pool(selection.q, Visibility{.kv_tokens = selection.visibility.q_tokens}, scratch.q, context);
-  pool(selection.k, selection.visibility, scratch.k, context);
+  if (!is_given(selection.scores)) {
+    const auto all_of = [](const Tensor& tokens) { return Visibility{.kv_tokens = static_cast<int>(tokens.shape[2])}; };
+    find_means(selection.q, all_of(selection.q), scratch.q, context);
+    find_means(selection.k, selection.is_video() ? all_of(selection.k) : selection.visibility, scratch.k, context);
+  }
   launch(choose_blocks, {scratch.ctas, kThreads}, context, selection, scratch);
 }
 

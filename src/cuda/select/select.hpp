@@ -1,5 +1,6 @@
 #pragma once
 
+#include "core/backend.hpp"
 #include "select/selection.hpp"
 
 namespace blocksieve::gpu {

@@ -3,6 +3,7 @@
 // A CTA takes one tile of queries, with one buffer for keys and one for values: the values load under the first
 // product and the softmax, and the next keys under the second product.
 #include "cuda/common/attention.hpp"
+#include "cuda/common/chunk_note.cuh"
 #include "cuda/common/edge.cuh"
 #include "cuda/common/launch.cuh"
 #include "cuda/sm80/guide.cuh"
@@ -26,6 +27,7 @@ struct ForwardConfig {
     Tile<kChunk, kDim> keys;
     Tile<kChunk, kDim> values;
     Guide<Side::kQueries, kChunk, 2> guide;
+    gpu::ChunkNote notes[2];  // of the stops, if there are rules for chunks
   };
   static_assert(sizeof(SharedMemory) <= kLeastSharedBytes);
 };
@@ -41,6 +43,7 @@ struct Arguments {
   gpu::Sweep sweep;
   gpu::Scale scale;
   Modifiers modifiers;
+  ChunkRules chunks;
 };
 
 template <typename Config>
@@ -61,7 +64,14 @@ __global__ void __launch_bounds__(Config::kThreads, 1) attend(const __grid_const
   };
 
   const auto find_stop = [&](int turn) {
-    if (threadIdx.x == 0) guide.find_stop(turn, args.sweep, args.k, args.v);
+    if (threadIdx.x != 0) return;
+    guide.find_stop(turn, args.sweep, args.k, args.v);
+    Stop& stop = guide.stops[turn];
+    if (args.chunks.any() && stop.exists()) [[unlikely]] {
+      const gpu::Run keys = guide.route.columns(0, 0);
+      stop.on_edge |=
+          shared.notes[turn].take(args.chunks, keys.slab, keys.head, guide.route.walk(), stop.first / kChunk, 0);
+    }
   };
 
   if (!guide.start(args.sweep)) return;
@@ -91,6 +101,7 @@ __global__ void __launch_bounds__(Config::kThreads, 1) attend(const __grid_const
 #pragma unroll
       for (int band = 0; band < kBands; ++band) {
         scores[band].scale_rows({static_cast<float>(scale.sign), static_cast<float>(scale.sign)});
+        if (args.chunks.any()) shared.notes[turn].apply(scores[band], args.scale.inverse);
         gpu::hide<kChunk>(scores[band], guide.route.range(),
                           guide.route.tile().first + first_row + band * gpu::kWarpRows, {stop.first}, -INFINITY);
       }
@@ -160,7 +171,8 @@ void launch_forward(const Problem& problem, int shared_bytes, const Context& con
                             .lse = problem.lse,
                             .sweep = gpu::Sweep::of_queries(problem, kernel.rows),
                             .scale = gpu::Scale::of(problem),
-                            .modifiers = problem.modifiers};
+                            .modifiers = problem.modifiers,
+                            .chunks = problem.chunks};
   gpu::launch(kernel, arguments.sweep.tiling.count(), context, arguments);
 }
 

@@ -127,19 +127,24 @@ class Pass {
   // left running.
   template <int kLater, typename Start>
   BLOCKSIEVE_DEVICE void score(int keys, Scores& scores, const Queries& queries, const Start& start_later) {
-    const bool on_edge = intake_.edge(keys).present;
+    const bool on_edge = intake_.edge(keys).kinds != 0;
     if constexpr (kFast) turns_.take();
     start_scores(scores, queries, intake_.matrix(keys));
     start_later();
     if constexpr (kFast) turns_.pass();
     await_product<kLater>(scores);
     if (gpu::any_lane(on_edge)) [[unlikely]] {
-      hide_keys(scores, intake_.edge(keys));
+      const auto& edge = intake_.edge(keys);
+      if (gpu::any_lane((edge.kinds & 1) != 0)) edge.notes[0].apply(scores, args_.scale.inverse);
+      if constexpr (Config::kStageChunks > 1) {
+        if (gpu::any_lane((edge.kinds & 2) != 0)) edge.notes[1].template apply<kChunk>(scores, args_.scale.inverse);
+      }
+      if (gpu::any_lane((edge.kinds & edge.kOfRange) != 0)) hide_keys(scores, edge);
     }
     intake_.release_slot(keys);
   }
 
-  BLOCKSIEVE_DEVICE void hide_keys(Scores& scores, const Edge<Config::kStageChunks> edge) const {
+  BLOCKSIEVE_DEVICE void hide_keys(Scores& scores, const Edge<Config::kStageChunks>& edge) const {
     const int first_query = intake_.task().first_query + intake_.warp_in_tile() * gpu::kWarpRows;
     const KeyRange range = intake_.range();
     gpu::hide<kChunk>(scores, range, first_query, edge.chunks[0], -INFINITY);

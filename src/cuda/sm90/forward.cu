@@ -48,6 +48,7 @@ void launch_forward(const Problem& problem, const Plan& plan, const Context& con
                             .lse = problem.lse,
                             .plan = plan,
                             .scale = gpu::Scale::of(problem),
+                            .chunks = problem.chunks,
                             .staggered = rows == kConsumerRows && sees_whole_rows && 2 * head_bytes > device.l2_bytes};
   gpu::launch(choose_kernel(problem.q.dtype, problem.dim, rows), plan.ctas, context, arguments,
               device.driver_version >= kFirstDriverForEarlyStart);

@@ -16,6 +16,7 @@ struct Arguments {
   Tensor lse;
   Plan plan;
   gpu::Scale scale;
+  ChunkRules chunks;
   bool staggered;  // see Producer::first_chunk
 };
 

@@ -16,7 +16,8 @@ class Intake {
         warp_(static_cast<int>(warp % (Config::kSharers * kConsumerWarps))) {}
 
   [[nodiscard]] BLOCKSIEVE_DEVICE int consumer() const { return static_cast<int>(consumer_); }
-  [[nodiscard]] BLOCKSIEVE_DEVICE int warp_in_tile() const { return warp_; }
+  // The shuffle keeps ptxas from holding the addresses that follow from this in registers, across the main loop.
+  [[nodiscard]] BLOCKSIEVE_DEVICE int warp_in_tile() const { return gpu::uniform(warp_); }
   [[nodiscard]] BLOCKSIEVE_DEVICE Matrix rows() const { return shared_.arenas[pipeline_].rows(); }
   [[nodiscard]] BLOCKSIEVE_DEVICE Signals<Config>& signals() const { return shared_.signals[pipeline_]; }
 

@@ -5,6 +5,7 @@
 // K2 V1 K0' V2 K1' V0'.
 #pragma once
 
+#include "cuda/common/chunk_note.cuh"
 #include "cuda/common/edge.cuh"
 #include "cuda/sm90/arena.cuh"
 #include "cuda/sm90/plan.hpp"
@@ -42,8 +43,11 @@ struct Progress {
 // What is needed to hide single keys of a stage.
 template <int kChunks>
 struct Edge {
-  bool present;  // if not, the rest is stale
+  static constexpr uint32_t kOfRange = 1U << kChunks;
+
+  uint32_t kinds;  // kOfRange, and a bit for each note that applies. What is not among them is stale.
   gpu::Columns chunks[kChunks];
+  gpu::ChunkNote notes[kChunks];
 };
 
 template <typename Config>

@@ -74,7 +74,7 @@ class Producer {
     publish({route.rows(tile.first + skipped, rows), tile.first + skipped, ceil_div(job.chunks(), kStageChunks),
              job_index, warps, owes_values_});
 
-    const gpu::Run keys = route.columns(0, kMaxTokens);
+    const gpu::Run keys = route.columns(0, kUnbounded);
     Stage stage{{}, keys.start + keys.count, keys.head, keys.slab};
     Walk& walk = route.walk();
     walk.seek(first_chunk(job, route));
@@ -92,17 +92,29 @@ class Producer {
         on_edge |= walk.is_edge(chunk);
       }
       const int slot = claim_slot();
-      Edge<kStageChunks>& edge = signals_.edges[slot];
-      edge.present = on_edge;
-      for (int i = 0; on_edge && i < kStageChunks; ++i) {
-        edge.chunks[i] = {stage.starts[i] - keys.start, std::max(stage.starts[i] + kChunk - stage.end, 0)};
-      }
+      describe_edge(signals_.edges[slot], on_edge, stage, keys.start, walk);
       load(args_.k, stage, slot);
       load_owed_values();
       signals_.owed = stage;
       owes_values_ = true;
     }
     if (!occupies_all) load_owed_values();
+  }
+
+  BLOCKSIEVE_DEVICE void describe_edge(Edge<kStageChunks>& edge, bool on_edge_of_range, const Stage& stage,
+                                       int first_key, const Walk& walk) const {
+    uint32_t kinds = on_edge_of_range ? edge.kOfRange : 0;
+    if (on_edge_of_range || args_.chunks.any()) {
+#pragma unroll
+      for (int i = 0; i < kStageChunks; ++i) {
+        const gpu::Columns columns{stage.starts[i] - first_key, std::max(stage.starts[i] + kChunk - stage.end, 0)};
+        edge.chunks[i] = columns;
+        // A stage's spare place has no chunk. The range hides it, whatever its note says.
+        const int chunk = stage.starts[i] < stage.end ? columns.first / kChunk : 0;
+        if (edge.notes[i].take(args_.chunks, stage.slab, stage.kv_head, walk, chunk, columns.padding)) kinds |= 1U << i;
+      }
+    }
+    edge.kinds = kinds;
   }
 
   // A walk starts here, and wraps round. The fast pass needs all rows to see a key of the first stage, so under a

@@ -13,6 +13,6 @@ struct Means {
 };
 
 // Tokens that `rules` puts past a sequence's length are not read. A block with no other token has the mean 0.
-void pool(const Tensor& tokens, const Visibility& rules, const Means& means, const Context& context);
+void find_means(const Tensor& tokens, const Visibility& rules, const Means& means, const Context& context);
 
 }  // namespace blocksieve::gpu

@@ -1,9 +1,10 @@
 #pragma once
 
-#include "select/selection.hpp"
+#include "select/operations.hpp"
 
 namespace blocksieve::gpu {
 
 const MaskOperations& mask_operations();
+const TokenOperations& token_operations();
 
 }  // namespace blocksieve::gpu

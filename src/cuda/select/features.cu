@@ -1,0 +1,260 @@
+// One kernel finds each plane's basis from its samples, and a second projects every token on it.
+#include "cuda/common/launch.cuh"
+#include "cuda/select/features.hpp"
+#include "cuda/select/token_rows.cuh"
+
+namespace blocksieve::gpu {
+namespace {
+
+constexpr int kSlab = FeatureTable::kSlab;
+constexpr int kBasisThreads = kFeatures * kWarp;
+constexpr int kLaneSamples = kSamples / kWarp;
+static_assert(kSlab == kWarp && kFeatures == kWarp, "a lane stands for a channel of a slab, or for a warp");
+
+// A CTA's work on one plane. Warp w has row w of Y, a lane every 32nd score of it, and then row w of the basis.
+template <typename Element>
+class BasisFinder {
+ public:
+  struct SharedMemory {
+    float slab[kSamples][kSlab + 1];  // of a sample, less its mean. The odd width spreads a column over the banks.
+    float by_warp[kFeatures][kWarp];
+    float finished_rows[2][kSamples];
+  };
+
+  BLOCKSIEVE_DEVICE BasisFinder(const Ordering& ordering, SharedMemory& shared, int64_t index)
+      : ordering_(ordering),
+        shared_(shared),
+        index_(index),
+        plane_(ordering.plane(index)),
+        moving_(ordering.moving(plane_.batch)),
+        warp_(warp_index()) {}
+
+  BLOCKSIEVE_DEVICE void run(const FeatureTable& table) {
+    float scores[kLaneSamples] = {};
+    for (int slab = 0; slab < table.slabs; ++slab) {
+      const float mean = load_slab(plane_.side, slab);
+      const float own_token = shared_.slab[warp_ * (kSamples / kFeatures)][lane_index()];
+      const float other_mean = load_slab(other_side(plane_.side), slab);
+      add_products(scores, own_token);
+      if (warp_ != 0) continue;
+      table.basis_row(index_, slab, kFeatures)[lane_index()] = mean;
+      if (const int channel = slab * kSlab + lane_index(); plane_.side == Side::kKeys && channel < ordering_.dim) {
+        *element_at<float>(ordering_.probe, plane_.batch, plane_.head, channel) = ordering_.scale * other_mean;
+      }
+    }
+    orthonormalise(scores);
+
+    float components[kLaneSamples] = {};
+    for (int slab = 0; slab < table.slabs; ++slab) {
+      load_slab(other_side(plane_.side), slab);
+      const float basis = table.basis_row(index_, slab, warp_)[lane_index()] = weighted_sum(scores);
+      load_slab(plane_.side, slab);
+      add_products(components, basis);
+    }
+    float peak = 0;
+#pragma unroll
+    for (int i = 0; i < kLaneSamples; ++i) peak = fmaxf(peak, fabsf(components[i]));
+    peak = max_over_warps(max_over(kWarp, peak));
+    if (threadIdx.x == 0) table.gains[index_] = feature_gain(peak);
+  }
+
+ private:
+  // Gives the mean of the lane's channel.
+  BLOCKSIEVE_DEVICE float load_slab(Side side, int slab) {
+    const int channel = slab * kSlab + lane_index();
+    float values[kLaneSamples] = {};
+    float part = 0;
+#pragma unroll
+    for (int i = 0; i < kLaneSamples; ++i) {
+      if (channel >= ordering_.dim || moving_.size() == 0) continue;
+      const RowIndex at = ordering_.sample(plane_, side, moving_, i * kFeatures + warp_);
+      values[i] = static_cast<float>(*element_at<Element>(ordering_.tokens(side), at.batch, at.head, at.row, channel));
+      part = fmaf(values[i], 1.0F / kSamples, part);
+    }
+    shared_.by_warp[warp_][lane_index()] = part;
+    __syncthreads();
+    float mean = 0;
+    for (const auto& parts : shared_.by_warp) mean += parts[lane_index()];
+#pragma unroll
+    for (int i = 0; i < kLaneSamples; ++i) shared_.slab[i * kFeatures + warp_][lane_index()] = values[i] - mean;
+    __syncthreads();
+    return mean;
+  }
+
+  // Of each of the lane's samples with the vector whose channels the lanes hold.
+  BLOCKSIEVE_DEVICE void add_products(float (&sums)[kLaneSamples], float own_channel) const {
+#pragma unroll 4
+    for (int channel = 0; channel < kSlab; ++channel) {
+      const float factor = __shfl_sync(kAllLanes, own_channel, channel);
+#pragma unroll
+      for (int i = 0; i < kLaneSamples; ++i)
+        sums[i] = fmaf(shared_.slab[i * kWarp + lane_index()][channel], factor, sums[i]);
+    }
+  }
+
+  // Of all samples, in the lane's channel.
+  [[nodiscard]] BLOCKSIEVE_DEVICE float weighted_sum(const float (&weights)[kLaneSamples]) const {
+    float sum = 0;
+#pragma unroll 2
+    for (int lane = 0; lane < kWarp; ++lane) {
+#pragma unroll
+      for (int i = 0; i < kLaneSamples; ++i) {
+        sum = fmaf(shared_.slab[i * kWarp + lane][lane_index()], __shfl_sync(kAllLanes, weights[i], lane), sum);
+      }
+    }
+    return sum;
+  }
+
+  static BLOCKSIEVE_DEVICE float dot(const float (&first)[kLaneSamples], const float (&second)[kLaneSamples]) {
+    float sum = 0;
+#pragma unroll
+    for (int i = 0; i < kLaneSamples; ++i) sum = fmaf(first[i], second[i], sum);
+    return sum_over(kWarp, sum);
+  }
+
+  BLOCKSIEVE_DEVICE void orthonormalise(float (&scores)[kLaneSamples]) {
+    const float least = kLeastNovelty * max_over_warps(sqrtf(dot(scores, scores)));
+    for (int row = 0; row < kFeatures; ++row) {
+      float* const finished = shared_.finished_rows[row % 2] + lane_index();
+      if (warp_ == row) {
+        const float length = sqrtf(dot(scores, scores));
+#pragma unroll
+        for (int i = 0; i < kLaneSamples; ++i)
+          finished[i * kWarp] = scores[i] = length > least ? scores[i] / length : 0;
+      }
+      __syncthreads();
+      if (warp_ <= row) continue;
+      float unit[kLaneSamples];
+#pragma unroll
+      for (int i = 0; i < kLaneSamples; ++i) unit[i] = finished[i * kWarp];
+      const float overlap = dot(scores, unit);
+#pragma unroll
+      for (int i = 0; i < kLaneSamples; ++i) scores[i] = fmaf(unit[i], -overlap, scores[i]);
+    }
+  }
+
+  BLOCKSIEVE_DEVICE float max_over_warps(float of_warp) {
+    if (lane_index() == 0) shared_.by_warp[0][warp_] = of_warp;
+    __syncthreads();
+    const float largest = max_over(kWarp, shared_.by_warp[0][lane_index()]);
+    __syncthreads();
+    return largest;
+  }
+
+  const Ordering& ordering_;
+  SharedMemory& shared_;
+  int64_t index_;
+  Plane plane_;
+  Interval moving_;
+  int warp_;
+};
+
+template <typename Element>
+__global__ void __launch_bounds__(kBasisThreads)
+    find_bases(const __grid_constant__ Ordering ordering, const FeatureTable table) {
+  __shared__ typename BasisFinder<Element>::SharedMemory shared;
+  BasisFinder<Element>(ordering, shared, blockIdx.x).run(table);
+}
+
+// sums += a b, on 16 x 8 and 8 x 8 floats, of which the tensor cores use the first 10 bits. A lane holds the columns
+// lane % 4 and lane % 4 + 4 of its two rows of a, and those rows of column lane / 4 of b.
+BLOCKSIEVE_DEVICE void multiply_floats(float (&sums)[4], const float (&a)[4], const float (&b)[2]) {
+  asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+      : "r"(__float_as_uint(a[0])), "r"(__float_as_uint(a[1])), "r"(__float_as_uint(a[2])), "r"(__float_as_uint(a[3])),
+        "r"(__float_as_uint(b[0])), "r"(__float_as_uint(b[1])));
+}
+
+// A lane's channels of a slab.
+struct alignas(kVectorBytes) Channels {
+  float at[Piece::kChannels];
+};
+
+BLOCKSIEVE_HOST_DEVICE int runs_per_plane(const Ordering& ordering) {
+  return ceil_div(ordering.visibility.q_tokens, kWarp);
+}
+
+// A warp takes a run of 32 tokens, as two bands. The order of a sum's terms is free, and so is that of the features. So
+// a lane can feed the tensor cores the neighbouring channels that it loads, and store the features that it gets.
+template <typename Element>
+__global__ void project_tokens(const __grid_constant__ Ordering ordering, const FeatureTable table, bool has_vector_q,
+                               bool has_vector_k) {
+  constexpr int kBands = kWarp / kWarpRows;
+  constexpr int kGroups = kFeatures / 8;
+  const int tokens = ordering.visibility.q_tokens;
+  for_each_warp(ordering.planes() * runs_per_plane(ordering), [&](int64_t flat) {
+    const int64_t index = flat / runs_per_plane(ordering);
+    const int first = static_cast<int>(flat % runs_per_plane(ordering)) * kWarp;
+    const Plane plane = ordering.plane(index);
+    const Interval moving = ordering.moving(plane.batch);
+    const TokenRows rows(ordering.tokens(plane.side), plane.side == Side::kQueries ? has_vector_q : has_vector_k,
+                         plane.batch, plane.head);
+    const auto token = [&](int band, int side) { return first + band * kWarpRows + row_in_warp(side); };
+    const int quarter = lane_index() % kQuad;
+    if (first + lane_index() < tokens) ordering.order(plane)[first + lane_index()] = first + lane_index();
+
+    float sums[kBands][kGroups][4] = {};
+    for (int slab = 0; slab < table.slabs; ++slab) {
+      const auto channels_of = [&](int row) {
+        return reinterpret_cast<const Channels*>(table.basis_row(index, slab, row))[quarter];
+      };
+      Piece pieces[2 * kBands];
+#pragma unroll
+      for (int i = 0; i < 2 * kBands; ++i) {
+        const int own = token(i / 2, i % 2);
+        pieces[i] = moving.has(own) ? rows.read(own, slab * kSlab + quarter * Piece::kChannels) : Piece{};
+      }
+      const Channels mean = channels_of(kFeatures);
+      float centred[2 * kBands][Piece::kChannels];
+#pragma unroll
+      for (int i = 0; i < 2 * kBands; ++i) {
+        pieces[i].template widen_to<Element>(centred[i]);
+#pragma unroll
+        for (int channel = 0; channel < Piece::kChannels; ++channel) centred[i][channel] -= mean.at[channel];
+      }
+#pragma unroll
+      for (int group = 0; group < kGroups; ++group) {
+        const Channels basis = channels_of(group * 8 + lane_index() / kQuad);
+#pragma unroll
+        for (int i = 0; i < kBands * Piece::kChannels; i += 2) {
+          const int band = i / Piece::kChannels;
+          const int channel = i % Piece::kChannels;
+          const float* const upper = centred[2 * band] + channel;
+          const float* const lower = centred[2 * band + 1] + channel;
+          multiply_floats(sums[band][group], {upper[0], lower[0], upper[1], lower[1]},
+                          {basis.at[channel], basis.at[channel + 1]});
+        }
+      }
+    }
+
+    const float gain = table.gains[index];
+#pragma unroll
+    for (int i = 0; i < 2 * kBands; ++i) {
+      uint64_t packed = 0;
+#pragma unroll
+      for (int feature = 0; feature < 2 * kGroups; ++feature) {
+        const float sum = sums[i / 2][feature / 2][i % 2 * 2 + feature % 2];
+        packed |= uint64_t{static_cast<uint8_t>(as_feature(sum * gain))} << 8 * feature;
+      }
+      if (const int own = token(i / 2, i % 2); moving.has(own)) {
+        reinterpret_cast<uint64_t*>(table.features + index * tokens + own)[quarter] = packed;
+      }
+    }
+  });
+}
+
+template <typename Element>
+void find_features_of(const Ordering& ordering, const FeatureTable& table, const Context& context) {
+  launch(find_bases<Element>, {static_cast<int>(ordering.planes()), kBasisThreads}, context, ordering, table);
+  launch(project_tokens<Element>, Grid::covering(ordering.planes() * runs_per_plane(ordering) * kWarp), context,
+         ordering, table, has_vector_rows(ordering.q), has_vector_rows(ordering.k));
+}
+
+}  // namespace
+
+void find_features(const Ordering& ordering, const FeatureTable& table, const Context& context) {
+  (ordering.q.dtype == BLOCKSIEVE_FLOAT16 ? find_features_of<__half> : find_features_of<__nv_bfloat16>)(ordering, table,
+                                                                                                        context);
+}
+
+}  // namespace blocksieve::gpu

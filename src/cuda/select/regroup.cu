@@ -1,0 +1,142 @@
+// Moves tokens into slots and back, and summarises blocks of slots on the way in.
+#include "cuda/common/launch.cuh"
+#include "cuda/select/regroup.hpp"
+#include "cuda/select/teams.cuh"
+
+namespace blocksieve::gpu {
+namespace {
+
+constexpr int kChannels = Piece::kChannels;
+
+// A lane's channels of a block's summaries. Without kWhole it has only the mean.
+template <typename Element, bool kWhole>
+class Summary {
+ public:
+  BLOCKSIEVE_DEVICE Summary(const Teams& teams, float factor) : teams_(teams), factor_(factor) {
+#pragma unroll
+    for (int i = 0; i < kChannels; ++i) {
+      sum_[i] = directions_[i] = 0;
+      maximum_[i] = -INFINITY;
+      minimum_[i] = INFINITY;
+    }
+  }
+
+  // An empty slot's piece is zeros.
+  BLOCKSIEVE_DEVICE void add(const Piece& piece, bool exists) {
+    float values[kChannels];
+    piece.widen_to<Element>(values);
+    totals_[kCount] += exists ? 1 : 0;
+#pragma unroll
+    for (int i = 0; i < kChannels; ++i) sum_[i] = fmaf(values[i], factor_, sum_[i]);
+    if constexpr (kWhole) {
+      const float square = teams_.dot(values, values);
+      const float inverse_norm = rsqrtf(square + kLeastSquaredNorm);
+      totals_[kOwnCosines] += square * inverse_norm * inverse_norm;
+#pragma unroll
+      for (int i = 0; i < kChannels; ++i) {
+        maximum_[i] = exists ? fmaxf(maximum_[i], values[i]) : maximum_[i];
+        minimum_[i] = exists ? fminf(minimum_[i], values[i]) : minimum_[i];
+        directions_[i] = fmaf(values[i], inverse_norm, directions_[i]);
+      }
+    }
+  }
+
+  BLOCKSIEVE_DEVICE void write(const Gathering& job, const RowIndex& at) {
+    teams_.add(totals_);
+    teams_.add(sum_);
+#pragma unroll
+    for (int i = 0; i < kChannels; ++i) sum_[i] /= fmaxf(totals_[kCount], 1) * factor_;
+    write_channels(job.mean, at, sum_);
+    if constexpr (kWhole) {
+      teams_.join(maximum_, [](float a, float b) { return fmaxf(a, b); });
+      teams_.join(minimum_, [](float a, float b) { return fminf(a, b); });
+      teams_.add(directions_);
+      write_channels(job.maximum, at, maximum_);
+      write_channels(job.minimum, at, minimum_);
+      const float cosines = teams_.dot(directions_, directions_) - totals_[kOwnCosines];
+      if (is_given(job.cosines) && lane_index() == 0) {
+        *element_at<float>(job.cosines, at.batch, at.head, at.row) = totals_[kCount] > 1 ? cosines : 0;
+      }
+    }
+  }
+
+ private:
+  enum Total : uint8_t { kCount, kOwnCosines };
+
+  BLOCKSIEVE_DEVICE void write_channels(const Tensor& tensor, const RowIndex& at,
+                                        const float (&values)[kChannels]) const {
+    if (!is_given(tensor) || lane_index() >= teams_.lanes) return;
+    TokenRows(tensor, false, at.batch, at.head)
+        .write(at.row, teams_.channel(), totals_[kCount] > 0 ? Piece::of<Element>(values) : Piece{});
+  }
+
+  const Teams& teams_;
+  float factor_;
+  float totals_[2] = {};
+  float sum_[kChannels];
+  float directions_[kChannels];
+  float maximum_[kChannels];
+  float minimum_[kChannels];
+};
+
+// A warp takes a block.
+template <typename Element, bool kWhole>
+__global__ void gather_blocks(const __grid_constant__ Gathering job, const __grid_constant__ Teams teams,
+                              float factor) {
+  for_each_warp(job.all_blocks(), [&](int64_t flat) {
+    const RowIndex at = RowIndex::of(flat, job.tokens.shape[1], job.blocks);
+    const TokenRows tokens(job.tokens, teams.has_vector_tokens, at.batch, at.head);
+    const TokenRows slots(job.slots, teams.has_vector_slots, at.batch, at.head);
+    Summary<Element, kWhole> summary(teams, factor);
+    for (int done = 0; done < job.block; done += kWarp) {
+      teams.visit(
+          job, at, at.row * job.block + done, std::min(job.block - done, int{kWarp}),
+          [&](int /*slot*/, int token) { return tokens.read(token, teams.channel()); },
+          [&](int slot, int token, const Piece& piece) {
+            if (slot != kNoToken && job.has_slot(slot)) slots.write(slot, teams.channel(), piece);
+            summary.add(piece, token != kNoToken);
+          });
+    }
+    summary.write(job, at);
+  });
+}
+
+BLOCKSIEVE_HOST_DEVICE int64_t runs_per_head(const Tensor& slots) { return ceil_div<int64_t>(slots.shape[2], kWarp); }
+BLOCKSIEVE_HOST_DEVICE int64_t all_runs(const Tensor& slots) {
+  return slots.shape[0] * slots.shape[1] * runs_per_head(slots);
+}
+
+// A warp takes a run of as many slots as it has lanes.
+__global__ void scatter_runs(const __grid_constant__ Regrouping job, const __grid_constant__ Teams teams) {
+  for_each_warp(all_runs(job.slots), [&](int64_t flat) {
+    const RowIndex at = RowIndex::of(flat, job.slots.shape[1], runs_per_head(job.slots));
+    const TokenRows tokens(job.tokens, teams.has_vector_tokens, at.batch, at.head);
+    const TokenRows slots(job.slots, teams.has_vector_slots, at.batch, at.head);
+    teams.visit(
+        job, at, at.row * kWarp, kWarp, [&](int slot, int /*token*/) { return slots.read(slot, teams.channel()); },
+        [&](int /*slot*/, int token, const Piece& piece) {
+          if (token != kNoToken) tokens.write(token, teams.channel(), piece);
+        });
+  });
+}
+
+template <typename Element>
+auto gather_kernel(const Gathering& gathering) {
+  return gathering.wants_more_than_mean() ? gather_blocks<Element, true> : gather_blocks<Element, false>;
+}
+
+}  // namespace
+
+void gather(const Gathering& gathering, const Context& context) {
+  const DeviceScope scope(gathering.tokens.device);
+  launch(gathering.tokens.dtype == BLOCKSIEVE_FLOAT16 ? gather_kernel<__half>(gathering)
+                                                      : gather_kernel<__nv_bfloat16>(gathering),
+         Grid::covering(gathering.all_blocks() * kWarp), context, gathering, Teams(gathering), gathering.term_factor());
+}
+
+void scatter(const Regrouping& scattering, const Context& context) {
+  const DeviceScope scope(scattering.tokens.device);
+  launch(scatter_runs, Grid::covering(all_runs(scattering.slots) * kWarp), context, scattering, Teams(scattering));
+}
+
+}  // namespace blocksieve::gpu

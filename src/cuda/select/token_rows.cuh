@@ -1,0 +1,71 @@
+// One head's tokens of a 16-bit tensor with any strides, in pieces of eight channels.
+#pragma once
+
+#include "cuda/common/fragment.cuh"
+#include "cuda/common/staging.hpp"
+
+namespace blocksieve::gpu {
+
+struct alignas(kVectorBytes) Piece {
+  static constexpr int kChannels = 8;
+  uint32_t words[kChannels / 2];
+
+  template <typename Element>
+  BLOCKSIEVE_DEVICE void widen_to(float (&values)[kChannels]) const {
+#pragma unroll
+    for (int i = 0; i < kChannels / 2; ++i) {
+      const float2 pair = widen<Element>(words[i]);
+      values[2 * i] = pair.x;
+      values[2 * i + 1] = pair.y;
+    }
+  }
+
+  template <typename Element>
+  static BLOCKSIEVE_DEVICE Piece of(const float (&values)[kChannels]) {
+    Piece piece;
+#pragma unroll
+    for (int i = 0; i < kChannels / 2; ++i) piece.words[i] = narrow<Element>(values[2 * i], values[2 * i + 1]);
+    return piece;
+  }
+};
+
+class TokenRows {
+ public:
+  // `is_vector` is has_vector_rows of the tensor. Channels past the last read as zeros, and are not written.
+  BLOCKSIEVE_DEVICE TokenRows(const Tensor& tensor, bool is_vector, int64_t batch, int64_t head)
+      : tensor_(tensor), first_(element_at<uint16_t>(tensor, batch, head)), is_vector_(is_vector) {}
+
+  [[nodiscard]] BLOCKSIEVE_DEVICE Piece read(int token, int channel) const {
+    Piece piece{};
+    if (channel >= dim()) return piece;
+    const uint16_t* const row = first_ + token * tensor_.strides[2];
+    if (is_vector_) return *reinterpret_cast<const Piece*>(row + channel);
+#pragma unroll
+    for (int i = 0; i < Piece::kChannels; ++i) {
+      if (channel + i < dim()) piece.words[i / 2] |= uint32_t{row[(channel + i) * tensor_.strides[3]]} << i % 2 * 16;
+    }
+    return piece;
+  }
+
+  BLOCKSIEVE_DEVICE void write(int token, int channel, const Piece& piece) const {
+    if (channel >= dim()) return;
+    uint16_t* const row = first_ + token * tensor_.strides[2];
+    if (is_vector_) {
+      *reinterpret_cast<Piece*>(row + channel) = piece;
+      return;
+    }
+#pragma unroll
+    for (int i = 0; i < Piece::kChannels; ++i) {
+      if (channel + i < dim()) row[(channel + i) * tensor_.strides[3]] = piece.words[i / 2] >> i % 2 * 16 & 0xFFFF;
+    }
+  }
+
+ private:
+  [[nodiscard]] BLOCKSIEVE_DEVICE int dim() const { return static_cast<int>(tensor_.shape[3]); }
+
+  const Tensor& tensor_;
+  uint16_t* first_;
+  bool is_vector_;
+};
+
+}  // namespace blocksieve::gpu

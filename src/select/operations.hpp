@@ -1,0 +1,32 @@
+// What a device offers to make masks and to regroup tokens. Each is called only with checked arguments that have work.
+#pragma once
+
+#include <cstddef>
+
+#include "core/backend.hpp"
+#include "select/gathering.hpp"
+#include "select/ordering.hpp"
+#include "select/pooling.hpp"
+#include "select/selection.hpp"
+#include "select/tail.hpp"
+
+namespace blocksieve {
+
+struct MaskOperations {
+  size_t (*select_workspace_bytes)(const Selection&);
+  void (*select)(const Selection&, const Context&);
+  void (*from_dense)(const Tensor& blocks, const Mask&, const Context&);
+  void (*to_dense)(const Mask&, const Tensor& blocks, const Context&);
+  void (*from_indices)(const Tensor& indices, const Tensor& counts, const Mask&, const Context&);
+  void (*list_tail)(const Tail&, const Context&);
+};
+
+struct TokenOperations {
+  size_t (*order_workspace_bytes)(const Ordering&);
+  void (*order)(const Ordering&, const Context&);
+  void (*gather)(const Gathering&, const Context&);
+  void (*pool)(const Pooling&, const Context&);
+  void (*scatter)(const Regrouping&, const Context&);
+};
+
+}  // namespace blocksieve

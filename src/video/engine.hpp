@@ -1,0 +1,19 @@
+// The stages of video attention, on any device: order, gather, select, attend, scatter.
+#pragma once
+
+#include "select/operations.hpp"
+#include "video/video.hpp"
+
+namespace blocksieve {
+
+struct Engine {
+  const Backend& backend;
+  const MaskOperations& masks;
+  const TokenOperations& tokens;
+
+  // Both are for a video that has queries.
+  [[nodiscard]] size_t workspace_bytes(const Video& video) const;
+  void run(const Video& video, const Context& context) const;
+};
+
+}  // namespace blocksieve
