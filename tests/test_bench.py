@@ -1,6 +1,7 @@
 """The benchmark's masks, checks and arithmetic, on shrunken workloads. No test depends on a real time."""
 
 import json
+import math
 from dataclasses import replace
 
 import numpy as np
@@ -9,6 +10,7 @@ import torch
 
 import blocksieve as bs
 from blocksieve import _native, cli
+from blocksieve._video_calls import Staged
 from blocksieve.cli import bench, pairs, timing
 from blocksieve.cli.benchmark import cases, runner, torch_platform, workloads
 from blocksieve.cli.benchmark.cases import Case, Kernel, Measure
@@ -19,6 +21,9 @@ TINY = Workload("tiny", 2, 1, 500, 500, dim=64, dtype="float32", on_gpu=False)
 SPEEDUP = Case(TINY, Pattern(0.25), Measure.SPEEDUP, must=3, goal=5)
 BACKWARD = Case(replace(TINY, backward=True), Pattern(0.25), must=0.5, goal=2)
 PLAIN_TORCH = replace(SPEEDUP, kernel=Kernel.PLAIN_TORCH)
+CLIP = Workload("tiny", 4, 2, 1500, 1500, dim=64, dtype="float32", text_tokens=60, on_gpu=False)
+GRID = 4, 18, 20
+VIDEO = cases.video_cases(CLIP, GRID, speedup=(3, 5))
 
 
 @pytest.fixture
@@ -36,9 +41,11 @@ def command(monkeypatch, capsys):
 
 @pytest.fixture
 def _fixed_times(monkeypatch):
-    """Dense takes 4 s, select 1 s, a uniform mask 1 s and another mask 2 s."""
+    """Dense takes 4 s, select 1 s, a uniform mask 1 s and another mask 2 s; a stage of a video 0.25 s."""
 
     def seconds(entry):
+        if entry.stage:
+            return 0.25
         return 4 if entry.pattern is None else 1 if entry.pattern.kind == "uniform" else 2
 
     monkeypatch.setattr(
@@ -200,11 +207,11 @@ def test_without_torch_the_backward_pass_is_left_out(command):
         (["--pass", "forward"], [(False, "blocksieve"), (False, "blocksieve, torch")]),
         (["--pass", "backward"], [(True, "blocksieve")]),
         (["--backend", "torch"], [(False, "blocksieve, torch")]),
-        (["--backend", "auto"], [(False, "blocksieve"), (True, "blocksieve")]),
+        (["--backend", "auto"], [(False, "blocksieve"), (True, "blocksieve"), (False, "video_attention")]),
     ],
 )
 def test_a_pass_or_a_back_end_alone(command, arguments, expected):
-    _, report, _ = command([SPEEDUP, PLAIN_TORCH, BACKWARD], "--json", *arguments)
+    _, report, _ = command([SPEEDUP, PLAIN_TORCH, BACKWARD, VIDEO[0]], "--json", *arguments)
     rows = [(group["backward"], row) for group in report["workloads"] for row in group["cases"][1:]]
     assert [(is_backward, row["kernel"]) for is_backward, row in rows if row["value"]] == expected
 
@@ -215,6 +222,64 @@ def test_the_torch_back_end_is_set_against_memory_efficient_attention(command, m
     _, report, _ = command([replace(PLAIN_TORCH, measure=Measure.SPEEDUP_OVER_EFFICIENT)], "--json")
     _, efficient, ours = report["workloads"][0]["cases"]
     assert (efficient["kernel"], ours["value"], ours["must_met"]) == ("memory-efficient", 4, True)
+
+
+@pytest.mark.usefixtures("_fixed_times")
+@pytest.mark.parametrize("options", [[], ["--no-torch"]], ids=["torch", "no-torch"])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_video_figures(command, dtype, options):
+    chosen = [SPEEDUP, BACKWARD, *cases.video_cases(replace(CLIP, dtype=dtype), GRID, speedup=(3, 5))]
+    status, report, _ = command(chosen, "--pass", "video", "--json", *options)
+    (group,) = report["workloads"]
+    _, whole, *stages = group["cases"]
+    assert (status, group["grid"], whole["value"], whole["must_met"]) == (0, [*GRID], 4, None if options else True)
+    assert [(row["stage"], row["value"]) for row in stages] == [(stage, 0.25) for stage in Staged.STAGES]
+    assert [row["stage"] for row in stages if row["tflops"]] == ["attend"]
+    assert whole["density"] == stages[0]["density"] > 0.17  # The text's rows are dense.
+    assert whole["error"] == stages[0]["error"] > 0
+
+
+def test_each_stage_of_a_video_is_timed_alone(command, monkeypatch):
+    calls = []
+    run = Staged.run
+    monkeypatch.setattr(Staged, "run", lambda staged, stage: calls.append(stage) or run(staged, stage))
+    status, table, _ = command([case for case in VIDEO if case.stage == "select"])
+    assert (status, calls[:5], set(calls[5:])) == (0, [*Staged.STAGES], {"select"})
+    assert "tiny, video of 4 x 18 x 20: " in table
+
+
+@pytest.mark.usefixtures("_fixed_times")
+def test_the_memory_of_a_video_is_a_multiple_of_its_inputs(command, monkeypatch):
+    monkeypatch.setattr(torch_platform.TorchPlatform, "extra_bytes", lambda _, call: 2 * call().nbytes)
+    _, report, _ = command([replace(VIDEO[0], measure=Measure.EXTRA_OVER_INPUTS, must=1.1, goal=0.55)], "--json")
+    row = report["workloads"][0]["cases"][-1]
+    assert (row["value"], row["must_met"], row["goal_met"], row["seconds"]) == (1, True, False, None)
+
+
+@pytest.mark.parametrize("fault", ["no tail", "nan", "another probe", "a key twice"])
+def test_a_wrong_video_is_not_timed(command, monkeypatch, fault):
+    video_attention = bs.video_attention
+
+    def attend(*arguments, **options):
+        out, choice = video_attention(*arguments, tail=fault != "no tail", **options)
+        if fault == "nan":
+            out[0, 0, -1, 0] = math.nan
+        elif fault == "another probe":
+            choice.probe.zero_()
+        elif fault == "a key twice":
+            choice.k_order[0, 0, 0] = choice.k_order[0, 0, 1]
+        return out, choice
+
+    monkeypatch.setattr(bs, "video_attention", attend)
+    status, report, _ = command(VIDEO[:1], "--json")
+    row = report["workloads"][0]["cases"][-1]
+    assert (status, row["wrong_result"], row["seconds"], row["must_met"]) == (1, True, None, False)
+
+
+def test_the_grids_and_the_text_fill_their_workloads():
+    videos = {case.workload for case in cases.CASES if case.workload.grid}
+    assert {video.name for video in videos} == {"wan-480p", "wan-720p", "hunyuan-720p", "cpu"}
+    assert all(math.prod(video.grid) + video.text_tokens == video.q_tokens for video in videos)
 
 
 def test_a_failing_peer_loses_only_its_row(command, monkeypatch):
@@ -275,11 +340,22 @@ def test_every_measure_on_a_gpu(command, options):
         # torch's memory-efficient kernel takes no grouped heads.
         Measure.SPEEDUP_OVER_EFFICIENT: {"workload": replace(grouped, kv_heads=4)},
     }
-    chosen = [replace(Case(grouped, Pattern(0.5), measure), **unlike.get(measure, {})) for measure in Measure]
+    measures = [measure for measure in Measure if measure not in (Measure.SHARE_OF_CALL, Measure.EXTRA_OVER_INPUTS)]
+    chosen = [replace(Case(grouped, Pattern(0.5), measure), **unlike.get(measure, {})) for measure in measures]
     status, report, _ = command(chosen, "--json", *options)
     assert status == 0, report
     notes = {row["note"] for group in report["workloads"] for row in group["cases"] if row["value"] is None}
     assert notes == ({"memory-efficient: needs torch", "extra memory, MiB: needs torch"} if options else set())
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("options", [[], ["--no-torch"]], ids=["torch", "no-torch"])
+def test_a_video_on_a_gpu(command, options):
+    chosen = cases.video_cases(replace(CLIP, dim=128, dtype="bfloat16", on_gpu=True), GRID)
+    status, report, _ = command(chosen, "--json", *options)
+    assert status == 0, report
+    notes = [row["note"] for row in report["workloads"][0]["cases"] if row["value"] is None]
+    assert notes == (["extra memory / qkv: needs torch"] if options else [])
 
 
 @pytest.mark.gpu

@@ -16,8 +16,11 @@ import torch
 
 import blocksieve as bs
 from blocksieve import _native, cli
-from blocksieve.cli import placement, synthetic, trial
+from blocksieve.cli import picture, placement, synthetic, terminal, trial
 from blocksieve.cli.devices import Cpu
+from blocksieve.cli.grids import Grid
+from blocksieve.cli.inputs import Inputs
+from blocksieve.cli.method import Method
 from checkout import run_python
 
 SHAPE = 1, 2, 300, 64
@@ -209,11 +212,83 @@ def test_a_pipe_is_refused_without_waiting_for_it(refusal):
 
 
 @pytest.mark.parametrize("grid", ["9" * 5000 + "x1x1", "3x100", "3x10x10x1"], ids=["huge", "two", "four"])
-def test_a_grid_that_means_something_else_is_ignored(run, tensors, grid):
-    assert run(save(tensors, grid=grid))["q_tokens"] == 300
+def test_a_grid_that_means_something_else_gets_a_note(run, tensors, grid):
+    report = run(save(tensors, grid=grid))
+    assert (report["method"], report["grid"]) == ("select", None)
+    assert "`grid` is not frames, rows and columns" in report["notes"][0]
 
 
-@pytest.mark.parametrize("options", [[], ["--causal"]], ids=["full", "causal"])
+@pytest.mark.parametrize(
+    ("metadata", "options", "grid", "start"),
+    [
+        ({"grid": "(3, 10, 10)"}, [], [3, 10, 10], 0),
+        ({"grid": "[2, 10, 10]"}, ["--grid-start", "70", "--block", "128x64"], [2, 10, 10], 70),
+        ({"grid": "[9, 9, 9]"}, ["--grid", "1,16,17"], [1, 16, 17], 0),
+    ],
+)
+def test_a_known_grid_runs_the_engine(run, tensors, metadata, options, grid, start):
+    report = run(save(tensors, **metadata), *options, "--density", "0.4", "--out", "out.safetensors")
+    out, choice = bs.video_attention(*tensors.values(), grid, 0.4, start, return_choice=True)
+    assert np.array_equal(stored(), out)
+    assert [report[key] for key in ("method", "grid", "grid_start", "notes")] == ["video_attention", grid, start, []]
+    assert report["density"] == pytest.approx(choice.density())
+    assert report["relative_error"] == pytest.approx(distance(out, formula(**tensors)), rel=1e-4)
+    assert (
+        report["speedup"] == report["speedup_with_select"] == report["seconds"]["dense"] / report["seconds"]["sparse"]
+    )
+
+
+@pytest.mark.parametrize(
+    "text", ["3,10,10", "3x10X10", "3 10 10", " [3, 10, 10] ", "(3,10,10,)", "3 \N{MULTIPLICATION SIGN} 10 * 10"]
+)
+def test_a_grid_as_people_type_it(run, tensors, text):
+    assert run(save(tensors), "--grid", text)["grid"] == [3, 10, 10]
+
+
+def test_the_engine_can_be_turned_off(run, tensors):
+    report = run(save(tensors, grid="9,9,9"), "--grid", "None")
+    assert (report["method"], report["notes"]) == ("select", [])
+    assert report["relative_error"] == run(save(tensors))["relative_error"]
+
+
+@pytest.mark.parametrize(
+    ("options", "keys", "cause"),
+    [(["--causal"], 300, "--causal"), (["--block", "64x64"], 300, "--block is 64x64"), ([], 200, "k has 200")],
+)
+def test_what_the_engine_cannot_do_is_never_ignored(run, refusal, tensors, options, keys, cause):
+    tensors.update(k=tensors["k"][:, :, :keys], v=tensors["v"][:, :, :keys])
+    expected = run(save(tensors), *options)["relative_error"]
+    name = save(tensors, grid="3,10,10")
+    report = run(name, *options)
+    assert (report["method"], report["relative_error"]) == ("select", expected)
+    assert cause in report["notes"][0]
+    assert cause in refusal(name, *options, "--grid", "3,10,10")
+    assert cause in refusal(name, *options, "--grid-start", "0")
+
+
+@pytest.mark.parametrize(
+    ("metadata", "options", "cause"),
+    [
+        ({}, ["--grid", "4,10,10"], "--grid 4 x 10 x 10 has 400 tokens, expected at most the 300 of q"),
+        ({"grid": "4,10,10"}, [], "has 400 tokens, expected at most the 300 of q; pass --grid"),
+        ({"grid": "3,10,10"}, ["--grid-start", "1"], "has 300 tokens, expected at most the 300 of q less the 1 of"),
+        ({}, ["--grid-start", "5"], "no grid is known"),
+        ({}, ["--grid-start", "5", "--grid", "none"], "only one of them"),
+        ({}, ["--grid-start", "-5", "--grid", "1,10,10"], "0 or more"),
+        ({}, ["--grid", "3", "10", "10"], "as one word"),
+        *(({}, ["--grid", text], "three positive sizes") for text in ("30,10", "0,10,10", "3,-10,10", "3.10.10", "")),
+    ],
+)
+def test_bad_grids(refusal, tensors, metadata, options, cause):
+    assert cause in refusal(save(tensors, **metadata), *options)
+
+
+def test_the_table_names_the_tokens_outside_the_grid(tensors, capsys):
+    assert cli.main(["run", save(tensors), "--device", "cpu", "--grid", "2,10,10", "--grid-start", "70"]) == 0
+    assert "2 x 10 x 10; 70 tokens before it and 30 after it" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("options", [[], ["--causal"], ["--grid", "3,10,10"]], ids=["full", "causal", "video"])
 @pytest.mark.parametrize("sign", [1, -1])
 def test_scores_that_overflow(tensors, capsys, sign, options):
     tensors["q"][0, 1, 7] = 1e25
@@ -295,8 +370,7 @@ def test_bad_options(refusal, tensors, option, value, cause):
 
 
 def test_a_plot_without_matplotlib(refusal, tensors, monkeypatch):
-    monkeypatch.setitem(sys.modules, "blocksieve.cli.picture", None)
-    monkeypatch.delattr(cli, "picture", raising=False)
+    monkeypatch.setitem(sys.modules, "matplotlib.figure", None)
     assert "blocksieve[plot]" in refusal(save(tensors), "--plot", "plot.png")
 
 
@@ -317,8 +391,9 @@ def test_the_cast_for_a_gpu_is_reported(run, tensors, monkeypatch):
 
 
 @pytest.mark.gpu
-def test_run_on_a_gpu(run, tensors):
-    report = run(save(tensors), "--density", "1", "--out", "out.safetensors", device="auto")
+@pytest.mark.parametrize("grid", ["none", "3,10,10"])
+def test_run_on_a_gpu(run, tensors, grid):
+    report = run(save(tensors), "--grid", grid, "--density", "1", "--out", "out.safetensors", device="auto")
     assert report["backend"] != "cpu"
     assert "cast from float32 to bfloat16" in report["notes"][0]
     assert distance(stored(), formula(**tensors)) < 1e-2
@@ -327,9 +402,32 @@ def test_run_on_a_gpu(run, tensors):
 def test_plots(run, tensors, tmp_path):
     run(save(tensors, grid="[3, 10, 10]", description="costs $\\x$"), "--plot", "clip.svg")
     assert "frame 2" in (tmp_path / "clip.svg").read_text()
+    run("in.safetensors", "--grid", "none", "--plot", "select.svg")
+    assert "frame 2" in (tmp_path / "select.svg").read_text()
     tensors.update(k=tensors["k"][:, :1, :40], v=tensors["v"][:, :1, :40])
     run(save(tensors), "--causal", "--plot", "rows that see no key.PNG")
     assert (tmp_path / "rows that see no key.PNG").read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_frames_show_each_token_in_its_own_place():
+    q, k, v = np.random.default_rng(0).standard_normal((3, 1, 1, 1000, 64), np.float32)
+    clip, grid = Inputs("clip", q, k, v), Grid((3, 15, 20), 70)
+    where = placement.choose(clip, "cpu", (128, 64))
+    found = trial.run_trial(clip, where, Method(0.4, (128, 64), False, grid), terminal.silence)
+    images = [image.get_array() for ax in picture.draw(clip, found).subfigs[1].axes for image in ax.images]
+    dense, kept, errors = np.ma.stack(images).reshape(3, 900)
+
+    query = 70 + 300 + 7 * 20 + 10
+    weights = formula(q[0, 0, query], k[0, 0], np.eye(1000))[70:970]
+    np.testing.assert_allclose(dense, np.maximum(weights, dense.min()))
+    _, choice = bs.video_attention(q, k, v, grid.sizes, 0.4, 70, return_choice=True)
+    row = choice.mask.to_dense()[0, 0, choice.q_order[0, 0].tolist().index(query) // 128]
+    kept_keys = choice.k_order[0, 0, row.repeat(64)[:1000]]
+    assert kept.mask.any()
+    assert np.array_equal(~kept.mask, np.isin(np.arange(70, 970), kept_keys))
+    exact = formula(q, k, v)[0, 0]
+    misses = np.linalg.norm(found.out[0, 0] - exact, axis=1) / np.linalg.norm(exact) * np.sqrt(1000)
+    np.testing.assert_allclose(errors, misses[70:970], atol=1e-5)
 
 
 def test_the_table_shows_a_description_as_plain_text(tensors, capsys):
@@ -342,8 +440,9 @@ def test_the_demo_is_labelled_synthetic_and_needs_no_torch():
     lines = run_python("-c", code, "demo", "--device", "cpu").splitlines()
     fields = {line[:16].strip(): line[16:] for line in lines}
     assert fields["Input"] == "synthetic clip"
+    assert fields["Method"] == "video_attention on a grid of 16 x 24 x 40"
     assert fields["Density"].startswith("15.0%")
-    assert 0 < float(fields["Relative error"].split()[0]) < 0.25
+    assert 0 < float(fields["Relative error"].split()[0]) < 0.025
 
 
 def test_the_demo_is_repeatable():

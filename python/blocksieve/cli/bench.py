@@ -27,7 +27,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--out", type=Path, metavar="FILE", help="also write the JSON to this file")
     parser.add_argument("--block", type=terminal.block_option, metavar="QxK", help="only the cases with this block")
     parser.add_argument("--dtype", choices=list(DTYPES), help="only the cases in this dtype")
-    parser.add_argument("--pass", dest="pass_", choices=("forward", "backward"), help="only the cases of this pass")
+    parser.add_argument(
+        "--pass", dest="pass_", choices=("forward", "backward", "video"), help="only the cases of this pass"
+    )
     parser.add_argument(
         "--backend",
         choices=list(dict.fromkeys(kernel.backend or _UNFORCED for kernel in Kernel)),
@@ -96,7 +98,7 @@ def _choose_cases(options: argparse.Namespace) -> list[cases.Case]:
         and not (options.no_peers and case.kernel in (Kernel.FLASH2, Kernel.FLEX))
         and options.dtype in (None, case.workload.dtype)
         and options.block in (None, case.pattern and case.pattern.block)
-        and options.pass_ in (None, "backward" if case.workload.backward else "forward")
+        and options.pass_ in (None, case.workload.pass_name)
         and options.backend in (None, case.kernel.backend or _UNFORCED)
     ]
 

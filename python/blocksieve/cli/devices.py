@@ -98,11 +98,15 @@ class Gpu(Device):
         return {"name": name, "versions": {"blocksieve": blocksieve.__version__, **versions}}
 
 
-def rehearse(device: Device, dtype: str, dim: int, block: tuple[int, int] = (128, 64)) -> str:
+def rehearse(device: Device, dtype: str, dim: int, block: tuple[int, int] = (128, 64), video: bool = False) -> str:
     """Runs a tiny problem, which loads the kernels, and names its back end; or raises UnsupportedError."""
     tokens = device.normal((1, 1, 128, dim), dtype, seed=0)
     blocksieve.attention(tokens, tokens, tokens)
-    blocksieve.attention(tokens, tokens, tokens, blocksieve.select(tokens, tokens, block=block))
+    if video:
+        clip = device.normal((1, 1, 512, dim), dtype, seed=0)  # enough blocks to be put in order
+        blocksieve.video_attention(clip, clip, clip, (2, 16, 16))
+    else:
+        blocksieve.attention(tokens, tokens, tokens, blocksieve.select(tokens, tokens, block=block))
     device.wait()
     return blocksieve.backends(tokens)[0]
 

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from blocksieve.cli import tensor_files
+from blocksieve.cli import grids, tensor_files
 from blocksieve.cli.devices import DTYPES
 
 HEADS_FIRST, TOKENS_FIRST = "bhtd", "bthd"
@@ -27,9 +27,16 @@ class Inputs:
     k: NDArray[Any]
     v: NDArray[Any]
     description: str | None = None
-    grid: tuple[int, int, int] | None = None  # frames, rows and columns, if the tokens are a clip's in that order
+    grid: grids.Sizes | None = None  # as the input gives it: it need not fit the tokens
     saved_layout: str = HEADS_FIRST
     saved_axes: int = 4
+    has_unread_grid: bool = False  # a `grid` that means something else to the file's author
+
+    @property
+    def whole_grid(self) -> grids.Grid | None:
+        """The grid, if it holds every query and every key."""
+        grid = self.grid and grids.Grid(self.grid)
+        return grid if grid and grid.end == self.q.shape[2] == self.k.shape[2] else None
 
     def as_saved(self, out: NDArray[Any]) -> NDArray[Any]:
         """[batch, heads, tokens, dim], with the axes that q had in its file."""
@@ -68,8 +75,9 @@ def load(path: Path, layout: str | None = None) -> Inputs:
                 f"{names[1]} has shape {list(saved[1].shape)}, expected the batch and dim of {names[0]}, "
                 f"{list(saved[0].shape)}, and a divisor of its {q.shape[1]} heads (the layout is {layout})"
             )
-        grid = _grid(file.metadata.get("grid", ""), q.shape[2]) if q.shape[2] == k.shape[2] else None
-        return Inputs(str(path), q, k, v, file.metadata.get("description"), grid, layout, axes)
+        grid = grids.parse(file.metadata.get("grid", ""))
+        is_unread = grid is None and "grid" in file.metadata
+        return Inputs(str(path), q, k, v, file.metadata.get("description"), grid, layout, axes, is_unread)
 
 
 def _find_name(names: list[str], wanted: str) -> str:
@@ -107,12 +115,3 @@ def _check_alike(names: list[str], saved: list[NDArray[Any]]) -> None:
         raise ValueError(f"{names[1]} has shape {list(k.shape)}, expected {q.ndim} axes like {names[0]}")
     if v.shape != k.shape:
         raise ValueError(f"{names[2]} has shape {list(v.shape)}, expected {list(k.shape)} like {names[1]}")
-
-
-def _grid(text: str, tokens: int) -> tuple[int, int, int] | None:
-    """Only a plot uses it, so a `grid` that means something else to the file's author is no error."""
-    try:
-        frames, rows, columns = map(int, re.findall("[0-9]+", text))
-    except ValueError:  # not three numbers, or one with more digits than Python converts
-        return None
-    return (frames, rows, columns) if frames * rows * columns == tokens else None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import importlib
 import os
 import secrets
 import shutil
@@ -27,6 +28,13 @@ def path_option(suffixes: Sequence[str]) -> Callable[[str], Path]:
         return Path(text)
 
     return parse
+
+
+def require_matplotlib() -> None:
+    try:
+        importlib.import_module("matplotlib.figure")
+    except ImportError as error:
+        raise ValueError(f"--plot needs matplotlib: pip install 'blocksieve[plot]' ({error})") from error
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""The picture of a trial: where one head's attention goes, which blocks were kept, and what that saved."""
+"""The picture of a trial: where one head's attention goes, which blocks were kept, and what that saved and cost."""
 
 from __future__ import annotations
 
@@ -9,17 +9,19 @@ from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.colors import ListedColormap, LogNorm
+from matplotlib.colors import ListedColormap, LogNorm, Normalize
 from matplotlib.figure import Figure, SubFigure
+from matplotlib.image import AxesImage
 from matplotlib.ticker import EngFormatter, MaxNLocator
 from numpy.typing import NDArray
 
 from blocksieve.cli import terminal
+from blocksieve.cli.grids import Grid
 from blocksieve.cli.inputs import Inputs
-from blocksieve.cli.trial import Trial
+from blocksieve.cli.trial import Choice, Trial
 
 _KEPT, _SKIPPED, _DENSE, _SELECT, _MUTED = "#1f6feb", "#eef1f5", "#aab2bd", "#f59e0b", "#57606a"
-_HEAT = "magma"
+_HEAT, _ERROR = "magma", "Reds"
 _SAMPLED_QUERIES = 8  # of each block
 _SHOWN_FRAMES = 6
 _CAPTION_WIDTH = 175
@@ -29,9 +31,9 @@ def draw(inputs: Inputs, trial: Trial) -> Figure:
     """Shows the first sequence, and the head of median error, so that the picture does not flatter."""
     report = trial.report
     head = int(np.argsort(report["head_errors"])[report["heads"] // 2])
-    weights = _Weights(inputs, head, report["causal"])
-    blocks = trial.blocks[0, head]
-    heights = [4.3, 2.9] if inputs.grid else [4.3]
+    weights = _Weights(inputs, trial.choice, head, report["causal"])
+    blocks = trial.choice.blocks[0, head]
+    heights = [4.3, 4.0] if trial.grid else [4.3]
     figure = Figure(figsize=(12, sum(heights) + 0.9), dpi=130, layout="constrained")
     panels = figure.subfigures(len(heights), height_ratios=heights, squeeze=False)[:, 0]
     attention_ax, blocks_ax, times_ax = panels[0].subplots(1, 3, width_ratios=(1, 1, 0.62))
@@ -41,8 +43,14 @@ def draw(inputs: Inputs, trial: Trial) -> Figure:
     title = f"Kept blocks: {held:.0%} of this head's attention"
     _draw_matrix(blocks_ax, report, title, blocks, ListedColormap([_SKIPPED, _KEPT]), None)
     _draw_times(times_ax, report)
-    if inputs.grid:
-        _draw_frames(panels[1], inputs.grid, weights, blocks, report["block"])
+    if trial.grid:
+        axes = panels[1].subplots(3, len(_shown_frames(trial.grid)), squeeze=False)
+        _draw_query(axes[:2], trial.grid, weights, blocks, report["block"])
+        _draw_errors(panels[1], axes[2], trial.grid, trial)
+        title = (
+            "The keys that one query (circled) attends to in this head, and each token's relative error in all heads"
+        )
+        panels[1].suptitle(title, fontsize=11)
     headline = "{density:.0%} of the work, {speedup_with_select:.1f}x as fast, relative error {relative_error:.2g}"
     figure.suptitle(headline.format(**report), fontsize=16, fontweight="bold")
     figure.supxlabel(_caption(report), fontsize=9, color=_MUTED, parse_math=False)
@@ -50,11 +58,14 @@ def draw(inputs: Inputs, trial: Trial) -> Figure:
 
 
 class _Weights:
-    """One head's softmax, by the formula, for chosen queries."""
+    """One head's softmax, by the formula, for chosen queries. Tokens are in the order that the blocks were cut in."""
 
-    def __init__(self, inputs: Inputs, head: int, causal: bool) -> None:
-        self._q = inputs.q[0, head].astype(np.float64)
-        self._k = inputs.k[0, head // (inputs.q.shape[1] // inputs.k.shape[1])].astype(np.float64)
+    def __init__(self, inputs: Inputs, choice: Choice, head: int, causal: bool) -> None:
+        kv_head = head // (inputs.q.shape[1] // inputs.k.shape[1])
+        q_order, k_order = choice.q_order[0, head], choice.k_order[0, kv_head]
+        self.q_places, self.k_places = np.argsort(q_order), np.argsort(k_order)  # of each token
+        self._q = inputs.q[0, head, q_order].astype(np.float64)
+        self._k = inputs.k[0, kv_head, k_order].astype(np.float64)
         self._causal = causal
 
     def of_queries(self, queries: NDArray[Any]) -> NDArray[Any]:
@@ -77,7 +88,7 @@ class _Weights:
 
 def _log_norm(shares: NDArray[Any]) -> LogNorm:
     """Three decades below the brightest values, leaving out a few outliers."""
-    top = np.quantile(shares[shares > 0], 0.999)
+    top = np.quantile(shares[shares > 0], 0.999) if shares.any() else 1
     return LogNorm(top / 1000, top, clip=True)
 
 
@@ -92,7 +103,8 @@ def _draw_matrix(
     image = ax.imshow(_positive(values, norm), colours, norm, extent=extent, aspect="auto")
     if norm is None:
         image.set_clim(0, 1)
-    ax.set(xlabel="key", ylabel="query", xlim=(0, report["kv_tokens"]), ylim=(report["q_tokens"], 0))
+    order = ", reordered" if report["grid"] else ""
+    ax.set(xlabel=f"key{order}", ylabel=f"query{order}", xlim=(0, report["kv_tokens"]), ylim=(report["q_tokens"], 0))
     ax.set_title(title, loc="left", fontsize=11)
     for axis in ax.xaxis, ax.yaxis:
         axis.set_major_locator(MaxNLocator(4, steps=[1, 2, 5, 10], integer=True))
@@ -102,48 +114,84 @@ def _draw_matrix(
 
 
 def _draw_times(ax: Axes, report: dict[str, Any]) -> None:
-    dense, sparse, select = (report["seconds"][name] for name in ("dense", "sparse", "select"))
+    dense, sparse, select = (report["seconds"].get(name, 0) for name in ("dense", "sparse", "select"))
     ax.bar_label(ax.bar("dense", dense, 0.7, color=_DENSE), [terminal.duration(dense)], padding=3)
-    ax.bar("sparse", sparse, 0.7, color=_KEPT, label=f"attention\n{terminal.duration(sparse)}")
-    top = ax.bar("sparse", select, 0.7, sparse, color=_SELECT, label=f"selection\n{terminal.duration(select)}")
+    if report["grid"]:
+        top = ax.bar("whole call", sparse, 0.7, color=_KEPT)
+    else:
+        ax.bar("sparse", sparse, 0.7, color=_KEPT, label=f"attention\n{terminal.duration(sparse)}")
+        top = ax.bar("sparse", select, 0.7, sparse, color=_SELECT, label=f"selection\n{terminal.duration(select)}")
+        ax.legend(frameon=False, fontsize=9, loc="upper right", handlelength=1, reverse=True)
     ax.bar_label(top, [terminal.duration(sparse + select)], padding=3)
     ax.set(yticks=[], ylim=(0, 1.1 * max(dense, sparse + select)))
     ax.set_title("Time, all heads", loc="left", fontsize=11)
-    ax.legend(frameon=False, fontsize=9, loc="upper right", handlelength=1, reverse=True)
     ax.tick_params(length=0)
     ax.spines[["left", "top", "right"]].set_visible(False)
     ax.spines["bottom"].set_color(_DENSE)
 
 
-def _draw_frames(
-    panel: SubFigure, grid: tuple[int, int, int], weights: _Weights, blocks: NDArray[np.bool_], block: tuple[int, int]
+def _shown_frames(grid: Grid) -> NDArray[Any]:
+    """Evenly spaced, with the middle one among them."""
+    count = grid.sizes[0]
+    frames = np.linspace(0, count - 1, min(_SHOWN_FRAMES, count)).round().astype(int)
+    frames[np.abs(frames - count // 2).argmin()] = count // 2
+    return np.asarray(frames)
+
+
+def _on_grid(by_token: NDArray[Any], grid: Grid) -> NDArray[Any]:
+    return by_token[grid.start : grid.end].reshape(grid.sizes)
+
+
+def _draw_frame(ax: Axes, values: NDArray[Any], colours: str, norm: Normalize) -> AxesImage:
+    ax.set(xticks=[], yticks=[], facecolor=_SKIPPED)
+    ax.spines[:].set_visible(False)
+    return ax.imshow(values, colours, norm, interpolation="nearest")
+
+
+def _draw_query(
+    axes: NDArray[Any], grid: Grid, weights: _Weights, blocks: NDArray[np.bool_], block: tuple[int, int]
 ) -> None:
-    """The attention of the token in the middle of the clip, over some frames: all of it, and the part computed."""
-    frame, row, column = (side // 2 for side in grid)
-    query = int(np.ravel_multi_index((frame, row, column), grid))
-    dense = weights.of_queries(np.array([query])).reshape(grid)
-    kept = blocks[query // block[0]].repeat(block[1])[: dense.size].reshape(grid)
+    """The attention of the token in the middle of the clip: all of it, and the part computed exactly."""
+    frame, row, column = (side // 2 for side in grid.sizes)
+    place = weights.q_places[grid.start + np.ravel_multi_index((frame, row, column), grid.sizes)]
+    dense = _on_grid(weights.of_queries(np.array([place]))[0, weights.k_places], grid)
+    kept = _on_grid(blocks[place // block[0], weights.k_places // block[1]], grid)
     norm = _log_norm(dense)
-    frames = np.linspace(0, grid[0] - 1, min(_SHOWN_FRAMES, grid[0])).round().astype(int)
-    frames[np.abs(frames - frame).argmin()] = frame
-    axes = panel.subplots(2, len(frames), squeeze=False)
-    for (top, bottom), shown in zip(axes.T, frames):
+    for (top, bottom), shown in zip(axes.T, _shown_frames(grid)):
         heat = _positive(dense[shown], norm)
         for ax, values in (top, heat), (bottom, np.ma.masked_array(heat, ~kept[shown])):
-            ax.imshow(values, _HEAT, norm, interpolation="nearest")
-            ax.set(xticks=[], yticks=[], facecolor=_SKIPPED)
-            ax.spines[:].set_visible(False)
+            _draw_frame(ax, values, _HEAT, norm)
             if shown == frame:
                 ax.plot(column, row, "o", markersize=9, markerfacecolor="none", markeredgecolor="#22d3ee", mew=1.6)
-        bottom.set_xlabel(f"frame {shown}", fontsize=9, color=_MUTED)
     axes[0, 0].set_ylabel("dense")
     axes[1, 0].set_ylabel("kept")
-    panel.suptitle("One query (circled), and the keys that it attends to across the clip", fontsize=11)
+
+
+def _draw_errors(panel: SubFigure, axes: NDArray[Any], grid: Grid, trial: Trial) -> None:
+    errors = _on_grid(token_errors(trial.out[0], trial.dense[0]), grid)
+    norm = Normalize(0, float(np.quantile(errors, 0.995) or errors.max()) or 1)
+    for ax, shown in zip(axes, _shown_frames(grid)):
+        image = _draw_frame(ax, errors[shown], _ERROR, norm)
+        ax.set_xlabel(f"frame {shown}", fontsize=9, color=_MUTED)
+    axes[0].set_ylabel("error")
+    bar = panel.colorbar(image, axes[-1].inset_axes((1.04, 0, 0.05, 1)), ticks=MaxNLocator(3))
+    bar.ax.tick_params(colors=_MUTED, labelsize=8, length=0)
+    bar.ax.spines[:].set_visible(False)
+
+
+def token_errors(out: NDArray[Any], dense: NDArray[Any]) -> NDArray[Any]:
+    """Of [heads, tokens, dim]. The root of their mean square is the relative error of the whole."""
+    misses, size = np.zeros(out.shape[1]), 0.0
+    for found, exact in zip(out, dense):
+        wanted = exact.astype(np.float64)
+        misses += np.square(found.astype(np.float64) - wanted).sum(1)
+        size += np.square(wanted).sum(1).mean()
+    return np.asarray(np.sqrt(misses / (size or 1)))
 
 
 def _caption(report: dict[str, Any]) -> str:
     source = ": ".join(filter(None, (Path(report["source"]).name, report["description"])))
-    blocks = "{} x {} blocks".format(*report["block"])
+    blocks = "{} with {} x {} blocks".format(report["method"], *report["block"])
     setting = f"{terminal.shape_text(report)}, {blocks}; back end {report['backend']} on {report['device']['name']}"
     lines = (textwrap.fill(terminal.printable(line), _CAPTION_WIDTH, max_lines=2) for line in (source, setting))
     return "\n".join(lines)

@@ -42,22 +42,22 @@ def add_argument(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def choose(inputs: Inputs, wanted: str, block: tuple[int, int]) -> Placement:
-    """`wanted` is the value of --device."""
+def choose(inputs: Inputs, wanted: str, block: tuple[int, int], video: bool = False) -> Placement:
+    """`wanted` is the value of --device. With `video`, the device must run video_attention."""
     if wanted == "cpu":
-        return _on(Cpu(), inputs, block, [])
+        return _on(Cpu(), inputs, block, video, [])
     try:
-        return _on(Gpu(), inputs, block, [])
+        return _on(Gpu(), inputs, block, video, [])
     except UnsupportedError as error:
         if wanted == "gpu":
             raise ValueError(f"cannot run on a GPU: {error}") from error
-        return _on(Cpu(), inputs, block, [f"Ran on the CPU: {error}."])
+        return _on(Cpu(), inputs, block, video, [f"Ran on the CPU: {error}."])
 
 
-def _on(device: Device, inputs: Inputs, block: tuple[int, int], notes: list[str]) -> Placement:
+def _on(device: Device, inputs: Inputs, block: tuple[int, int], video: bool, notes: list[str]) -> Placement:
     dtype = saved = inputs.q.dtype.name
     if saved in ("float32", "float64"):
         dtype, where = ("bfloat16", "GPU") if isinstance(device, Gpu) else ("float32", "CPU")
         if dtype != saved:
             notes = [*notes, f"The input was cast from {saved} to {dtype} for the {where}."]
-    return Placement(device, dtype, rehearse(device, dtype, inputs.q.shape[3], block), notes)
+    return Placement(device, dtype, rehearse(device, dtype, inputs.q.shape[3], block, video), notes)

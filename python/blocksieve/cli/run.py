@@ -1,4 +1,4 @@
-"""Select and attend on a file's q, k and v, and compare the time and the result with dense attention."""
+"""Run sparse attention on a file's q, k and v, and compare the time and the result with dense attention."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Selects and attends, and measures that against dense attention."""
+"""Runs video_attention, or selects and attends, and measures that against dense attention."""
 
 from __future__ import annotations
 
@@ -14,7 +14,9 @@ import blocksieve
 from blocksieve.arrays import Array
 from blocksieve.cli import pairs
 from blocksieve.cli.devices import Device
+from blocksieve.cli.grids import Grid
 from blocksieve.cli.inputs import Inputs
+from blocksieve.cli.method import Method
 from blocksieve.cli.placement import Placement
 from blocksieve.cli.terminal import Progress
 from blocksieve.cli.timing import BURSTS, Contender, time_bursts
@@ -26,20 +28,38 @@ _OVERFLOW = "q, k or v is so large that float32 overflows"
 
 
 @dataclass(frozen=True)
+class Choice:
+    """On the host. `blocks` is over the places of the orders, which are [batch, heads or kv_heads, tokens]."""
+
+    blocks: NDArray[np.bool_]
+    q_order: NDArray[Any]
+    k_order: NDArray[Any]
+
+
+@dataclass(frozen=True)
 class Trial:
     out: NDArray[Any]
-    blocks: NDArray[np.bool_]
+    dense: NDArray[Any]
+    choice: Choice
+    grid: Grid | None  # where the tokens are known to be a clip's, whichever method ran
     report: dict[str, Any]  # JSON values
 
 
-def run_trial(
-    inputs: Inputs, placement: Placement, density: float, block: tuple[int, int], causal: bool, progress: Progress
-) -> Trial:
-    device = placement.device
+def run_trial(inputs: Inputs, placement: Placement, method: Method, progress: Progress) -> Trial:
+    device, block, causal, grid = placement.device, method.block, method.causal, method.grid
     q, k, v = (device.upload(values) for values in placement.cast(inputs))
     stopwatch = _Stopwatch(device, progress)
-    mask = stopwatch.run("select", partial(blocksieve.select, q, k, density, block, causal))
-    out = device.download(stopwatch.run("sparse", partial(blocksieve.attention, q, k, v, mask, causal)))
+    if grid:
+        attend = partial(
+            blocksieve.video_attention, q, k, v, grid.sizes, method.density, grid.start, return_choice=True
+        )
+        out, chosen = stopwatch.run("sparse", attend)
+        mask, orders = chosen.mask, [device.download(order) for order in (chosen.q_order, chosen.k_order)]
+    else:
+        mask = stopwatch.run("select", partial(blocksieve.select, q, k, method.density, block, causal))
+        out = stopwatch.run("sparse", partial(blocksieve.attention, q, k, v, mask, causal))
+        orders = [np.broadcast_to(np.arange(tokens.shape[2]), tokens.shape[:3]) for tokens in (q, k)]
+    out = device.download(out)
     dense = device.download(stopwatch.run("dense", partial(blocksieve.attention, q, k, v, None, causal)))
     _check_no_row_overflowed(device, q, k, v, dense, causal)
     error, head_errors = relative_errors(out, dense)
@@ -55,18 +75,21 @@ def run_trial(
         "causal": causal,
         "device": device.describe(),
         "backend": placement.backend,
+        "method": "video_attention" if grid else "select",
+        "grid": grid and grid.sizes,
+        "grid_start": grid and grid.start,
         "block": block,
-        "requested_density": density,
+        "requested_density": method.density,
         "density": pairs.kept_share(blocks, pairs.block_pairs(q.shape[2], k.shape[2], block, causal)),
         "seconds": seconds,
         "timings": timings,
         "speedup": seconds["dense"] / seconds["sparse"],
-        "speedup_with_select": seconds["dense"] / (seconds["sparse"] + seconds["select"]),
+        "speedup_with_select": seconds["dense"] / (seconds["sparse"] + seconds.get("select", 0)),
         "relative_error": error,
         "head_errors": head_errors,
-        "notes": placement.notes,
+        "notes": [*method.notes, *placement.notes],
     }
-    return Trial(out, blocks, report)
+    return Trial(out, dense, Choice(blocks, *orders), grid or inputs.whole_grid, report)
 
 
 def relative_errors(found: NDArray[Any], exact: NDArray[Any]) -> tuple[float, list[float]]:

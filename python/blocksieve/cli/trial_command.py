@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import math
 from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
@@ -11,7 +12,7 @@ from typing import Any, Callable
 from rich.table import Column, Table
 
 from blocksieve._select import DEFAULT_DENSITY
-from blocksieve.cli import outputs, placement, tensor_files, terminal
+from blocksieve.cli import grids, method, outputs, placement, tensor_files, terminal
 from blocksieve.cli.devices import device_text
 from blocksieve.cli.inputs import Inputs
 from blocksieve.cli.trial import run_trial
@@ -27,12 +28,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="D",
         help="share of each row's blocks to keep, in (0, 1] (default: %(default)s)",
     )
+    grids.add_arguments(parser)
     parser.add_argument(
         "--block",
         type=terminal.block_option,
         default="128x64",
         metavar="QxK",
-        help="queries and keys in a block (default: %(default)s)",
+        help="queries and keys in a block (default: %(default)s; any other means select)",
     )
     parser.add_argument(
         "--out",
@@ -44,7 +46,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--plot",
         type=outputs.path_option(_PLOT_SUFFIXES),
         metavar="FILE",
-        help="draw the attention, the kept blocks and the times in a .png, .svg, .pdf or .jpg file",
+        help="draw the attention, the kept blocks, the error and the times in a .png, .svg, .pdf or .jpg file",
     )
     parser.add_argument("--json", action="store_true", help="print JSON instead of a table")
     placement.add_argument(parser)
@@ -55,17 +57,16 @@ def execute(
 ) -> int:
     """Whatever can fail early does so before the long work. `sources` are files that must not be overwritten."""
     if options.plot:
-        try:
-            from blocksieve.cli import picture
-        except ImportError as error:
-            raise ValueError(f"--plot needs matplotlib: pip install 'blocksieve[plot]' ({error})") from error
+        outputs.require_matplotlib()
+        from blocksieve.cli import picture
     with ExitStack() as stack:
         out_file, plot_file = (
             path and stack.enter_context(outputs.replacing(path, sources)) for path in (options.out, options.plot)
         )
         inputs = get_inputs()
-        where = placement.choose(inputs, options.device, options.block)
-        trial = run_trial(inputs, where, options.density, options.block, causal, terminal.progress)
+        how = method.choose(options, inputs, causal)
+        where = placement.choose(inputs, options.device, how.block, video=how.grid is not None)
+        trial = run_trial(inputs, where, how, terminal.progress)
         if out_file:
             metadata = {"density": str(trial.report["density"]), "backend": where.backend}
             tensor_files.write(out_file, options.out.suffix, {"out": inputs.as_saved(trial.out)}, metadata)
@@ -80,8 +81,14 @@ def execute(
 
 
 def _show(report: dict[str, Any], written: Sequence[Path]) -> None:
-    times = {name: terminal.duration(seconds) for name, seconds in report["seconds"].items()}
-    method = "timed once" if report["timings"] == 1 else f"medians of {report['timings']}"
+    durations = {name: terminal.duration(seconds) for name, seconds in report["seconds"].items()}
+    timings = "timed once" if report["timings"] == 1 else f"medians of {report['timings']}"
+    speedup = "{speedup:.2f}x over our dense attention".format(**report)
+    if report["grid"]:
+        times = "whole call {sparse}, dense {dense}".format(**durations)
+    else:
+        times = "sparse {sparse}, selection {select}, dense {dense}".format(**durations)
+        speedup += ", {speedup_with_select:.2f}x with selection".format(**report)
     errors = report["head_errors"]
     by_head = f" (heads: {min(errors):.3g} to {max(errors):.3g})" if len(errors) > 1 else ""
     rows = [
@@ -89,12 +96,10 @@ def _show(report: dict[str, Any], written: Sequence[Path]) -> None:
         *([("", report["description"])] if report["description"] else []),
         ("Shape", f"batch {report['batch']}, {terminal.shape_text(report)}"),
         ("Back end", f"{report['backend']} on {device_text(report['device'])}"),
+        ("Method", _method_text(report)),
         ("Density", "{:.1%} of the query-key pairs, in {} x {} blocks".format(report["density"], *report["block"])),
-        ("Time", "sparse {sparse}, selection {select}, dense {dense} ({})".format(method, **times)),
-        (
-            "Speed-up",
-            "{speedup:.2f}x over our dense attention, {speedup_with_select:.2f}x with selection".format(**report),
-        ),
+        ("Time", f"{times} ({timings})"),
+        ("Speed-up", speedup),
         ("Relative error", f"{report['relative_error']:.3g} against dense attention{by_head}"),
         *(("Note", note) for note in report["notes"]),
         *(("Wrote", str(path)) for path in written),
@@ -103,3 +108,12 @@ def _show(report: dict[str, Any], written: Sequence[Path]) -> None:
     for label, text in rows:
         table.add_row(label, terminal.printable(text))
     terminal.show(table)
+
+
+def _method_text(report: dict[str, Any]) -> str:
+    if not report["grid"]:
+        return "select, then attention on the kept blocks"
+    before = report["grid_start"]
+    after = report["q_tokens"] - before - math.prod(report["grid"])
+    outside = f"; {before:,} tokens before it and {after:,} after it are attended exactly" if before or after else ""
+    return f"video_attention on a grid of {grids.sizes_text(report['grid'])}{outside}"

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 from enum import Enum
+from typing import Optional
 
+from blocksieve._video_calls import Staged
 from blocksieve.cli.benchmark.masks import Pattern
 from blocksieve.cli.benchmark.workloads import (
     CPU,
@@ -16,8 +18,11 @@ from blocksieve.cli.benchmark.workloads import (
     WAN_720P,
     Workload,
 )
+from blocksieve.cli.grids import Sizes
 
 MIB = 1 << 20
+
+Targets = tuple[Optional[float], Optional[float]]  # must, goal
 
 
 class Kernel(Enum):
@@ -26,6 +31,7 @@ class Kernel(Enum):
     DETERMINISTIC = "blocksieve, sm80, deterministic"
     PLAIN_TORCH = "blocksieve, torch"
     SELECT = "select"
+    VIDEO = "video_attention"
     CUDNN = "cuDNN"
     FLASH2 = "FlashAttention-2"
     FLEX = "FlexAttention"
@@ -53,9 +59,15 @@ class Measure(Enum):
     WALL_SPEEDUP = "speed-up, wall clock"  # with from_dense, and a wait after each call
     HOST_MICROSECONDS = "host time, us"
     EXTRA_MIB = "extra memory, MiB"  # beyond the output and the mask
+    EXTRA_OVER_INPUTS = "extra memory / qkv"  # the same, over the bytes of q, k and v together
+    SHARE_OF_CALL = "share of the call"  # a stage's time alone, over that of the whole call
+
+    @property
+    def is_memory(self) -> bool:
+        return self in (Measure.EXTRA_MIB, Measure.EXTRA_OVER_INPUTS)
 
     def meets(self, value: float, target: float) -> bool:
-        return value <= target if self in (Measure.HOST_MICROSECONDS, Measure.EXTRA_MIB) else value >= target
+        return value <= target if self.is_memory or self is Measure.HOST_MICROSECONDS else value >= target
 
 
 @dataclass(frozen=True)
@@ -66,6 +78,7 @@ class Case:
     must: float | None = None
     goal: float | None = None
     kernel: Kernel = Kernel.OURS
+    stage: str | None = None  # of video_attention
 
 
 _SQUARE, _ENGINE, _FINE = (128, 128), (128, 64), (64, 64)
@@ -111,6 +124,18 @@ def _backward() -> list[Case]:
     ]
 
 
+def video_cases(
+    workload: Workload, grid: Sizes, speedup: Targets = (None, None), memory: Targets = (None, None)
+) -> list[Case]:
+    """The whole call, each stage, and on a GPU the memory."""
+    whole = Case(replace(workload, grid=grid), Pattern(0.17, _ENGINE), Measure.SPEEDUP, kernel=Kernel.VIDEO)
+    cases = [replace(whole, must=speedup[0], goal=speedup[1])]
+    cases += [replace(whole, measure=Measure.SHARE_OF_CALL, stage=stage) for stage in Staged.STAGES]
+    if workload.on_gpu:
+        cases.append(replace(whole, measure=Measure.EXTRA_OVER_INPUTS, must=memory[0], goal=memory[1]))
+    return cases
+
+
 CASES = (
     *_wan(WAN_480P, must=1.00, goal=1.18, must_64x64=0.82),
     Case(WAN_480P, Pattern(0.2), must=0.48, goal=0.58, kernel=Kernel.PORTABLE),
@@ -138,4 +163,8 @@ CASES = (
     Case(CPU, Pattern(0.1), Measure.SPEEDUP, must=7, goal=11),
     Case(replace(CPU, dtype="bfloat16"), Pattern(0.1), Measure.SPEEDUP, must=7, goal=11),
     *_backward(),
+    *video_cases(WAN_480P, (21, 30, 52)),
+    *video_cases(WAN_720P, (21, 45, 80), speedup=(5, 6), memory=(1.1, 0.55)),
+    *video_cases(HUNYUAN_720P, (33, 45, 80)),
+    *video_cases(CPU, (8, 32, 32)),
 )

@@ -31,12 +31,13 @@ class WrongResultError(Exception):
     pass
 
 
-class _Head(NamedTuple):
+class SampledHead(NamedTuple):
     kv_head: int
     queries: Floats  # of the sampled rows
     keys: Floats
     values: Floats
     weights: Floats  # before the mask, and not yet divided by their sum
+    top_scores: Floats  # [rows, 1]: those that have a weight of 1
 
 
 class Reference:
@@ -53,10 +54,11 @@ class Reference:
             queries = device.download_head(q, head)[self.rows].astype(np.float64)
             keys, values = (device.download_head(tensor, kv_head).astype(np.float64) for tensor in (k, v))
             scores = queries @ keys.T / math.sqrt(dim)
-            weights = np.exp(scores - scores.max(-1, keepdims=True))
+            top_scores = scores.max(-1, keepdims=True)
+            weights = np.exp(scores - top_scores)
             if causal:
                 weights *= np.arange(kv_tokens) <= self.rows[:, None] + kv_tokens - q_tokens
-            self.heads[head] = _Head(kv_head, queries, keys, values, weights)
+            self.heads[head] = SampledHead(kv_head, queries, keys, values, weights, top_scores)
 
     def weights(self, head: int, mask: Mask) -> Floats:
         """The softmax of the sampled rows. A row that sees no key is zeros."""
@@ -71,7 +73,7 @@ class Reference:
         errors = []
         for index, head in self.heads.items():
             found, exact = self.device.download_head(out, index)[self.rows], self.weights(index, mask) @ head.values
-            errors.append(_worst(found, exact, f"row {{}} of head {index}", self.rows))
+            errors.append(worst_error(found, exact, f"row {{}} of head {index}", self.rows))
         return max(errors)
 
 
@@ -100,13 +102,13 @@ class GradientReference:
             d_weights = d_rows @ head.values.T
             d_scores = weights * (d_weights - (weights * d_weights).sum(-1, keepdims=True)) / math.sqrt(d_rows.shape[1])
             found = download(gradients[0], index)[rows]
-            errors.append(_worst(found, d_scores @ head.keys, f"dq at row {{}} of head {index}", rows, True))
+            errors.append(worst_error(found, d_scores @ head.keys, f"dq at row {{}} of head {index}", rows, True))
             shares = np.stack([d_scores.T[runs] @ head.queries, weights.T[runs] @ d_rows])
             sums[head.kv_head] = sums.get(head.kv_head, 0) + shares
         for kv_head, both in sums.items():
             for name, gradient, exact in zip(("dk", "dv"), gradients[1:], both):
                 where = f"{name} from key {{}} of head {kv_head}"
-                errors.append(_worst(download(gradient, kv_head)[runs], exact, where, runs[:, 0], True))
+                errors.append(worst_error(download(gradient, kv_head)[runs], exact, where, runs[:, 0], True))
         return max(errors)
 
 
@@ -115,7 +117,7 @@ def _sample(count: int, draws: int) -> NDArray[np.int64]:
     return np.unique(np.append(np.random.default_rng(0).integers(count, size=draws), [0, count - 1]))
 
 
-def _worst(
+def worst_error(
     found: NDArray[Any], exact: Floats, where: str, tokens: NDArray[np.int64], is_gradient: bool = False
 ) -> float:
     """The largest relative error along the first axis, whose entries start at `tokens`."""

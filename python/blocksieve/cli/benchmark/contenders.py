@@ -12,18 +12,24 @@ import numpy as np
 from numpy.typing import NDArray
 
 import blocksieve
+from blocksieve._video_calls import Staged
 from blocksieve.arrays import Array
 from blocksieve.cli.benchmark.cases import Kernel
 from blocksieve.cli.benchmark.check import GradientReference, Reference
 from blocksieve.cli.benchmark.masks import Pattern, make_blocks, real_density
 from blocksieve.cli.benchmark.platform import Platform
+from blocksieve.cli.benchmark.video_check import VideoReference
 from blocksieve.cli.benchmark.workloads import Workload
+from blocksieve.cli.grids import Sizes
 from blocksieve.cli.timing import Contender
 
 # Few enough that the GPU's queue of launches does not fill and hold the host back.
 _HOST_REPEATS = 100
 # Selection is a small part of a call, and does not need a whole burst.
 _SELECT_REPEATS = 20
+# Nor do the stages of video_attention, but for the one that attends.
+_STAGE_REPEATS = 8
+ATTENDING_STAGE = "attend"
 
 
 class Watch(Enum):
@@ -38,6 +44,7 @@ class Entry(NamedTuple):
     kernel: Kernel
     pattern: Pattern | None = None
     watch: Watch = Watch.QUEUED
+    stage: str | None = None
 
 
 @dataclass(frozen=True)
@@ -62,6 +69,8 @@ class Bench:
             for tensor in self.inputs:
                 tensor.requires_grad_()
         self._blocks: dict[Pattern, NDArray[np.bool_]] = {}
+        self._video_reference = VideoReference(self.reference, workload.dtype)
+        self._staged: dict[Pattern, tuple[Staged, float, float]] = {}  # with its density and its error
 
     def blocks(self, pattern: Pattern) -> NDArray[np.bool_]:
         if pattern not in self._blocks:
@@ -71,6 +80,10 @@ class Bench:
     def prepare(self, entry: Entry) -> Prepared:
         """Raises WrongResultError or UnavailableError."""
         pattern = entry.pattern
+        if pattern and self.workload.grid and entry.kernel is Kernel.VIDEO:
+            if entry.stage:
+                return self._video_stage(self.workload.grid, pattern, entry.stage)
+            return self._video(self.workload.grid, pattern)
         if pattern and entry.kernel is Kernel.SELECT:
             select = partial(blocksieve.select, *self.inputs[:2], pattern.density, pattern.block, self.workload.causal)
             density = real_density(self.workload, pattern, self.device.download(select().to_dense()))
@@ -86,6 +99,21 @@ class Bench:
             )
             contender = self.platform.backward(out, self.inputs, self._d_out)
         return Prepared(self._watched(contender, entry.watch), density, error)
+
+    def _video(self, grid: Sizes, pattern: Pattern) -> Prepared:
+        attend = partial(blocksieve.video_attention, *self.inputs, grid, pattern.density)
+        out, choice = attend(return_choice=True)
+        error = self._video_reference.check(out, choice)
+        return Prepared(Contender(attend, self.device.seconds), choice.density(), error)
+
+    def _video_stage(self, grid: Sizes, pattern: Pattern, stage: str) -> Prepared:
+        if pattern not in self._staged:
+            staged = Staged(*self.inputs, grid, pattern.density)
+            error = self._video_reference.check(staged.out, staged.chosen)
+            self._staged[pattern] = staged, blocksieve.VideoChoice(*staged.chosen, grid, 0).density(), error
+        staged, density, error = self._staged[pattern]
+        repeats = None if stage == ATTENDING_STAGE else _STAGE_REPEATS
+        return Prepared(Contender(partial(staged.run, stage), self.device.seconds, repeats=repeats), density, error)
 
     def _attention(self, entry: Entry) -> Contender:
         blocks = None if entry.pattern is None else self.device.upload(self.blocks(entry.pattern))

@@ -10,7 +10,7 @@ import blocksieve
 from blocksieve._native import UnsupportedError
 from blocksieve.cli.benchmark.cases import MIB, Case, Kernel, Measure
 from blocksieve.cli.benchmark.check import WrongResultError
-from blocksieve.cli.benchmark.contenders import Bench, Entry, Prepared, Watch
+from blocksieve.cli.benchmark.contenders import ATTENDING_STAGE, Bench, Entry, Prepared, Watch
 from blocksieve.cli.benchmark.platform import Platform, UnavailableError
 from blocksieve.cli.terminal import Progress, silence
 from blocksieve.cli.timing import BURST_SECONDS, Timing, time_bursts
@@ -57,10 +57,12 @@ class _Run:
 
     def entries(self, case: Case) -> list[Entry]:
         """The case's own entry, then those that its figure depends on."""
-        own = Entry(case.kernel, case.pattern, _WATCHES.get(case.measure, Watch.QUEUED))
+        own = Entry(case.kernel, case.pattern, _WATCHES.get(case.measure, Watch.QUEUED), case.stage)
         dense = Entry(self.bench.platform.dense_kernel, None, own.watch)
-        if case.measure in (Measure.HOST_MICROSECONDS, Measure.EXTRA_MIB):
+        if case.measure.is_memory or case.measure is Measure.HOST_MICROSECONDS:
             return [own]
+        if case.measure is Measure.SHARE_OF_CALL:
+            return [own, own._replace(stage=None)]
         if case.measure is Measure.AGAINST_UNIFORM and case.pattern:
             return [own, Entry(Kernel.OURS, replace(case.pattern, kind="uniform"))]
         if case.measure is Measure.SPEEDUP_OVER_EFFICIENT:
@@ -83,14 +85,16 @@ class _Run:
 
     def row(self, case: Case) -> dict[str, Any]:
         entries = self.entries(case)
+        selects = case.kernel in (Kernel.SELECT, Kernel.VIDEO)
         row: dict[str, Any] = {
             "kernel": case.kernel.value,
-            "mask": "selected" if case.kernel is Kernel.SELECT else case.pattern.kind if case.pattern else "none",
+            "stage": case.stage,
+            "mask": "selected" if selects else case.pattern.kind if case.pattern else "none",
             "block": case.pattern.block if case.pattern else None,
             "measure": case.measure.value,
             "must": case.must,
             "goal": case.goal,
-            "wrong_result": case.kernel.is_our_attention
+            "wrong_result": (case.kernel.is_our_attention or case.kernel is Kernel.VIDEO)
             and isinstance(self.failures.get(entries[0]), WrongResultError),
             **dict.fromkeys(
                 ("density", "error", "seconds", "spread", "tflops", "value", "must_met", "goal_met", "note")
@@ -116,9 +120,13 @@ class _Run:
 
     def _measurements(self, case: Case, entry: Entry) -> dict[str, Any]:
         found = {"density": self.prepared[entry].density, "error": self.prepared[entry].error}
-        if case.measure is not Measure.EXTRA_MIB:
+        if not case.measure.is_memory:
             found.update(seconds=self.timings[entry].median, spread=self.timings[entry].spread)
-            if entry.kernel is not Kernel.SELECT and entry.watch is not Watch.HOST:
+            if (
+                entry.kernel is not Kernel.SELECT
+                and entry.watch is not Watch.HOST
+                and entry.stage in (None, ATTENDING_STAGE)
+            ):
                 found.update(tflops=self._tflops(entry))
         return found
 
@@ -126,11 +134,14 @@ class _Run:
         return self.bench.workload.dense_flops * self.prepared[entry].density / self.timings[entry].median / 1e12
 
     def _value(self, measure: Measure, own: Entry, *others: Entry) -> float:
-        if measure is Measure.EXTRA_MIB:
-            return self.bench.platform.extra_bytes(self.prepared[own].contender.result) / MIB
+        if measure.is_memory:
+            unit = MIB if measure is Measure.EXTRA_MIB else sum(tensor.nbytes for tensor in self.bench.inputs)
+            return self.bench.platform.extra_bytes(self.prepared[own].contender.result) / unit
         if measure is Measure.HOST_MICROSECONDS:
             return self.timings[own].median * 1e6
         baseline, *companions = others
+        if measure is Measure.SHARE_OF_CALL:
+            return self.timings[own].median / self.timings[baseline].median
         if measure in (Measure.EFFICIENCY, Measure.AGAINST_UNIFORM):
             return self._tflops(own) / self._tflops(baseline)
         return self.timings[baseline].median / sum(self.timings[entry].median for entry in (own, *companions))

@@ -12,6 +12,7 @@ from rich.text import Text
 from blocksieve.cli import terminal
 from blocksieve.cli.benchmark.cases import Kernel
 from blocksieve.cli.devices import device_text
+from blocksieve.cli.grids import sizes_text
 
 _HEADERS = "kernel", "mask", "block", "density", "ms", "spread", "TFLOP/s", "measure", "value", "must", "goal", "met"
 _WORDS = "kernel", "mask", "measure", "met"
@@ -21,6 +22,8 @@ def show_group(group: dict[str, Any]) -> None:
     """Prints what `run_cases` returned."""
     console = terminal.console()
     name = group["name"] + (", backward" if group["backward"] else "")
+    if group["grid"]:
+        name += f", video of {sizes_text(group['grid'])}"
     console.print(f"{name}: {terminal.shape_text(group)}", style="bold")
     console.print(f"Back end {group['backend']} on {device_text(group['device'])}")
     columns = (Column(name, justify="left" if name in _WORDS else "right", overflow="fold") for name in _HEADERS)
@@ -57,7 +60,7 @@ def _cells(row: dict[str, Any]) -> list[str | Text]:
         return "" if row[name] is None else format(row[name] * scale, form)
 
     return [
-        row["kernel"],
+        f"  {row['stage']}" if row["stage"] else row["kernel"],
         row["mask"],
         "{}x{}".format(*row["block"]) if row["block"] else "",
         number("density", ".1%"),

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from blocksieve.arrays import Array
 from blocksieve.cli.devices import DTYPES, Device
+from blocksieve.cli.grids import Sizes
 from blocksieve.cli.pairs import dense_flops
 
 # Five products of a block's size, where the forward pass has two.
@@ -27,10 +28,17 @@ class Workload:
     text_tokens: int = 0  # the last tokens, whose rows and columns are dense
     on_gpu: bool = True
     backward: bool = False  # the backward call alone is timed
+    grid: Sizes | None = None  # video_attention is timed, on these first tokens
+
+    @property
+    def pass_name(self) -> str:
+        return "video" if self.grid else "backward" if self.backward else "forward"
 
     @property
     def title(self) -> str:
-        return f"{self.name}, {self.dtype}, dim {self.dim}" + (", backward" if self.backward else "")
+        return f"{self.name}, {self.dtype}, dim {self.dim}" + (
+            "" if self.pass_name == "forward" else f", {self.pass_name}"
+        )
 
     @property
     def q_shape(self) -> tuple[int, int, int, int]:
