@@ -13,7 +13,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import torch
 from rich import box
 from rich.table import Column, Table
 from spade_call import BAND, BLOCKS, EXTREMES, SINK, estimate
