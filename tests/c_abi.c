@@ -238,6 +238,37 @@ static void bad_fields_are_refused(void) {
   EXPECT(blocksieve_backend_name(-1) == NULL && blocksieve_backend_name(99) == NULL);
 }
 
+/* At a scale of zero the tail is exact, so every query gets the mean of all values, though its row keeps one block. */
+static void a_video_needs_no_results_but_out(void) {
+  const blocksieve_attention_args dense = dense_args();
+  blocksieve_video_args args = {.size = sizeof(blocksieve_video_args),
+                                .q = dense.q,
+                                .k = dense.k,
+                                .v = dense.v,
+                                .out = dense.out,
+                                .grid = {2, 8, 8},
+                                .budget = {.share = 0.5},
+                                .has_scale = 1};
+  blocksieve_context context = {.size = sizeof(blocksieve_context)};
+  EXPECT(blocksieve_video_query(&args, NULL, &context.workspace_bytes) == BLOCKSIEVE_OK);
+  EXPECT(refused(blocksieve_video(&args, NULL), "workspace has 0 bytes"));
+  context.workspace = malloc(context.workspace_bytes);
+  EXPECT(blocksieve_video(&args, &context) == BLOCKSIEVE_OK);
+  EXPECT(near(out[0][0], 63.5F) && near(out[TOKENS - 1][0], 63.5F));
+  args.no_tail = 1;
+  EXPECT(blocksieve_video(&args, &context) == BLOCKSIEVE_OK);
+  EXPECT(near(fabsf(out[0][0] - 63.5F), 32));
+
+  int32_t order[2 * TOKENS];
+  args.q_order = (blocksieve_tensor){order, BLOCKSIEVE_INT32, BLOCKSIEVE_CPU, {1, 1, TOKENS}, {0, 0, 2}};
+  EXPECT(refused(blocksieve_video(&args, &context), "q_order has a last stride of 2"));
+  args.q_order.strides[2] = 1;
+  args.skipped_stages = 32;
+  EXPECT(refused(blocksieve_video(&args, &context), "skipped_stages is 32"));
+  EXPECT(refused(blocksieve_video(NULL, &context), "args is null"));
+  free(context.workspace);
+}
+
 int main(void) {
   /* Each block of queries points at the other block's keys. */
   for (int token = 0; token < TOKENS; ++token) {
@@ -254,6 +285,7 @@ int main(void) {
   streaming_counts_only_if_enabled();
   tokens_outside_packed_sequences_get_zeros();
   bad_backward_calls_are_refused();
+  a_video_needs_no_results_but_out();
   an_older_caller_gets_the_defaults();
   a_newer_caller_is_served_until_it_sets_a_new_field();
   return failures;

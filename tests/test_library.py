@@ -66,9 +66,9 @@ def test_the_binding_lays_out_structs_and_numbers_as_a_c_compiler_does(tmp_path)
     for name, info in ("cuda_device_info", _native.DeviceInfo), ("cuda_kernel_info", _native.KernelInfo):
         fields = [getattr(info, field) for field in header_fields(f"blocksieve_{name}")]
         structs[name] = ctypes.sizeof(info), [(field.offset, field.size) for field in fields]
-    parts = "tensor", "mask", "context", "window", "streaming", "packing", "dropout"
-    for name in *parts, "attention_args", "backward_args", "select_args":
-        layout = getattr(_native, name.upper())
+    parts = "tensor", "mask", "context", "window", "streaming", "packing", "dropout", "budget"
+    for name in *parts, "attention_args", "backward_args", "select_args", "rank_args", "video_args", "gather_args":
+        layout = _native.CHUNKED_ATTENTION_ARGS if name == "attention_args" else getattr(_native, name.upper())
         structs[name] = layout.size, packed_fields(layout)
 
     claims = [f"BLOCKSIEVE_{name.upper()} == {code}" for name, code in _native.DTYPES.items()]

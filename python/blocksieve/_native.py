@@ -40,7 +40,7 @@ CHUNKED_ATTENTION_ARGS = struct.Struct(f"{ATTENTION_ARGS.format}{TENSOR.size}s")
 BUDGET = struct.Struct(f"d{TENSOR.size}sii")
 RANK_ARGS = struct.Struct(f"N{TENSOR.size}s{MASK.size}s{BUDGET.size}s")
 VIDEO_ARGS = struct.Struct(
-    "N" + f"{TENSOR.size}s" * 5 + f"4q{BUDGET.size}sdiiP" + f"{TENSOR.size}s" * 3 + f"{MASK.size}sii"
+    "N" + f"{TENSOR.size}s" * 5 + f"3qq{BUDGET.size}sdiiP" + f"{TENSOR.size}s" * 3 + f"{MASK.size}sii"
 )
 GATHER_ARGS = struct.Struct("N" + f"{TENSOR.size}s" * 2 + "q" + f"{TENSOR.size}s" * 5)
 ABSENT = b""  # packs as zeros

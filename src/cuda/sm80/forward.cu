@@ -97,19 +97,17 @@ __global__ void __launch_bounds__(Config::kThreads, 1) attend(const __grid_const
       return Place<Side::kQueries>{guide.route, guide.route.query_head(), first_row, stop.first};
     };
     if (has_bias) place().add_bias(scores[0], args.scale.magnitude * args.scale.sign, args.modifiers);
-    if (scale.sign <= 0 || stop.on_edge) [[unlikely]] {
+    gpu::Operand<Element, kChunk> weights[kBands];
+    float factors[kBands][2];
 #pragma unroll
-      for (int band = 0; band < kBands; ++band) {
+    for (int band = 0; band < kBands; ++band) {
+      // This branch also keeps ptxas from starting on both bands at once, and spilling.
+      if (scale.sign <= 0 || stop.on_edge) [[unlikely]] {
         scores[band].scale_rows({static_cast<float>(scale.sign), static_cast<float>(scale.sign)});
         if (args.chunks.any()) shared.notes[turn].apply(scores[band], args.scale.inverse);
         gpu::hide<kChunk>(scores[band], guide.route.range(),
                           guide.route.tile().first + first_row + band * gpu::kWarpRows, {stop.first}, -INFINITY);
       }
-    }
-    gpu::Operand<Element, kChunk> weights[kBands];
-    float factors[kBands][2];
-#pragma unroll
-    for (int band = 0; band < kBands; ++band) {
       softmax[band].take(scores[band], scale.magnitude, weights[band], factors[band]);
     }
     sum_weights(out, factors, weights);
