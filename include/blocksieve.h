@@ -148,7 +148,7 @@ typedef struct blocksieve_attention_args {
   int32_t align_to_lengths;       /* p = i + key_lengths - queries: the queries are the latest keys of a cache */
   int32_t reserved;
   /* Optional, and for the forward pass alone: int32 [batch or 1, kv_heads or 1, ceil(kv_tokens / 64)]. Of each chunk
-   * of 64 keys, only the first so many are seen. The others must be finite. */
+   * of 64 keys, only the first so many are seen. The others must have finite values and scores, as zeros do. */
   blocksieve_tensor chunk_lengths;
 } blocksieve_attention_args;
 

@@ -15,7 +15,7 @@ BLOCKSIEVE_HOST_DEVICE uint64_t skipped_blocks(const uint32_t* row, int group, i
 }
 
 struct ChunkRules {
-  // Int32 [batch, kv_heads, chunks], if any of this applies. Only so many keys of each are seen. All are finite.
+  // Int32 [batch, kv_heads, chunks], if any of this applies. Only so many keys of each are seen.
   Tensor lengths{};
   // The n-th key from this chunk on stands for chunk n, in the rows whose mask leaves that out.
   int first_pooled = kUnbounded;

@@ -32,7 +32,7 @@ struct ChunkNote {
   static constexpr int kHalf = kChunk / 2;
 
   // A branch for each half of the columns keeps ptxas from starting more loads than it has registers for. Absent keys
-  // are finite, so an addition hides them.
+  // have finite scores, so an addition hides them.
   template <int kOffset, int kFirst, int kAllColumns>
   BLOCKSIEVE_DEVICE void apply_half(Sums<kAllColumns>& scores, float inverse_scale) const {
     const auto keys = static_cast<uint32_t>(present >> kFirst);

@@ -53,7 +53,7 @@ class BasisFinder {
     }
     float peak = 0;
 #pragma unroll
-    for (int i = 0; i < kLaneSamples; ++i) peak = fmaxf(peak, fabsf(components[i]));
+    for (const float component : components) peak = fmaxf(peak, fabsf(component));
     peak = max_over_warps(max_over(kWarp, peak));
     if (threadIdx.x == 0) table.gains[index_] = feature_gain(peak);
   }
@@ -174,87 +174,102 @@ BLOCKSIEVE_HOST_DEVICE int runs_per_plane(const Ordering& ordering) {
   return ceil_div(ordering.visibility.q_tokens, kWarp);
 }
 
-// A warp takes a run of 32 tokens, as two bands. The order of a sum's terms is free, and so is that of the features. So
-// a lane can feed the tensor cores the neighbouring channels that it loads, and store the features that it gets.
+// A warp's 32 tokens, as two bands, times a basis. The order of a sum's terms is free, and so is that of the features.
+// So a lane can feed the tensor cores the neighbouring channels that it loads, and store the features that it gets.
 template <typename Element>
-__global__ void project_tokens(const __grid_constant__ Ordering ordering, const FeatureTable table, bool has_vector_q,
-                               bool has_vector_k) {
-  constexpr int kBands = kWarp / kWarpRows;
-  constexpr int kGroups = kFeatures / 8;
+class Projection {
+ public:
+  // A lane has a quarter of this many tokens.
+  static constexpr int kLaneTokens = 4;
+  static BLOCKSIEVE_DEVICE int token(int i) { return i / 2 * kWarpRows + row_in_warp(i % 2); }
+  static BLOCKSIEVE_DEVICE int quarter() { return lane_index() % kQuad; }
+
+  // `rows` are those of FeatureTable::bases, for one slab.
+  BLOCKSIEVE_DEVICE void add_slab(const Piece (&pieces)[kLaneTokens], const float* rows) {
+    const auto channels_of = [&](int row) { return reinterpret_cast<const Channels*>(rows + row * kSlab)[quarter()]; };
+    const Channels mean = channels_of(kFeatures);
+    float centred[kLaneTokens][Piece::kChannels];
+#pragma unroll
+    for (int i = 0; i < kLaneTokens; ++i) {
+      pieces[i].template widen_to<Element>(centred[i]);
+#pragma unroll
+      for (int channel = 0; channel < Piece::kChannels; ++channel) centred[i][channel] -= mean.at[channel];
+    }
+#pragma unroll
+    for (int group = 0; group < kGroups; ++group) {
+      const Channels basis = channels_of(group * 8 + lane_index() / kQuad);
+#pragma unroll
+      for (int i = 0; i < kBands * Piece::kChannels; i += 2) {
+        const int band = i / Piece::kChannels;
+        const int channel = i % Piece::kChannels;
+        const float* const upper = centred[2 * band] + channel;
+        const float* const lower = centred[2 * band + 1] + channel;
+        multiply_floats(sums_[band][group], {upper[0], lower[0], upper[1], lower[1]},
+                        {basis.at[channel], basis.at[channel + 1]});
+      }
+    }
+  }
+
+  // The lane's quarter of the features of its i-th token.
+  [[nodiscard]] BLOCKSIEVE_DEVICE uint64_t features(int i, float gain) const {
+    uint64_t packed = 0;
+#pragma unroll
+    for (int feature = 0; feature < 2 * kGroups; ++feature) {
+      const float sum = sums_[i / 2][feature / 2][i % 2 * 2 + feature % 2];
+      packed |= uint64_t{static_cast<uint8_t>(as_feature(sum * gain))} << 8 * feature;
+    }
+    return packed;
+  }
+
+ private:
+  static constexpr int kBands = kWarp / kWarpRows;
+  static constexpr int kGroups = kFeatures / 8;
+
+  float sums_[kBands][kGroups][4] = {};
+};
+
+// A warp takes a run of 32 tokens.
+template <typename Format>
+__global__ void project_tokens(const __grid_constant__ Ordering ordering, const FeatureTable table) {
+  using Run = Projection<typename Format::Element>;
   const int tokens = ordering.visibility.q_tokens;
   for_each_warp(ordering.planes() * runs_per_plane(ordering), [&](int64_t flat) {
     const int64_t index = flat / runs_per_plane(ordering);
     const int first = static_cast<int>(flat % runs_per_plane(ordering)) * kWarp;
     const Plane plane = ordering.plane(index);
     const Interval moving = ordering.moving(plane.batch);
-    const TokenRows rows(ordering.tokens(plane.side), plane.side == Side::kQueries ? has_vector_q : has_vector_k,
-                         plane.batch, plane.head);
-    const auto token = [&](int band, int side) { return first + band * kWarpRows + row_in_warp(side); };
-    const int quarter = lane_index() % kQuad;
+    const typename Format::Rows rows(ordering.tokens(plane.side), plane.batch, plane.head);
     if (first + lane_index() < tokens) ordering.order(plane)[first + lane_index()] = first + lane_index();
 
-    float sums[kBands][kGroups][4] = {};
+    Run run;
     for (int slab = 0; slab < table.slabs; ++slab) {
-      const auto channels_of = [&](int row) {
-        return reinterpret_cast<const Channels*>(table.basis_row(index, slab, row))[quarter];
-      };
-      Piece pieces[2 * kBands];
+      Piece pieces[Run::kLaneTokens];
 #pragma unroll
-      for (int i = 0; i < 2 * kBands; ++i) {
-        const int own = token(i / 2, i % 2);
-        pieces[i] = moving.has(own) ? rows.read(own, slab * kSlab + quarter * Piece::kChannels) : Piece{};
+      for (int i = 0; i < Run::kLaneTokens; ++i) {
+        const int token = first + Run::token(i);
+        pieces[i] = moving.has(token) ? rows.read(token, slab * kSlab + Run::quarter() * Piece::kChannels) : Piece{};
       }
-      const Channels mean = channels_of(kFeatures);
-      float centred[2 * kBands][Piece::kChannels];
-#pragma unroll
-      for (int i = 0; i < 2 * kBands; ++i) {
-        pieces[i].template widen_to<Element>(centred[i]);
-#pragma unroll
-        for (int channel = 0; channel < Piece::kChannels; ++channel) centred[i][channel] -= mean.at[channel];
-      }
-#pragma unroll
-      for (int group = 0; group < kGroups; ++group) {
-        const Channels basis = channels_of(group * 8 + lane_index() / kQuad);
-#pragma unroll
-        for (int i = 0; i < kBands * Piece::kChannels; i += 2) {
-          const int band = i / Piece::kChannels;
-          const int channel = i % Piece::kChannels;
-          const float* const upper = centred[2 * band] + channel;
-          const float* const lower = centred[2 * band + 1] + channel;
-          multiply_floats(sums[band][group], {upper[0], lower[0], upper[1], lower[1]},
-                          {basis.at[channel], basis.at[channel + 1]});
-        }
-      }
+      run.add_slab(pieces, table.basis_row(index, slab, 0));
     }
-
     const float gain = table.gains[index];
 #pragma unroll
-    for (int i = 0; i < 2 * kBands; ++i) {
-      uint64_t packed = 0;
-#pragma unroll
-      for (int feature = 0; feature < 2 * kGroups; ++feature) {
-        const float sum = sums[i / 2][feature / 2][i % 2 * 2 + feature % 2];
-        packed |= uint64_t{static_cast<uint8_t>(as_feature(sum * gain))} << 8 * feature;
-      }
-      if (const int own = token(i / 2, i % 2); moving.has(own)) {
-        reinterpret_cast<uint64_t*>(table.features + index * tokens + own)[quarter] = packed;
+    for (int i = 0; i < Run::kLaneTokens; ++i) {
+      if (const int token = first + Run::token(i); moving.has(token)) {
+        reinterpret_cast<uint64_t*>(table.features + index * tokens + token)[Run::quarter()] = run.features(i, gain);
       }
     }
   });
 }
 
-template <typename Element>
-void find_features_of(const Ordering& ordering, const FeatureTable& table, const Context& context) {
-  launch(find_bases<Element>, {static_cast<int>(ordering.planes()), kBasisThreads}, context, ordering, table);
-  launch(project_tokens<Element>, Grid::covering(ordering.planes() * runs_per_plane(ordering) * kWarp), context,
-         ordering, table, has_vector_rows(ordering.q), has_vector_rows(ordering.k));
-}
-
 }  // namespace
 
 void find_features(const Ordering& ordering, const FeatureTable& table, const Context& context) {
-  (ordering.q.dtype == BLOCKSIEVE_FLOAT16 ? find_features_of<__half> : find_features_of<__nv_bfloat16>)(ordering, table,
-                                                                                                        context);
+  with_format({ordering.q, ordering.k}, [&]<typename Format>(Format /*unused*/) {
+    launch(find_bases<typename Format::Element>, {static_cast<int>(ordering.planes()), kBasisThreads}, context,
+           ordering, table);
+    launch(project_tokens<Format>, Grid::covering(ordering.planes() * runs_per_plane(ordering) * kWarp), context,
+           ordering, table);
+  });
 }
 
 }  // namespace blocksieve::gpu

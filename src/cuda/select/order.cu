@@ -22,6 +22,8 @@ struct Scratch {
         tokens(workspace.take<int>(ordering.planes() * ordering.visibility.q_tokens)) {}
 };
 
+BLOCKSIEVE_DEVICE int sum_over_warp(int value) { return static_cast<int>(__reduce_add_sync(kAllLanes, value)); }
+
 BLOCKSIEVE_DEVICE int product(const Features& first, const Features& second) {
   int sum = 0;
 #pragma unroll
@@ -78,7 +80,7 @@ class Halving {
       for (int index = lane_index(); index < samples; index += kWarp) {
         total += shared_.products[index] = step == 0 ? index : product(shared_.sample[index], shared_.direction);
       }
-      total = __reduce_add_sync(kAllLanes, total);
+      total = sum_over_warp(total);
       __syncwarp();
       // A lane sums one word's features over a quarter of the samples.
       int64_t sums[4] = {};
@@ -136,14 +138,14 @@ class Halving {
 #pragma unroll 8
     for (int place = own_.begin + lane_index(); place < own_.end; place += kWarp)
       count += static_cast<int>(ranks_[place] < rank);
-    count = __reduce_add_sync(kAllLanes, count);
+    count = sum_over_warp(count);
     if (blockDim.x == kWarp) return {0, count};
     // Two buffers take turns, so that one barrier is enough.
     int* const counts = shared_.counts[turn_ ^= 1];
     if (lane_index() == 0) counts[warp_] = count;
     __syncthreads();
     const int of_warp = lane_index() < static_cast<int>(blockDim.x / kWarp) ? counts[lane_index()] : 0;
-    return {__reduce_add_sync(kAllLanes, lane_index() < warp_ ? of_warp : 0), __reduce_add_sync(kAllLanes, of_warp)};
+    return {sum_over_warp(lane_index() < warp_ ? of_warp : 0), sum_over_warp(of_warp)};
   }
 
   [[nodiscard]] BLOCKSIEVE_DEVICE int places_left() const { return split_.middle - split_.places.begin; }

@@ -93,21 +93,20 @@ class Pool {
   float value_[kChannels] = {};
 };
 
-template <typename Element>
-__global__ void pool_blocks(const __grid_constant__ Pooling job, const __grid_constant__ Teams teams,
-                            bool has_vector_values) {
+template <typename Format>
+__global__ void pool_blocks(const __grid_constant__ Pooling job, const __grid_constant__ Teams teams) {
   for_each_warp(row_count(job.biases), [&](int64_t flat) {
     const RowIndex at = RowIndex::of(flat, job.biases.shape[1], job.pooled_per_head());
-    const TokenRows keys(job.keys.tokens, teams.has_vector_tokens, at.batch, at.head);
-    const TokenRows values(job.values.tokens, has_vector_values, at.batch, at.head);
-    const TokenRows key_slots(job.keys.slots, teams.has_vector_slots, at.batch, at.head);
-    const TokenRows value_slots(job.values.slots, teams.has_vector_slots, at.batch, at.head);
+    const typename Format::Rows keys(job.keys.tokens, at.batch, at.head);
+    const typename Format::Rows values(job.values.tokens, at.batch, at.head);
+    const typename Format::Rows key_slots(job.keys.slots, at.batch, at.head);
+    const typename Format::Rows value_slots(job.values.slots, at.batch, at.head);
     const auto write = [&](int slot, const KeyAndValue& pieces) {
       key_slots.write(slot, teams.channel(), pieces.key);
       value_slots.write(slot, teams.channel(), pieces.value);
     };
 
-    Pool<Element> pool(job, teams, at);
+    Pool<typename Format::Element> pool(job, teams, at);
     for (int done = 0; at.row < job.blocks && done < kChunk; done += kWarp) {
       teams.visit(
           job.keys, at, at.row * kChunk + done, kWarp,
@@ -130,9 +129,10 @@ __global__ void pool_blocks(const __grid_constant__ Pooling job, const __grid_co
 
 void pool(const Pooling& pooling, const Context& context) {
   const DeviceScope scope(pooling.probe.device);
-  launch(pooling.keys.tokens.dtype == BLOCKSIEVE_FLOAT16 ? pool_blocks<__half> : pool_blocks<__nv_bfloat16>,
-         Grid::covering(row_count(pooling.biases) * kWarp), context, pooling, Teams(pooling.keys),
-         has_vector_rows(pooling.values.tokens));
+  const auto kernel =
+      with_format({pooling.keys.tokens, pooling.values.tokens, pooling.keys.slots, pooling.values.slots},
+                  []<typename Format>(Format /*unused*/) { return pool_blocks<Format>; });
+  launch(kernel, Grid::covering(row_count(pooling.biases) * kWarp), context, pooling, Teams(pooling.keys));
 }
 
 }  // namespace blocksieve::gpu

@@ -45,7 +45,7 @@ class Summary {
     teams_.add(totals_);
     teams_.add(sum_);
 #pragma unroll
-    for (int i = 0; i < kChannels; ++i) sum_[i] /= fmaxf(totals_[kCount], 1) * factor_;
+    for (float& sum : sum_) sum /= fmaxf(totals_[kCount], 1) * factor_;
     write_channels(job.mean, at, sum_);
     if constexpr (kWhole) {
       teams_.join(maximum_, [](float a, float b) { return fmaxf(a, b); });
@@ -66,7 +66,7 @@ class Summary {
   BLOCKSIEVE_DEVICE void write_channels(const Tensor& tensor, const RowIndex& at,
                                         const float (&values)[kChannels]) const {
     if (!is_given(tensor) || lane_index() >= teams_.lanes) return;
-    TokenRows(tensor, false, at.batch, at.head)
+    TokenRows<false>(tensor, at.batch, at.head)
         .write(at.row, teams_.channel(), totals_[kCount] > 0 ? Piece::of<Element>(values) : Piece{});
   }
 
@@ -80,14 +80,14 @@ class Summary {
 };
 
 // A warp takes a block.
-template <typename Element, bool kWhole>
+template <typename Format, bool kWhole>
 __global__ void gather_blocks(const __grid_constant__ Gathering job, const __grid_constant__ Teams teams,
                               float factor) {
   for_each_warp(job.all_blocks(), [&](int64_t flat) {
     const RowIndex at = RowIndex::of(flat, job.tokens.shape[1], job.blocks);
-    const TokenRows tokens(job.tokens, teams.has_vector_tokens, at.batch, at.head);
-    const TokenRows slots(job.slots, teams.has_vector_slots, at.batch, at.head);
-    Summary<Element, kWhole> summary(teams, factor);
+    const typename Format::Rows tokens(job.tokens, at.batch, at.head);
+    const typename Format::Rows slots(job.slots, at.batch, at.head);
+    Summary<typename Format::Element, kWhole> summary(teams, factor);
     for (int done = 0; done < job.block; done += kWarp) {
       teams.visit(
           job, at, at.row * job.block + done, std::min(job.block - done, int{kWarp}),
@@ -107,11 +107,12 @@ BLOCKSIEVE_HOST_DEVICE int64_t all_runs(const Tensor& slots) {
 }
 
 // A warp takes a run of as many slots as it has lanes.
+template <typename Rows>
 __global__ void scatter_runs(const __grid_constant__ Regrouping job, const __grid_constant__ Teams teams) {
   for_each_warp(all_runs(job.slots), [&](int64_t flat) {
     const RowIndex at = RowIndex::of(flat, job.slots.shape[1], runs_per_head(job.slots));
-    const TokenRows tokens(job.tokens, teams.has_vector_tokens, at.batch, at.head);
-    const TokenRows slots(job.slots, teams.has_vector_slots, at.batch, at.head);
+    const Rows tokens(job.tokens, at.batch, at.head);
+    const Rows slots(job.slots, at.batch, at.head);
     teams.visit(
         job, at, at.row * kWarp, kWarp, [&](int slot, int /*token*/) { return slots.read(slot, teams.channel()); },
         [&](int /*slot*/, int token, const Piece& piece) {
@@ -120,23 +121,23 @@ __global__ void scatter_runs(const __grid_constant__ Regrouping job, const __gri
   });
 }
 
-template <typename Element>
-auto gather_kernel(const Gathering& gathering) {
-  return gathering.wants_more_than_mean() ? gather_blocks<Element, true> : gather_blocks<Element, false>;
-}
-
 }  // namespace
 
 void gather(const Gathering& gathering, const Context& context) {
   const DeviceScope scope(gathering.tokens.device);
-  launch(gathering.tokens.dtype == BLOCKSIEVE_FLOAT16 ? gather_kernel<__half>(gathering)
-                                                      : gather_kernel<__nv_bfloat16>(gathering),
-         Grid::covering(gathering.all_blocks() * kWarp), context, gathering, Teams(gathering), gathering.term_factor());
+  const auto kernel = with_format({gathering.tokens, gathering.slots}, [&]<typename Format>(Format /*unused*/) {
+    return gathering.wants_more_than_mean() ? gather_blocks<Format, true> : gather_blocks<Format, false>;
+  });
+  launch(kernel, Grid::covering(gathering.all_blocks() * kWarp), context, gathering, Teams(gathering),
+         gathering.term_factor());
 }
 
 void scatter(const Regrouping& scattering, const Context& context) {
   const DeviceScope scope(scattering.tokens.device);
-  launch(scatter_runs, Grid::covering(all_runs(scattering.slots) * kWarp), context, scattering, Teams(scattering));
+  const auto kernel = with_format({scattering.tokens, scattering.slots}, []<typename Format>(Format /*unused*/) {
+    return scatter_runs<typename Format::Rows>;
+  });
+  launch(kernel, Grid::covering(all_runs(scattering.slots) * kWarp), context, scattering, Teams(scattering));
 }
 
 }  // namespace blocksieve::gpu

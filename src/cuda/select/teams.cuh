@@ -14,13 +14,9 @@ struct Teams {
   static constexpr int kAhead = 4;
 
   int lanes;  // of a team
-  bool has_vector_tokens;
-  bool has_vector_slots;
 
   explicit Teams(const Regrouping& job)
-      : lanes(static_cast<int>(std::bit_ceil<uint32_t>(std::max(ceil_div(job.dim(), Piece::kChannels), kAhead)))),
-        has_vector_tokens(has_vector_rows(job.tokens)),
-        has_vector_slots(has_vector_rows(job.slots)) {}
+      : lanes(static_cast<int>(std::bit_ceil<uint32_t>(std::max(ceil_div(job.dim(), Piece::kChannels), kAhead)))) {}
 
   // The lane's first.
   [[nodiscard]] BLOCKSIEVE_DEVICE int channel() const { return (lane_index() & (lanes - 1)) * Piece::kChannels; }

@@ -1,6 +1,9 @@
 // One head's tokens of a 16-bit tensor with any strides, in pieces of eight channels.
 #pragma once
 
+#include <algorithm>
+#include <initializer_list>
+
 #include "cuda/common/fragment.cuh"
 #include "cuda/common/staging.hpp"
 
@@ -29,20 +32,25 @@ struct alignas(kVectorBytes) Piece {
   }
 };
 
+// `kIsVector` may be set only if the tensor has vector rows.
+template <bool kIsVector>
 class TokenRows {
  public:
-  // `is_vector` is has_vector_rows of the tensor. Channels past the last read as zeros, and are not written.
-  BLOCKSIEVE_DEVICE TokenRows(const Tensor& tensor, bool is_vector, int64_t batch, int64_t head)
-      : tensor_(tensor), first_(element_at<uint16_t>(tensor, batch, head)), is_vector_(is_vector) {}
+  // Channels past the last read as zeros, and are not written.
+  BLOCKSIEVE_DEVICE TokenRows(const Tensor& tensor, int64_t batch, int64_t head)
+      : tensor_(tensor), first_(element_at<uint16_t>(tensor, batch, head)) {}
 
   [[nodiscard]] BLOCKSIEVE_DEVICE Piece read(int token, int channel) const {
     Piece piece{};
     if (channel >= dim()) return piece;
     const uint16_t* const row = first_ + token * tensor_.strides[2];
-    if (is_vector_) return *reinterpret_cast<const Piece*>(row + channel);
+    if constexpr (kIsVector) {
+      piece = *reinterpret_cast<const Piece*>(row + channel);
+    } else {
 #pragma unroll
-    for (int i = 0; i < Piece::kChannels; ++i) {
-      if (channel + i < dim()) piece.words[i / 2] |= uint32_t{row[(channel + i) * tensor_.strides[3]]} << i % 2 * 16;
+      for (int i = 0; i < Piece::kChannels; ++i) {
+        if (channel + i < dim()) piece.words[i / 2] |= uint32_t{row[(channel + i) * tensor_.strides[3]]} << i % 2 * 16;
+      }
     }
     return piece;
   }
@@ -50,13 +58,13 @@ class TokenRows {
   BLOCKSIEVE_DEVICE void write(int token, int channel, const Piece& piece) const {
     if (channel >= dim()) return;
     uint16_t* const row = first_ + token * tensor_.strides[2];
-    if (is_vector_) {
+    if constexpr (kIsVector) {
       *reinterpret_cast<Piece*>(row + channel) = piece;
-      return;
-    }
+    } else {
 #pragma unroll
-    for (int i = 0; i < Piece::kChannels; ++i) {
-      if (channel + i < dim()) row[(channel + i) * tensor_.strides[3]] = piece.words[i / 2] >> i % 2 * 16 & 0xFFFF;
+      for (int i = 0; i < Piece::kChannels; ++i) {
+        if (channel + i < dim()) row[(channel + i) * tensor_.strides[3]] = piece.words[i / 2] >> i % 2 * 16 & 0xFFFF;
+      }
     }
   }
 
@@ -65,7 +73,23 @@ class TokenRows {
 
   const Tensor& tensor_;
   uint16_t* first_;
-  bool is_vector_;
 };
+
+template <typename ElementType, bool kIsVector>
+struct Format {
+  using Element = ElementType;
+  using Rows = TokenRows<kIsVector>;
+};
+
+// Gives `make(Format)`, for the tensors that are given. They have the dtype of the first.
+template <typename Make>
+auto with_format(std::initializer_list<Tensor> tensors, const Make& make) {
+  const bool is_vector =
+      std::ranges::all_of(tensors, [](const Tensor& one) { return !is_given(one) || has_vector_rows(one); });
+  if (tensors.begin()->dtype == BLOCKSIEVE_FLOAT16) {
+    return is_vector ? make(Format<__half, true>{}) : make(Format<__half, false>{});
+  }
+  return is_vector ? make(Format<__nv_bfloat16, true>{}) : make(Format<__nv_bfloat16, false>{});
+}
 
 }  // namespace blocksieve::gpu

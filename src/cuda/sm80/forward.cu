@@ -46,6 +46,19 @@ struct Arguments {
   ChunkRules chunks;
 };
 
+template <typename SharedMemory>
+BLOCKSIEVE_DEVICE void find_stop(const Arguments& args, SharedMemory& shared, int turn) {
+  if (threadIdx.x != 0) return;
+  auto& guide = shared.guide;
+  guide.find_stop(turn, args.sweep, args.k, args.v);
+  Stop& stop = guide.stops[turn];
+  if (args.chunks.any() && stop.exists()) [[unlikely]] {
+    const gpu::Run keys = guide.route.columns(0, 0);
+    stop.on_edge |=
+        shared.notes[turn].take(args.chunks, keys.slab, keys.head, guide.route.walk(), stop.first / kChunk, 0);
+  }
+}
+
 template <typename Config>
 __global__ void __launch_bounds__(Config::kThreads, 1) attend(const __grid_constant__ Arguments args) {
   using Scores = gpu::Sums<kChunk>;
@@ -63,19 +76,8 @@ __global__ void __launch_bounds__(Config::kThreads, 1) attend(const __grid_const
     tile.template start_loading<Config::kThreads>(tokens);
   };
 
-  const auto find_stop = [&](int turn) {
-    if (threadIdx.x != 0) return;
-    guide.find_stop(turn, args.sweep, args.k, args.v);
-    Stop& stop = guide.stops[turn];
-    if (args.chunks.any() && stop.exists()) [[unlikely]] {
-      const gpu::Run keys = guide.route.columns(0, 0);
-      stop.on_edge |=
-          shared.notes[turn].take(args.chunks, keys.slab, keys.head, guide.route.walk(), stop.first / kChunk, 0);
-    }
-  };
-
   if (!guide.start(args.sweep)) return;
-  find_stop(0);
+  find_stop(args, shared, 0);
   __syncthreads();
   if (const auto& first = guide.stops[0]; first.exists()) {
     start_loading(shared.queries, Tokens::of(args.q, guide.rows()));
@@ -90,7 +92,7 @@ __global__ void __launch_bounds__(Config::kThreads, 1) attend(const __grid_const
     const auto& stop = guide.stops[turn];
     await_tiles();
     start_loading(shared.values, stop.tokens[1]);
-    find_stop(turn ^ 1);
+    find_stop(args, shared, turn ^ 1);
     Scores scores[kBands];
     score<Element>(scores, shared.queries, first_row, shared.keys);
     const auto place = [&] {
