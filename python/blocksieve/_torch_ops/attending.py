@@ -36,7 +36,7 @@ def eager_attention(q: Array, k: Array, v: Array, options: Options, with_lse: bo
     if not (torch.is_grad_enabled() and any(getattr(array, "requires_grad", False) for array in (q, k, v))):
         return _dispatch.forward(q, k, v, options, with_lse)
     check_tensors((q, "q", Q_AXES), (k, "k", KV_AXES), (v, "v", KV_AXES))
-    return Attention.apply(q, k, v, *flatten(options, q, k))  # type: ignore[no-untyped-call]
+    return Attention.apply(q, k, v, *flatten(options, q, k))
 
 
 class Attention(torch.autograd.Function):
