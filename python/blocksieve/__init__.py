@@ -1,6 +1,7 @@
 """Block-sparse attention whose skipped blocks are free."""
 
 from blocksieve import _native
+from blocksieve._apply import Handle, apply
 from blocksieve._attention import attention, backends, varlen_attention
 from blocksieve._mask import BlockMask
 from blocksieve._modifiers import Dropout
@@ -12,8 +13,10 @@ from blocksieve._video_choice import VideoChoice
 __all__ = [
     "BlockMask",
     "Dropout",
+    "Handle",
     "Streaming",
     "VideoChoice",
+    "apply",
     "attention",
     "backends",
     "select",

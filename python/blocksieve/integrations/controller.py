@@ -1,0 +1,171 @@
+"""What `apply` gives a host: the schedule, the attention, the log, and a list of changes to undo.
+
+A host is a module with two functions.
+
+`recognises(target) -> bool` says whether the target is this host's. It imports no host and changes nothing.
+
+`install(target, controller) -> None` raises TypeError or ValueError, saying what is supported, or else:
+
+1. calls `controller.claim(*models)` once, before it looks at anything that an earlier `apply` may have changed;
+2. makes each change by `controller.set_attribute`, or gives its inverse to `controller.on_remove`. If `install`
+   raises, they are undone, and an earlier `apply` is put back;
+3. arranges that each forward pass of a model first calls `controller.begin_forward`;
+4. arranges that each self-attention over the video does this, and leaves cross-attention alone:
+
+       reason = controller.dense_reason(layer) or a_reason_of_the_host
+       if reason is None:
+           return controller.sparse(layer, q, k, v, grid, key_lengths=lengths)
+       with controller.dense(layer, reason, q.device):
+           return the_attention_that_the_host_was_using(...)
+
+None of this may be traced by torch.compile, which would compile anew for each step and layer. A host calls it under
+`torch.compiler.disable`, or from an operator.
+
+A host that does not go through `apply` makes a `Controller(Settings.checked(...))`, and needs only 3 and 4.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any, Callable
+
+import torch
+from torch import Tensor
+
+from blocksieve._video import video_attention
+from blocksieve.integrations.recording import Log, Record, Stopwatch, density_on_device
+from blocksieve.integrations.report import Report
+from blocksieve.integrations.schedule import Position, next_position
+from blocksieve.integrations.settings import Settings
+
+_OWNER = "_blocksieve_controller"
+_ABSENT = object()
+
+
+class Controller:
+    """One for each `apply`. Both experts of a pipeline share it, so the steps count on from one to the other."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.position: Position | None = None
+        self._model_name = ""
+        self._log = Log()
+        self._changes = ExitStack()
+        self._models: tuple[object, ...] = ()
+        self._installer: Callable[[Controller], None] | None = None
+        self._displaced: list[tuple[Controller, Callable[[Controller], None]]] = []
+
+    def install(self, installer: Callable[[Controller], None]) -> None:
+        """For `apply`: runs a host's `install`, wholly or not at all."""
+        try:
+            installer(self)
+            self._installer = installer
+        except BaseException:
+            self.remove()
+            for earlier, its_installer in self._displaced:
+                earlier.install(its_installer)
+            raise
+        finally:
+            self._displaced.clear()
+
+    def claim(self, *models: object) -> None:
+        """Takes the models over, and removes any earlier `apply` from them."""
+        owners = {vars(model)[_OWNER] for model in models if _OWNER in vars(model)}
+        if any(id(model) not in map(id, models) for owner in owners for model in owner._models):
+            raise ValueError(
+                "blocksieve is already applied to this model together with another, which would be left dense: "
+                "apply to the pipeline again, or first call remove() on the earlier handle"
+            )
+        for owner in owners:
+            self._displaced.append((owner, owner._installer))
+            owner.remove()
+        self._models = models
+        for model in models:
+            self.set_attribute(model, _OWNER, self)
+
+    def set_attribute(self, owner: object, name: str, value: object) -> None:
+        """Until `remove`. An attribute that the owner had only from its class is then deleted again."""
+        before = vars(owner).get(name, _ABSENT)
+        setattr(owner, name, value)
+        self.on_remove(lambda: delattr(owner, name) if before is _ABSENT else setattr(owner, name, before))
+
+    def on_remove(self, undo: Callable[[], object]) -> None:
+        """`remove` calls these once, the last first."""
+        self._changes.callback(undo)
+
+    def remove(self) -> None:
+        self._models, self._installer = (), None
+        self._changes.close()
+
+    def begin_forward(
+        self,
+        timestep: Tensor | float,
+        *,
+        step: int | None = None,
+        steps: int | None = None,
+        new_video: bool = False,
+        model: str = "",
+    ) -> None:
+        """Says where the calls that follow stand.
+
+        Args:
+            timestep: from 1000 down to 0. Of a tensor the largest counts, since conditioning frames have 0. Reading
+                one on a GPU waits for it.
+            step, steps: the step, from 0, and their number, if the host knows. Otherwise the step is derived from the
+                timesteps seen: see `next_position`.
+            new_video: true if the host knows that this pass is a video's first.
+            model: the name in the report, where a pipeline has several.
+        """
+        value = float(timestep.detach().max() if isinstance(timestep, Tensor) else timestep)
+        if math.isnan(value):
+            raise ValueError("timestep is nan, expected a number")
+        position = next_position(self.position, value, step, steps, new_video)
+        if position.steps is None:
+            self.settings.schedule.check_without_step_count()
+        if self.position is not None and position.video != self.position.video:
+            self._log = Log()
+        self.position, self._model_name = position, model
+
+    def dense_reason(self, layer: int) -> str | None:
+        """Why the schedule keeps this layer dense in this step, or None if it is sparse. Layers count from 0."""
+        return self.settings.schedule.dense_reason(self._current(), layer)
+
+    @contextmanager
+    def dense(self, layer: int, reason: str, device: torch.device) -> Iterator[None]:
+        """Records its block as a dense call. The reason is a few words for the report."""
+        step, stopwatch = self._current().step, Stopwatch(device)
+        yield
+        stopwatch.stop()
+        self._log.add(Record(step, layer, self._model_name, reason, 1.0, stopwatch))
+
+    def sparse(
+        self,
+        layer: int,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        grid: Sequence[int],
+        *,
+        grid_start: int = 0,
+        key_lengths: Tensor | Sequence[int] | None = None,
+        scale: float | None = None,
+    ) -> Tensor:
+        """`video_attention` with the settings, recorded. q, k, v and the result are [batch, heads, tokens, dim]."""
+        step, stopwatch = self._current().step, Stopwatch(q.device)
+        options: dict[str, Any] = {"scale": scale, "precision": self.settings.precision, "return_choice": True}
+        out: Tensor
+        out, choice = video_attention(q, k, v, grid, self.settings.density, grid_start, key_lengths, **options)
+        stopwatch.stop()
+        self._log.add(Record(step, layer, self._model_name, None, density_on_device(choice), stopwatch))
+        return out
+
+    def report(self) -> Report:
+        videos = 0 if self.position is None else self.position.video + 1
+        return Report(self._log.read(), videos, self._log.forgotten)
+
+    def _current(self) -> Position:
+        if self.position is None:
+            raise RuntimeError("blocksieve does not know the step: call the whole model, not one of its layers")
+        return self.position

@@ -1,0 +1,87 @@
+"""Notes the density and the time of each call without waiting for the device. Only `read` waits."""
+
+from __future__ import annotations
+
+import time
+from collections import deque
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from blocksieve._video_choice import VideoChoice
+from blocksieve.integrations.report import Call
+
+MOST_CALLS = 32_768  # 50 guided steps of 60 layers are 6,000. Only a loop that never starts a new video gets here.
+
+
+class Stopwatch:
+    """Starts when it is made. On an accelerator it puts an event on the current stream at each end."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._start = self._end = self._mark()
+
+    def stop(self) -> None:
+        self._end = self._mark()
+
+    def seconds(self) -> float | None:
+        if self._start is None:
+            return None
+        if self._device.type == "cpu":
+            return float(self._end - self._start)
+        self._end.synchronize()
+        return float(self._start.elapsed_time(self._end)) / 1000
+
+    def _mark(self) -> Any:
+        if self._device.type == "cpu":
+            return time.perf_counter()
+        if self._device.type != "cuda" or torch.cuda.is_current_stream_capturing():
+            return None
+        event = torch.cuda.Event(enable_timing=True)  # type: ignore[no-untyped-call]
+        event.record(torch.cuda.current_stream(self._device))
+        return event
+
+
+def density_on_device(choice: VideoChoice) -> Tensor:
+    """What `choice.density()` gives, as a tensor of one element."""
+    batch, heads, tokens = choice.q_order.shape
+    device = choice.q_order.device
+    (q_blocks, kv_blocks), (block_queries, block_keys) = choice.mask.shape[2:], choice.mask.block
+    if choice.key_lengths is None:
+        lengths = torch.full((batch,), tokens, device=device)
+    else:
+        lengths = torch.as_tensor(choice.key_lengths).to(device, non_blocking=True).clamp(0, tokens)
+    queries = (tokens - block_queries * torch.arange(q_blocks, device=device)).clamp(max=block_queries)
+    keys = (lengths[:, None] - block_keys * torch.arange(kv_blocks, device=device)).clamp(0, block_keys)
+    heads_that_keep = choice.mask.to_dense().sum(1, dtype=torch.int16)
+    exact_pairs: Tensor = ((heads_that_keep * keys[:, None]).sum(2) * queries).sum()
+    return exact_pairs / (heads * tokens * lengths.sum()).clamp(min=1)
+
+
+class Record(NamedTuple):
+    step: int
+    layer: int
+    model: str
+    dense_reason: str | None
+    density: Tensor | float
+    stopwatch: Stopwatch
+
+    def read(self) -> Call:
+        seconds = self.stopwatch.seconds()  # first, since it waits for whichever stream the call was on
+        return Call(self.step, self.layer, self.model, self.dense_reason, float(self.density), seconds)
+
+
+class Log:
+    """The calls of one video."""
+
+    def __init__(self) -> None:
+        self._records: deque[Record] = deque(maxlen=MOST_CALLS)
+        self.forgotten = 0
+
+    def add(self, record: Record) -> None:
+        self.forgotten += len(self._records) == self._records.maxlen
+        self._records.append(record)
+
+    def read(self) -> tuple[Call, ...]:
+        return tuple(record.read() for record in tuple(self._records))
