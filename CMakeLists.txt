@@ -3,6 +3,7 @@ project(blocksieve VERSION 0.1.0 LANGUAGES CXX)
 
 option(BLOCKSIEVE_CUDA "Build the GPU kernels if there is a CUDA compiler" ON)
 option(BLOCKSIEVE_STRICT "Treat warnings as errors" OFF)
+set(BLOCKSIEVE_CUDA_ARCHS "" CACHE STRING "Compute capabilities to build for, such as 8.6;9.0, or all")
 
 if(NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
   set(CMAKE_BUILD_TYPE Release)
@@ -15,15 +16,24 @@ set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
 set(CMAKE_COMPILE_WARNING_AS_ERROR ${BLOCKSIEVE_STRICT})
 
+if(MSVC)
+  # Without the conforming preprocessor, a macro passes on its __VA_ARGS__ as one argument. /Zc:__cplusplus must stay
+  # off: with it CUDA 13 aligns a tensor map to 128 bytes, which MSVC refuses for a kernel's parameter.
+  add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:/Zc:preprocessor;/utf-8;/bigobj>"
+                      "$<$<COMPILE_LANGUAGE:CUDA>:-Xcompiler=/Zc:preprocessor,/utf-8,/bigobj>")
+  # The C++ runtime is linked in, so that no redistributable is needed. The C runtime is Windows' own, so that the
+  # library sees the environment variables that its caller sets.
+  set(CMAKE_MSVC_RUNTIME_LIBRARY MultiThreaded)
+  add_link_options(/NODEFAULTLIB:libucrt.lib /DEFAULTLIB:ucrt.lib)
+endif()
+if(WIN32)
+  add_compile_definitions(NOMINMAX _CRT_SECURE_NO_WARNINGS)
+  set(CMAKE_SHARED_LIBRARY_PREFIX "")
+endif()
+
 set(with_cuda OFF)
 if(BLOCKSIEVE_CUDA)
-  include(CheckLanguage)
-  check_language(CUDA)
-  if(CMAKE_CUDA_COMPILER)
-    set(with_cuda ON)
-  else()
-    message(WARNING "No working CUDA compiler (nvcc) was found: building a CPU-only library.")
-  endif()
+  include(cmake/find_nvcc.cmake)
 endif()
 if(with_cuda)
   set(CMAKE_CUDA_STANDARD 20)

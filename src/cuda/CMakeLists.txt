@@ -1,23 +1,14 @@
-if(CMAKE_CUDA_COMPILER_VERSION VERSION_LESS 12)
-  message(FATAL_ERROR "nvcc is version ${CMAKE_CUDA_COMPILER_VERSION}, expected 12 or later. "
-                      "For a CPU-only library, set BLOCKSIEVE_CUDA=OFF.")
-endif()
-
-# Machine code also serves later minor versions: 80 runs on 8.6 and 8.9. All others get the first entry's PTX.
-set(known_architectures 80 90)
-if(CMAKE_CUDA_COMPILER_VERSION VERSION_GREATER_EQUAL 12.8)
-  list(APPEND known_architectures 100 120)
-endif()
-set(BLOCKSIEVE_CUDA_ARCHS "${known_architectures}" CACHE STRING "Compute capabilities to build for, in rising order")
-set(architectures ${BLOCKSIEVE_CUDA_ARCHS})
-list(POP_FRONT architectures first_architecture)
-list(TRANSFORM architectures APPEND -real)
-set_property(TARGET blocksieve PROPERTY CUDA_ARCHITECTURES ${first_architecture} ${architectures})
+include(${PROJECT_SOURCE_DIR}/cmake/cuda_architectures.cmake)
+execute_process(COMMAND ${CMAKE_CUDA_COMPILER} --list-gpu-code OUTPUT_VARIABLE known COMMAND_ERROR_IS_FATAL ANY)
+string(REGEX MATCHALL "[0-9]+" known "${known}")
+blocksieve_cuda_architectures(architectures "${known}")
+set_property(TARGET blocksieve PROPERTY CUDA_ARCHITECTURES ${architectures})
 
 target_sources(blocksieve PRIVATE
   common/backward.cpp
   common/backward_steps.cu
   common/device.cpp
+  common/driver.cpp
   common/runtime.cpp
   common/staging.cu
   common/unowned.cu
@@ -33,6 +24,7 @@ target_sources(blocksieve PRIVATE
   sm80/forward.cu
   sm90/backend.cpp
   sm90/tensor_map.cpp)
+target_link_libraries(blocksieve PRIVATE ${CMAKE_DL_LIBS})
 
 add_library(blocksieve_hopper OBJECT sm90/backward.cu sm90/forward.cu sm90/plan.cu)
 set_target_properties(blocksieve_hopper PROPERTIES CUDA_ARCHITECTURES 90a-real POSITION_INDEPENDENT_CODE ON)

@@ -5,11 +5,10 @@
 #include "core/error.hpp"
 #include "core/tensor.hpp"
 #include "cuda/common/device.hpp"
+#include "cuda/common/driver.hpp"
 
 namespace blocksieve::gpu {
 namespace {
-
-constexpr int kDriverInterface = 12000;
 
 int attribute(cudaDeviceAttr which, int index) {
   int value = 0;
@@ -62,19 +61,6 @@ void check(cudaError_t status, const char* doing) {
   }
   throw Error(status == cudaErrorMemoryAllocation ? BLOCKSIEVE_OUT_OF_MEMORY : BLOCKSIEVE_CUDA_ERROR,
               text("CUDA failed while ", doing, ": ", cudaGetErrorString(status)));
-}
-
-void* driver_function(const char* name) {
-  void* function = nullptr;
-  // Drivers before 12.5 lack the call by version, and toolkits from 13 on lack the other.
-#if CUDART_VERSION >= 13000
-  check(cudaGetDriverEntryPointByVersion(name, &function, kDriverInterface, cudaEnableDefault), "loading the driver");
-#else
-  static_assert(CUDART_VERSION >= kDriverInterface);
-  check(cudaGetDriverEntryPoint(name, &function, cudaEnableDefault), "loading the driver");
-#endif
-  if (function == nullptr) throw Error(BLOCKSIEVE_UNSUPPORTED, text("the NVIDIA driver is too old: it lacks ", name));
-  return function;
 }
 
 int device_count() { return static_cast<int>(devices().size()); }

@@ -11,9 +11,6 @@ namespace blocksieve::gpu {
 // Throws an Error that says what was being done.
 void check(cudaError_t status, const char* doing);
 
-// The library does not link the driver, so that it loads where there is none.
-void* driver_function(const char* name);
-
 struct DeviceFacts {
   int capability;  // 10 * major + minor
   int multiprocessors;

@@ -9,11 +9,12 @@
 
 #include "cuda/common/backward.hpp"
 #include "cuda/sm90/plan.hpp"
+#include "cuda/sm90/tensor_map.hpp"
 
 namespace blocksieve::sm90 {
 
 // Each pair of tensors is (q, d_out) or (k, v).
-struct BackwardArguments {
+struct alignas(kMapAlignment) BackwardArguments {
   CUtensorMap rows[2];
   CUtensorMap columns[2];
   gpu::Gradient results[2];  // dk and dv, or only dq

@@ -4,10 +4,11 @@
 #include <cuda.h>
 
 #include "cuda/sm90/plan.hpp"
+#include "cuda/sm90/tensor_map.hpp"
 
 namespace blocksieve::sm90 {
 
-struct Arguments {
+struct alignas(kMapAlignment) Arguments {
   CUtensorMap q;
   CUtensorMap k;
   CUtensorMap v;

@@ -3,16 +3,14 @@
 
 #include <cuda.h>
 
-#include <cuda/ptx>
-
 #include "cuda/common/fragment.cuh"
 #include "cuda/common/route.hpp"
 #include "cuda/common/shared.cuh"
 #include "cuda/sm90/config.hpp"
+#include "cuda/sm90/ptx.cuh"
 
 namespace blocksieve::sm90 {
 
-namespace ptx = cuda::ptx;
 using gpu::shared_address;
 
 // A 16-bit matrix, as panels at equal distances. Within a panel's row, the 16-byte piece p lies at p ^ (row % 8).

@@ -4,7 +4,7 @@
 #include <initializer_list>
 
 #include "core/error.hpp"
-#include "cuda/common/runtime.hpp"
+#include "cuda/common/driver.hpp"
 #include "cuda/sm90/config.hpp"
 
 namespace blocksieve::sm90 {
@@ -36,7 +36,7 @@ CUtensorMap encode(const Tensor& tensor, std::initializer_list<Axis> outer_axes)
     box[rank] = axis.box;
     stride_bytes[rank++ - 1] = axis.stride * sizeof(uint16_t);
   }
-  CUtensorMap map;
+  alignas(kMapAlignment) CUtensorMap map;
   const CUresult status =
       encode_tiled(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, rank, tensor.data, sizes.data(), stride_bytes.data(),
                    box.data(), kEveryElement.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,

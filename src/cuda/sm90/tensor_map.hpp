@@ -4,9 +4,15 @@
 
 #include <cuda.h>
 
+#include <algorithm>
+#include <cstddef>
+
 #include "core/tensor.hpp"
 
 namespace blocksieve::sm90 {
+
+// What TMA demands. Under MSVC, cuda.h does not state it.
+inline constexpr size_t kMapAlignment = std::max<size_t>(64, alignof(CUtensorMap));
 
 // Coordinates: channel, token, head, batch. What lies outside the tensor is read as zeros and not written.
 CUtensorMap map_rows(const Tensor& tensor, int box_rows);
