@@ -1,4 +1,4 @@
-"""C programs against the header and the library."""
+"""C and C++ programs against the header and the library."""
 
 import shutil
 import subprocess
@@ -22,9 +22,11 @@ def test_the_abi_keeps_its_promises_and_prints_nothing(tmp_path):
     assert (result.stdout, result.stderr, result.returncode) == ("", "", 0)
 
 
-def test_the_c_example_builds_with_find_package(tmp_path):
+def test_the_c_and_cxx_examples_build_with_find_package(tmp_path):
     if shutil.which("cmake") is None or not (LIBRARY.parent / "cmake" / "blocksieve").is_dir():
         pytest.skip("needs cmake, and a library that has been installed")
     run("cmake", "-S", ROOT / "examples", "-B", tmp_path, f"-DCMAKE_PREFIX_PATH={LIBRARY.parent.parent}")
     run("cmake", "--build", tmp_path)
     assert run(tmp_path / "masked_attention").splitlines() == ["query 0: 31.5", "query 64: 95.5", "query 128: 159.5"]
+    chosen = [f"block {block} reads block {(block + 1) % 4}" for block in range(4)]
+    assert run(tmp_path / "select_and_attend").splitlines() == chosen

@@ -106,7 +106,7 @@ _STATUS_FUNCTIONS: dict[str, tuple[Any, ...]] = {
 def library_path() -> Path:
     """The native library: the package's own, unless BLOCKSIEVE_LIBRARY names another build."""
     if override := os.environ.get("BLOCKSIEVE_LIBRARY"):
-        return Path(override)
+        return Path(override).absolute()  # A bare name would be sought among the system's libraries.
     name = {"win32": "blocksieve.dll", "darwin": "libblocksieve.dylib"}.get(sys.platform, "libblocksieve.so")
     # An editable install spreads the package over two folders.
     for folder in sys.modules["blocksieve"].__path__:
@@ -116,7 +116,10 @@ def library_path() -> Path:
 
 
 def load(path: Path) -> ctypes.CDLL:
-    loaded = ctypes.CDLL(str(path))
+    try:
+        loaded = ctypes.CDLL(str(path))
+    except OSError as error:  # Callers that treat the package as optional catch ImportError.
+        raise ImportError(f"cannot load {path}: {error}") from error
     for result, functions in (c_char_p, _TEXT_FUNCTIONS), (ctypes.c_int, _STATUS_FUNCTIONS):
         for name, arguments in functions.items():
             function = getattr(loaded, f"blocksieve_{name}")
