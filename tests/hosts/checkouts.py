@@ -1,0 +1,33 @@
+"""Hosts that are repositories, not packages. A variable of the environment says where each is checked out."""
+
+import os
+from pathlib import Path
+
+import pytest
+import torch
+
+
+def checkout(variable, repository):
+    if not os.environ.get(variable):
+        pytest.skip(f"needs a checkout of {repository} and its requirements: set {variable} to its folder")
+    return Path(os.environ[variable]).resolve(strict=True)
+
+
+def randomised(model):
+    """The hosts start some layers at zero, or leave them uninitialised, and either would hide attention."""
+    generator = torch.Generator().manual_seed(0)
+    for name, weight in model.named_parameters():
+        noise = torch.randn(weight.shape, generator=generator)
+        if weight.ndim == 1:
+            weight.data = (0.1 * noise + (not name.endswith("bias"))).to(weight)
+        else:
+            weight.data = (noise * weight[0].numel() ** -0.5).to(weight)
+    return model.eval().requires_grad_(False)
+
+
+def error(result, expected):
+    return float((result - expected).norm() / expected.norm())
+
+
+def sparse_places(calls):
+    return {(call.step, call.layer) for call in calls if call.dense_reason is None}
