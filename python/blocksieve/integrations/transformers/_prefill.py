@@ -1,0 +1,96 @@
+"""Sparse causal attention over the sequences of a batch, each without its padding."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple, Union
+
+import torch
+
+import blocksieve as bs
+
+BLOCK = 128, 64
+_RECENT_TOKENS = 256
+
+Tokens = Union[slice, torch.Tensor]
+
+
+class Run(NamedTuple):
+    """One sequence, in the rows of the batch that have it in the same place. Its queries are its latest keys."""
+
+    rows: slice
+    queries: Tokens
+    keys: Tokens
+    window: int | None = None
+
+
+class Settings(NamedTuple):
+    density: float
+    min_tokens: int
+
+
+class Outcome(NamedTuple):
+    out: torch.Tensor  # [batch, tokens, heads, dim], with zeros for padding
+    density: torch.Tensor | float  # of the runs whose blocks were chosen
+    dense_reason: str | None  # if there were none
+
+
+def attend(
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    runs: Sequence[Run],
+    settings: Settings,
+    scale: float | None,
+    dropout: float,
+) -> Outcome:
+    value_dim = v.shape[3]
+    if value_dim < q.shape[3]:  # as in latent attention
+        v = torch.nn.functional.pad(v, (0, q.shape[3] - value_dim))
+    results, counts = [], []
+    for run in runs:
+        queries, keys, values = _take(q, run.rows, run.queries), *(_take(x, run.rows, run.keys) for x in (k, v))
+        mask = None
+        if run.window is None and keys.shape[2] >= settings.min_tokens:
+            mask, kept_and_visible = _choose_blocks(queries, keys, settings.density, scale)
+            counts.append(kept_and_visible)
+        window = None if run.window is None else (run.window - 1, 0)
+        result = bs.attention(queries, keys, values, mask, causal=True, scale=scale, window=window, dropout=dropout)
+        results.append(result.transpose(1, 2)[..., :value_dim])
+    out = _joined(results, runs, (q.shape[0], q.shape[2], q.shape[1], value_dim), v)
+    if not counts:
+        return Outcome(out, 1.0, "sliding window" if any(run.window for run in runs) else "short sequences")
+    kept, visible = torch.stack(counts).sum(0)
+    return Outcome(out, kept / visible, None)
+
+
+def _take(x: torch.Tensor, rows: slice, tokens: Tokens) -> torch.Tensor:
+    return x[rows, :, _on(tokens, x)]
+
+
+def _on(tokens: Tokens, like: torch.Tensor) -> Tokens:
+    """A model's layers may lie on several devices."""
+    return tokens if isinstance(tokens, slice) else tokens.to(like.device)
+
+
+def _joined(results: list[torch.Tensor], runs: Sequence[Run], shape: tuple[int, ...], v: torch.Tensor) -> torch.Tensor:
+    if len(results) == 1 and results[0].shape == shape:
+        return results[0].contiguous()
+    out = (results[0] if results else v).new_zeros(shape)  # Autocast may have changed the dtype.
+    for run, result in zip(runs, results):
+        out[run.rows, _on(run.queries, out)] = result
+    return out
+
+
+def _choose_blocks(
+    q: torch.Tensor, k: torch.Tensor, density: float, scale: float | None
+) -> tuple[bs.BlockMask, torch.Tensor]:
+    """The mask, and how many blocks are kept and how many are visible."""
+    blocks = bs.select(q, k, density, BLOCK, causal=True, scale=scale).to_dense()
+    first_queries = torch.arange(blocks.shape[2], device=q.device)[:, None] * BLOCK[0] + k.shape[2] - q.shape[2]
+    first_keys = torch.arange(blocks.shape[3], device=q.device) * BLOCK[1]
+    visible = first_keys < first_queries + BLOCK[0]
+    # Language models lean on the first token and on the latest ones, which the mean of a block does not show.
+    blocks |= visible & ((first_keys == 0) | (first_keys + BLOCK[1] > first_queries - _RECENT_TOKENS))
+    counts = torch.stack([blocks.count_nonzero(), visible.count_nonzero() * q.shape[0] * q.shape[1]])
+    return bs.BlockMask.from_dense(blocks, BLOCK), counts
