@@ -1,10 +1,15 @@
 """The Python examples do what they say. test_c_abi.py runs the C one."""
 
 import math
+import re
+import runpy
+import sys
 
 import pytest
 
+import saved_pipelines
 from checkout import ROOT, run_python
+from distributed_ranks import torchrun
 
 
 def test_select_and_attend():
@@ -25,3 +30,44 @@ def test_train_transformer(device):
     assert sparse[0] == pytest.approx(math.log(16), abs=0.1)
     assert sparse[-1] < 0.05
     assert sparse == pytest.approx(dense, abs=0.01 if device == "cpu" else 0.05)  # A GPU trains in bfloat16.
+
+
+def test_several_gpus():
+    report = dict(
+        line.split(": ") for line in torchrun(2, ROOT / "examples" / "several_gpus.py").splitlines() if ": " in line
+    )
+    assert report["processes"].startswith("2 on ")
+    assert float(report["largest difference from one process"]) == 0
+
+
+@pytest.fixture
+def run_on_small_pipeline(tmp_path, monkeypatch, capsys):
+    """In this process, since importing diffusers takes longer than the rest."""
+
+    def printed(script, pipeline, *options):
+        getattr(saved_pipelines, pipeline)().save_pretrained("model")
+        monkeypatch.setattr(sys, "argv", [script, "--model=model", "--size", "160", "128", "--frames=5", *options])
+        with pytest.raises(SystemExit, match=r"^0$"):
+            runpy.run_path(str(ROOT / "examples" / f"{script}.py"))
+        return capsys.readouterr().out
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(ROOT / "examples")
+    monkeypatch.setitem(sys.modules, "blocksieve.cli.comparison.perceptual", None)  # It would download AlexNet.
+    return printed
+
+
+@pytest.mark.parametrize(("script", "passes_a_step"), [("wan21", 2), ("wan22", 2), ("hunyuan_video", 1)])
+def test_video_models(device, script, passes_a_step, run_on_small_pipeline, tmp_path):
+    printed = run_on_small_pipeline(script, script, "--steps=3", "--device", device)
+    assert f" {2 * 2 * passes_a_step} sparse calls" in printed  # all but the first of 3 steps, and of 3 layers
+    assert re.search(r"^dense: [\d.]+ s\nsparse: [\d.]+ s", printed, re.MULTILINE)
+    assert re.search(r"sparse.mp4 +160x128 +5 ", printed)
+    written = {path.name for path in (tmp_path / "videos").iterdir()}
+    assert written == {"dense.mp4", "sparse.mp4", "scores.png", "sheet.png"}
+
+
+def test_both_videos_come_from_one_seed(run_on_small_pipeline):
+    """A single step stays dense."""
+    printed = run_on_small_pipeline("wan22", "wan22_5b", "--steps=1", "--device=cpu")
+    assert re.search(r"sparse.mp4 +160x128 +5 +5 +inf", printed)
