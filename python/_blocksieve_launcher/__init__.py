@@ -1,0 +1,47 @@
+"""Starts the `blocksieve` command. It lies outside the package, so that it can say why the package does not load."""
+
+from __future__ import annotations
+
+import json
+import os
+import platform
+import sys
+import traceback
+
+_REINSTALL = "pip install --force-reinstall --no-deps blocksieve"
+
+
+def main() -> int:
+    try:
+        from blocksieve import cli
+    except Exception as error:
+        _explain(error, sys.argv[1:])
+        return 1
+    return cli.main()
+
+
+def _explain(error: Exception, arguments: list[str]) -> None:
+    """As `doctor` would, with nothing but the standard library."""
+    problem = f"Blocksieve does not load: {type(error).__name__}: {' '.join(str(error).split())}"
+    remedy = _remedy(error)
+    python, system = platform.python_version(), platform.platform()
+    if arguments[:1] != ["doctor"]:
+        print(f"blocksieve: error: {problem}. {remedy}", file=sys.stderr)
+    elif "--json" in arguments:
+        problems = [{"code": "cannot-load", "problem": problem, "remedy": remedy}]
+        report = {"passed": False, "problems": problems, "python": python, "executable": sys.executable}
+        print(json.dumps({**report, "system": system}, indent=2))
+    else:
+        print(f"Python  {python} on {system} ({sys.executable})\n\nProblem: {problem}\nRemedy:  {remedy}")
+        print("\nThe self-test could not run.")
+
+
+def _remedy(error: Exception) -> str:
+    modules = [frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__)]
+    if "blocksieve._native" not in modules:
+        return "Run `pip check`, and install again the package that it or this message names."
+    if os.environ.get("BLOCKSIEVE_LIBRARY"):
+        return "Unset BLOCKSIEVE_LIBRARY, or make it name a build of this version of Blocksieve."
+    if "GLIBC" in str(error) or "CXXABI" in str(error):
+        return "The library was built for a newer system. Install the release wheel, or build from source here."
+    return f"The native library is missing, damaged or of another version. Run `{_REINSTALL}`."

@@ -1,0 +1,153 @@
+"""What may crash: asking the driver, importing torch, and the self-test. Each public function is run in isolation."""
+
+from __future__ import annotations
+
+import ctypes
+import importlib.util
+from collections.abc import Iterator
+from typing import Any, Callable, TypedDict
+
+import numpy as np
+from numpy.typing import NDArray
+
+import blocksieve
+from blocksieve import _native
+from blocksieve.arrays import Array
+from blocksieve.arrays.gpu_array import GpuArray
+from blocksieve.cli.benchmark.check import Reference
+from blocksieve.cli.checkup import driver
+from blocksieve.cli.checkup.isolation import error_text
+from blocksieve.cli.devices import Cpu
+
+HEAD_SIZE = 128
+_SHAPE = 1, 2, 300, HEAD_SIZE  # ends in a part of a block on both axes
+_BLOCK = 128, 64
+
+
+class SelfTest(TypedDict):
+    device: str
+    arrays: str  # "numpy", which on a GPU are copied there and back, or "torch"
+    backend: str | None
+    relative_error: float | None
+    failure: str | None
+
+
+class Torch(TypedDict):
+    version: str | None
+    error: str | None  # of importing it
+    cuda: str | None
+    rocm: str | None
+    architectures: list[str]
+    devices: dict[str, str]  # the name of each, besides the CPU
+
+
+def broken_torch(error: str) -> Torch:
+    return Torch(version=None, error=error, cuda=None, rocm=None, architectures=[], devices={})
+
+
+def failed(device: str, arrays: str, backend: str | None, failure: str) -> SelfTest:
+    return SelfTest(device=device, arrays=arrays, backend=backend, relative_error=None, failure=failure)
+
+
+def nvidia() -> Iterator[Any]:
+    """The driver; and then why this build can use no GPU, or None."""
+    yield driver.describe()
+    try:
+        _native.check(_native.library.blocksieve_cuda_device_count(ctypes.c_int32()))
+        yield None
+    except (ValueError, RuntimeError) as error:
+        yield str(error)
+
+
+def native(number: int) -> Iterator[Any]:
+    """On a device of the C ABI: each back end's objection, and then a self-test of each that has none."""
+    on_cpu = number == _native.CPU
+    device, dtype = ("cpu", "float32") if on_cpu else (f"cuda:{number - 1}", "bfloat16")
+    objections = {
+        name: _native.objection(_native.DTYPES[dtype], number, HEAD_SIZE, name)
+        .removeprefix(f"no back end can run this ({name}: ")
+        .removesuffix(")")
+        for name in _native.BACKENDS
+    }
+    yield objections
+    for backend, objection in objections.items():
+        if objection:
+            continue
+        if on_cpu:
+            yield _self_test(device, "numpy", backend, dtype, np.asarray, np.asarray)
+        else:
+            yield _self_test(
+                device, "numpy", backend, dtype, lambda values: GpuArray.from_numpy(values, number), GpuArray.to_numpy
+            )
+
+
+def with_torch() -> Iterator[Any]:
+    """What torch is, or None; and then a self-test on each of its devices."""
+    if importlib.util.find_spec("torch") is None:
+        yield None
+        return
+    try:
+        found = _describe_torch()
+    except Exception as error:
+        yield broken_torch(error_text(error))
+        return
+    yield found
+    for device in "cpu", *found["devices"]:
+        yield _torch_self_test(device)
+
+
+def _describe_torch() -> Torch:
+    import torch
+
+    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    devices = {f"cuda:{index}": torch.cuda.get_device_name(index) for index in range(count)}
+    if torch.backends.mps.is_available():
+        devices["mps"] = "Apple GPU"
+    return Torch(
+        version=str(torch.__version__),
+        error=None,
+        cuda=torch.version.cuda,
+        rocm=torch.version.hip,
+        architectures=torch.cuda.get_arch_list(),
+        devices=devices,
+    )
+
+
+def _torch_self_test(device: str) -> SelfTest:
+    import torch
+
+    def download(tensor: Array) -> NDArray[Any]:
+        # The product runs one of torch's own kernels, which neither a transfer nor a native back end does.
+        return np.asarray(tensor.mul(1).cpu().numpy())
+
+    # Every GPU has float16, and not every one bfloat16.
+    dtype = "float32" if device == "cpu" else "float16"
+    return _self_test(device, "torch", None, dtype, lambda values: torch.from_numpy(values).to(device), download)
+
+
+def _self_test(
+    device: str,
+    arrays: str,
+    backend: str | None,
+    dtype: str,
+    upload: Callable[[NDArray[Any]], Array],
+    download: Callable[[Array], NDArray[Any]],
+) -> SelfTest:
+    """Dense attention, a given mask and a selected one, on synthetic input, against the float64 formula."""
+    values = [Cpu().normal(_SHAPE, dtype, seed) for seed in range(3)]
+    reference = Reference(Cpu(), *values)
+    rows, columns = (-(-_SHAPE[2] // side) for side in _BLOCK)
+    checkerboard = np.indices((*_SHAPE[:2], rows, columns)).sum(0) % 2 == 0
+    ran = backend
+    try:
+        q, k, v = map(upload, values)
+        ran = backend or blocksieve.backends(q)[0]
+        errors = [reference.check(download(blocksieve.attention(q, k, v, backend=backend)))]
+        given = blocksieve.BlockMask.from_dense(upload(checkerboard), _BLOCK)
+        selected = blocksieve.select(q, k, density=0.5, block=_BLOCK)
+        for mask, blocks in (given, checkerboard), (selected, download(selected.to_dense()).astype(bool)):
+            out = download(blocksieve.attention(q, k, v, mask, backend=backend))
+            errors.append(reference.check(out, (blocks, _BLOCK)))
+    except Exception as error:
+        return failed(device, arrays, ran, error_text(error))
+    return SelfTest(device=device, arrays=arrays, backend=ran, relative_error=max(errors), failure=None)

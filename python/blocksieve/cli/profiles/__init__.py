@@ -1,0 +1,1 @@
+"""GPU-profile files, for `blocksieve stack`."""
