@@ -1,5 +1,7 @@
 """Under torch.compile and other tracers, every function gives the eager result, bit for bit, with no graph break."""
 
+import shutil
+
 import numpy as np
 import pytest
 import torch
@@ -22,6 +24,8 @@ def _nothing_compiled():
 
 def compiled(function, **options):
     """aot_eager runs the fake implementations and functionalisation, and spares the time of generating code."""
+    if options.get("backend") == "inductor" and shutil.which("g++") is None:
+        pytest.skip("inductor needs a C++ compiler")
     return torch.compile(function, **{"fullgraph": True, "backend": "aot_eager", **options})
 
 
