@@ -14,7 +14,9 @@ if TYPE_CHECKING:
     from blocksieve.integrations.controller import Controller
     from blocksieve.integrations.report import Report
 
-_HOSTS = "diffusers", "original"  # in blocksieve.integrations, whose `controller` says what a host must do
+# In blocksieve.integrations, whose `controller` says what a host must do. The original repositories come first,
+# because their classes derive from those of diffusers.
+_HOSTS = "original", "diffusers"
 
 
 class Handle:

@@ -29,7 +29,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import Any, Callable
+from typing import Any, Callable, NoReturn
 
 import torch
 from torch import Tensor
@@ -40,8 +40,19 @@ from blocksieve.integrations.report import Report
 from blocksieve.integrations.schedule import Position, next_position
 from blocksieve.integrations.settings import Settings
 
-_OWNER = "_blocksieve_controller"
+_CLAIM = "_blocksieve_claim"
 _ABSENT = object()
+
+
+class _Claim:
+    """Marks a model as a controller's."""
+
+    def __init__(self, owner: Controller) -> None:
+        self.owner = owner
+
+    def __reduce__(self) -> NoReturn:
+        # The copy's changes could be neither reported nor undone.
+        raise TypeError("a model cannot be copied or pickled while blocksieve is applied: first call handle.remove()")
 
 
 class Controller:
@@ -72,7 +83,7 @@ class Controller:
 
     def claim(self, *models: object) -> None:
         """Takes the models over, and removes any earlier `apply` from them."""
-        owners = {vars(model)[_OWNER] for model in models if _OWNER in vars(model)}
+        owners = {vars(model)[_CLAIM].owner for model in models if _CLAIM in vars(model)}
         if any(id(model) not in map(id, models) for owner in owners for model in owner._models):
             raise ValueError(
                 "blocksieve is already applied to this model together with another, which would be left dense: "
@@ -83,7 +94,7 @@ class Controller:
             owner.remove()
         self._models = models
         for model in models:
-            self.set_attribute(model, _OWNER, self)
+            self.set_attribute(model, _CLAIM, _Claim(self))
 
     def set_attribute(self, owner: object, name: str, value: object) -> None:
         """Until `remove`. An attribute that the owner had only from its class is then deleted again."""
@@ -153,13 +164,24 @@ class Controller:
         scale: float | None = None,
     ) -> Tensor:
         """`video_attention` with the settings, recorded. q, k, v and the result are [batch, heads, tokens, dim]."""
-        step, stopwatch = self._current().step, Stopwatch(q.device)
-        options: dict[str, Any] = {"scale": scale, "precision": self.settings.precision, "return_choice": True}
-        out: Tensor
-        out, choice = video_attention(q, k, v, grid, self.settings.density, grid_start, key_lengths, **options)
+        with self.sparse_block(layer, q.device) as attend:
+            return attend(q, k, v, grid, grid_start=grid_start, key_lengths=key_lengths, scale=scale)
+
+    @contextmanager
+    def sparse_block(self, layer: int, device: torch.device) -> Iterator[Callable[..., Tensor]]:
+        """`sparse` for a host with more to time, such as an exchange. Gives a `video_attention` to be called once."""
+        step, stopwatch, choices = self._current().step, Stopwatch(device), []
+        density, precision = self.settings.density, self.settings.precision
+
+        def attend(*args: Any, **kwargs: Any) -> Tensor:
+            out: Tensor
+            out, choice = video_attention(*args, **kwargs, density=density, precision=precision, return_choice=True)
+            choices.append(choice)
+            return out
+
+        yield attend
         stopwatch.stop()
-        self._log.add(Record(step, layer, self._model_name, None, density_on_device(choice), stopwatch))
-        return out
+        self._log.add(Record(step, layer, self._model_name, None, density_on_device(choices.pop()), stopwatch))
 
     def report(self) -> Report:
         videos = 0 if self.position is None else self.position.video + 1
@@ -167,5 +189,7 @@ class Controller:
 
     def _current(self) -> Position:
         if self.position is None:
-            raise RuntimeError("blocksieve does not know the step: call the whole model, not one of its layers")
+            raise RuntimeError(
+                "blocksieve does not know the step: call model(...), not its forward or one of its layers"
+            )
         return self.position

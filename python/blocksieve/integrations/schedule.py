@@ -28,7 +28,7 @@ class Position(NamedTuple):
 def next_position(
     last: Position | None, timestep: float, step: int | None = None, steps: int | None = None, new_video: bool = False
 ) -> Position:
-    """Unless the host tells the step, an equal timestep is the same step, a lower the next, and a higher a new video."""
+    """Unless the host tells the step, an equal timestep is the same step, a lower the next, a higher a new video."""
     if last is None:
         return Position(0, step or 0, timestep, steps)
     if new_video or (timestep > last.timestep if step is None else step < last.step):
@@ -67,7 +67,7 @@ class Schedule:
             self.check_without_step_count()
             return position.timestep > EARLY_TIMESTEP
         share = DEFAULT_DENSE_SHARE if self.dense_steps is None else self.dense_steps
-        return position.step < math.ceil(round(share * position.steps, 6))  # 0.14 * 50 is just over 7
+        return position.step < math.ceil(round(share * position.steps, 4))  # 0.14 * 50 is just over 7
 
 
 def _checked_steps(dense_steps: object) -> int | float | None:

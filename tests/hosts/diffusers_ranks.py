@@ -1,0 +1,103 @@
+"""The program of test_diffusers_parallel.py. Its arguments: a folder to meet in, a device, numbers of processes."""
+
+import copy
+import sys
+from pathlib import Path
+from unittest import mock
+
+import diffusers
+import diffusers_hosts as hosts
+import pytest
+import torch
+import torch.distributed as dist
+from diffusers_hosts import expected_places, forward, places
+
+import blocksieve as bs
+
+EVEN_GRID = 4, 10, 12
+ODD_GRID = 3, 11, 15
+
+
+def parallelise(model, device, cp_plan=None, **config):
+    """diffusers asks torch for the accelerator. Where there is none, or none is wanted, the answer has to be given."""
+    with (
+        mock.patch("torch._C._get_accelerator", return_value=torch.device(device)),
+        mock.patch("torch.accelerator.device_count", return_value=1 if device == "cpu" else torch.cuda.device_count()),
+        mock.patch("torch.get_device_module", return_value=getattr(torch, device)),
+    ):
+        model.enable_parallelism(config=diffusers.ContextParallelConfig(**config), cp_plan=cp_plan)
+
+
+def small_wan(device, heads):
+    return hosts.wan(num_attention_heads=heads).to(device, torch.float32 if device == "cpu" else torch.bfloat16)
+
+
+def check_model(device, ranks, heads, grid, apply_first, **config):
+    model = small_wan(device, heads)
+    alone = copy.deepcopy(model)
+    stock = forward(alone, grid=grid)
+    bs.apply(alone, 0.3, dense_steps=0)
+    sparse = forward(alone, grid=grid)
+    tolerance = 1e-5 if device == "cpu" else 0.1
+    assert device != "cpu" or (sparse - stock).abs().max() > 100 * tolerance
+
+    if not apply_first:
+        parallelise(model, device, ulysses_degree=ranks, **config)
+    handle = bs.apply(model, 0.3, dense_steps=0)
+    if apply_first:
+        parallelise(model, device, ulysses_degree=ranks, **config)
+    torch.testing.assert_close(forward(model, grid=grid), sparse, rtol=0, atol=tolerance)
+    assert places(handle.report()) == expected_places(1, 1, 0)
+    handle.remove()
+    torch.testing.assert_close(forward(model, grid=grid), stock, rtol=0, atol=tolerance)
+
+
+def check_pipeline(ranks, size, **config):
+    """The 5B model's timestep is split too, and the first process may hold only the image's zeros."""
+    generate = hosts.wan22_5b_image()
+    generate.pipe.transformer = model = small_wan("cpu", 4)
+    handle = bs.apply(model, 0.3, dense_steps=1)
+    alone = generate(3, guidance_scale=1, **size)
+    parallelise(model, "cpu", ulysses_degree=ranks, **config)
+    torch.testing.assert_close(generate(3, guidance_scale=1, **size), alone, rtol=0, atol=1e-5)
+    assert places(handle.report()) == expected_places(3, 1, 1)
+
+
+def check_refusals(device, ranks):
+    message = r"ring_degree is 2, expected 1: .* Use ContextParallelConfig\(ulysses_degree="
+    model = small_wan(device, 4)
+    with bs.apply(model, dense_steps=1):
+        parallelise(model, device, ring_degree=2, ulysses_degree=ranks // 2)
+        with pytest.raises(ValueError, match=message):
+            forward(model, grid=EVEN_GRID)
+    with pytest.raises(ValueError, match=message):
+        bs.apply(model)
+
+    model = hosts.hunyuan()
+    parallelise(model, device, cp_plan={}, ulysses_degree=ranks)
+    with pytest.raises(ValueError, match="context parallelism is enabled for HunyuanVideo, but"):
+        bs.apply(model)
+
+
+def main(rank, ranks, folder, device):
+    torch.manual_seed(0)
+    torch.set_num_threads(1)
+    if device == "cuda":
+        torch.cuda.set_device(rank)
+    backend = "cpu:gloo" if device == "cpu" else "cpu:gloo,cuda:nccl"
+    dist.init_process_group(backend, (folder / f"store{ranks}").as_uri(), rank=rank, world_size=ranks)
+    check_model(device, ranks, 4, EVEN_GRID, apply_first=True)
+    if "ulysses_anything" in diffusers.ContextParallelConfig.__dataclass_fields__:  # from diffusers 0.37
+        check_model(device, ranks, 7, ODD_GRID, apply_first=False, ulysses_anything=True)
+    if device == "cpu":
+        check_pipeline(ranks, {"num_frames": 13, "height": 160, "width": 192})
+    check_refusals(device, ranks)
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    folder, device, *counts = sys.argv[1:]
+    diffusers.WanImageToVideoPipeline, diffusers.HunyuanVideoTransformer3DModel  # noqa: B018  # imports them
+    method = "fork" if device == "cpu" else "spawn"  # Forking shares the imports, which take most of the time.
+    for ranks in map(int, counts):
+        torch.multiprocessing.start_processes(main, (ranks, Path(folder), device), ranks, start_method=method)
