@@ -302,7 +302,8 @@ BLOCKSIEVE_API blocksieve_status blocksieve_scatter(const blocksieve_tensor* slo
 
 /* ---- The machine, and a GPU for programs that have no CUDA runtime of their own. These may wait. ---- */
 
-/* "avx512", "avx2" or "portable": the best that the processor has and BLOCKSIEVE_CPU_ISA allows. */
+/* "amx", "avx512bf16", "avx512", "avx2" or "portable": the best that the processor has and BLOCKSIEVE_CPU_ISA
+ * allows. */
 BLOCKSIEVE_API blocksieve_status blocksieve_cpu_isa(const char** name);
 
 /* Fails, with the reason, where there is no usable GPU. */

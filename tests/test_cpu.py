@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import math
 import os
 import subprocess
@@ -28,12 +29,21 @@ from problems import (
 )
 
 CPU = next(backend for backend in BACKENDS if backend.name == "cpu")
-ISAS = ("portable", "avx2", "avx512")
+FLOAT_ISAS = ("portable", "avx2", "avx512")
+# These differ from avx512 only in the forward pass of bfloat16.
+PAIRED_ISAS = ("avx512bf16", "amx")
+ISAS = FLOAT_ISAS + PAIRED_ISAS
 ISA_VARIABLE = "BLOCKSIEVE_CPU_ISA"
 MODIFIERS = {"plain": (), "dropout": ("dropout",), "alibi": ("alibi_slopes",), "both": ("dropout", "alibi_slopes")}
 
-each_dtype = pytest.mark.parametrize("dtype", CPU.dtypes, ids=lambda dtype: str(dtype).removeprefix("torch."))
-each_isa = pytest.mark.parametrize("isa", ISAS, indirect=True)
+each_isa = pytest.mark.parametrize("isa", FLOAT_ISAS, indirect=True)
+each_paired_isa = pytest.mark.parametrize("isa", PAIRED_ISAS, indirect=True)
+each_isa_and_dtype = pytest.mark.parametrize(
+    ("isa", "dtype"),
+    [*itertools.product(FLOAT_ISAS, CPU.dtypes), *itertools.product(PAIRED_ISAS, [torch.bfloat16])],
+    ids=lambda value: str(value).removeprefix("torch."),
+    indirect=["isa"],
+)
 each_modifier = pytest.mark.parametrize("modifiers", MODIFIERS.values(), ids=MODIFIERS)
 
 
@@ -85,15 +95,14 @@ def test_the_variable_caps_the_instruction_set(monkeypatch):
 def test_an_unknown_instruction_set_is_refused(monkeypatch):
     q, k, v = random_qkv("cpu")
     monkeypatch.setenv(ISA_VARIABLE, "sse9")
-    message = f"{ISA_VARIABLE} is 'sse9', expected portable, avx2 or avx512"
+    message = f"{ISA_VARIABLE} is 'sse9', expected portable, avx2, avx512, avx512bf16 or amx"
     with pytest.raises(ValueError, match=message):
         bs.attention(q, k, v)
     with pytest.raises(ValueError, match=message):
         bs.select(q, k)
 
 
-@each_isa
-@each_dtype
+@each_isa_and_dtype
 @pytest.mark.parametrize("dim", [1, 3, 8, 13, 16, 37, 64, 65, 128, 255, 256])
 def test_head_sizes_around_whole_vectors(isa, dtype, dim):
     q, k, v = random_qkv("cpu", dtype, batch=2, heads=4, kv_heads=2, queries=201, keys=333, dim=dim)
@@ -118,8 +127,7 @@ def test_modifiers_past_the_scores_that_the_backward_pass_keeps(isa, modifiers):
     check_gradients(CPU, q, k, v, **modifier_options(modifiers, q))
 
 
-@each_isa
-@each_dtype
+@each_isa_and_dtype
 def test_strided_columns_give_the_same_bits(isa, dtype):
     """Contiguous columns are converted a vector at a time, and others one by one."""
     inputs = random_qkv("cpu", dtype, queries=150, dim=40)
@@ -127,7 +135,7 @@ def test_strided_columns_give_the_same_bits(isa, dtype):
     assert torch.equal(bs.attention(*strided), bs.attention(*inputs))
 
 
-@each_isa
+@pytest.mark.parametrize("isa", ISAS, indirect=True)
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=["bfloat16", "float16"])
 def test_every_16_bit_value_is_read_and_rounded_as_torch_does(isa, dtype):
     """Two keys of equal score give the mean of their values: each value itself, and the tie with its neighbour."""
@@ -158,8 +166,7 @@ def test_long_columns(isa):
     check_gradients(CPU, q + 1, k, v, d_results=(d_out + 3, d_lse))
 
 
-@each_isa
-@each_dtype
+@each_isa_and_dtype
 def test_gradients_do_not_gather_the_rounding_of_out(isa, dtype):
     """The common part of v makes that rounding large, and the common part of k adds it up along a row."""
     q, k, v = random_qkv("cpu", dtype, heads=1, queries=100, keys=4000)
@@ -195,6 +202,46 @@ def test_values_at_the_ends_of_the_range(isa, magnitude):
     check_attention(CPU, q, k, v * magnitude)
 
 
+@each_paired_isa
+@pytest.mark.parametrize("magnitude", [1e-30, 1e25, 5e37])
+def test_paired_values_at_the_ends_of_the_range(isa, magnitude):
+    q, k, v = random_qkv("cpu", torch.bfloat16)
+    check_attention(CPU, q, k, v * magnitude)
+
+
+@each_paired_isa
+@pytest.mark.parametrize("climb", [-300, 0, 300])
+def test_paired_long_rows(isa, climb):
+    q, k, v = random_qkv("cpu", torch.bfloat16, heads=1, queries=40, keys=9000, dim=32)
+    q[..., 0] = 1
+    k[..., 0] = torch.linspace(0, climb * math.sqrt(32), 9000)
+    check_attention(CPU, q, k, v + 3)
+
+
+@each_paired_isa
+@pytest.mark.parametrize("window", [(0, 0), (1, 2), (30, 33), (100, 0)])
+def test_pairs_that_a_window_cuts(isa, window):
+    check_attention(CPU, *random_qkv("cpu", torch.bfloat16, queries=150, keys=233, dim=40), window=window)
+
+
+@each_paired_isa
+def test_nan_in_a_pair_of_keys_that_no_query_sees_reaches_nothing(isa):
+    q, k, v = random_qkv("cpu", torch.bfloat16, queries=20, keys=200)
+    k[:, :, 3:150] = v[:, :, 3:150] = math.nan
+    check_attention(CPU, q, k, v, causal=True, streaming=bs.Streaming(sink=3, local=31))
+
+
+@each_paired_isa
+def test_rounding_the_weights_changes_neither_constant_values_nor_lse(isa, monkeypatch):
+    q, k, v = random_qkv("cpu", torch.bfloat16, keys=64)
+    k[:, :, 2:] = k[:, :, 1:2]  # so that their weights all round the same way
+    v = torch.full_like(v, 1.9921875)  # a relative error of 2^-9 would round to its neighbour
+    out, lse = bs.attention(q, k, v, return_lse=True)
+    assert (out == 1.9921875).all()
+    monkeypatch.setenv(ISA_VARIABLE, "avx512")
+    torch.testing.assert_close(lse, bs.attention(q, k, v, return_lse=True)[1], rtol=0, atol=1e-5)
+
+
 @each_isa
 @pytest.mark.parametrize("power", [-100, 100])
 def test_gradients_at_the_ends_of_the_range(isa, power):
@@ -205,8 +252,7 @@ def test_gradients_at_the_ends_of_the_range(isa, power):
     assert_same([gradient * 2.0**-power for gradient in scaled], usual)
 
 
-@each_isa
-@each_dtype
+@each_isa_and_dtype
 @pytest.mark.parametrize("dim", [5, 72])
 def test_select_keeps_the_blocks_of_the_best_means(isa, dtype, dim):
     q, k, _ = random_qkv("cpu", dtype, queries=3 * 64, keys=40 * 64, dim=dim)
@@ -216,11 +262,12 @@ def test_select_keeps_the_blocks_of_the_best_means(isa, dtype, dim):
     assert torch.equal(bs.select(q, k, density=0.25, block=(64, 64), spread=False).to_dense(), wanted)
 
 
-@each_isa
+@pytest.mark.parametrize("isa", ISAS, indirect=True)
 @each_modifier
 @pytest.mark.parametrize("causal", [False, True])
 def test_the_number_of_threads_changes_no_bit(isa, modifiers, causal):
-    q, k, v = random_qkv("cpu", torch.float32, heads=3, queries=700, keys=2500, dim=72)
+    dtype = torch.bfloat16 if isa in PAIRED_ISAS else torch.float32
+    q, k, v = random_qkv("cpu", dtype, heads=3, queries=700, keys=2500, dim=72)
     v[0, 1, 5] = 1e37  # The queries that see it are computed again, at a smaller scale.
     options = modifier_options(modifiers, q)
 

@@ -12,7 +12,7 @@
 
 namespace blocksieve::cpu {
 
-// The most rows that share one float copy of a chunk's columns.
+// The most rows that share one copy of a chunk's columns.
 inline constexpr int kTileRows = 128;
 // A multiple of every vector's lanes. Means are padded to it with zeros.
 inline constexpr int kMeanPadding = 16;
@@ -22,6 +22,8 @@ struct Kernels {
   int panel_rows;
   // Writes out and lse for a tile of queries.
   void (*attend)(const Problem&, const Tile&);
+  // The same for bfloat16 with neither dropout nor ALiBi.
+  void (*attend_bfloat16)(const Problem&, const Tile&);
   // Writes dq for a tile of queries, and their part of `statistics`.
   void (*query_gradient)(const Backward&, const Tile&, RowStatistics* statistics);
   // Writes dk and dv for a tile of keys.
@@ -41,7 +43,9 @@ extern const Kernels kKernels;
 }
 namespace avx512 {
 extern const Kernels kKernels;
-}
+extern const Kernels kDotKernels;
+extern const Kernels kAmxKernels;
+}  // namespace avx512
 #endif
 
 // The best that the processor has and BLOCKSIEVE_CPU_ISA allows. Throws if that names no instruction set.

@@ -1,37 +1,46 @@
-// Attention for one tile: each chunk of its walk is copied to floats once, and serves all the tile's panels.
+// Attention for one tile: each chunk of its walk is copied once, and serves all the tile's panels.
 #pragma once
 
+template <typename Products>
 struct ForwardMemory {
-  Stage stage;
+  Products products;
   ChunkLines scores;
-  std::array<Panel, kTilePanels> panels;
+  std::array<Panel<Products>, kTilePanels> panels;
 };
 
-void visit_keys(const Problem& problem, const Tile& tile, std::span<Panel> panels, ForwardMemory& memory) {
-  const QueryRoute route(problem, problem.visibility.mask, tile, tile.rows.head);
-  follow(route, problem.k, problem.v, [&](int chunk, Lookahead& lookahead) {
-    memory.stage.read(problem.k, problem.v, route.columns(chunk));
-    for (Panel& panel : panels) {
-      const Modifier modifier(problem, route.place(panel.rows(), chunk));
-      panel.visit(Sight(route, panel.rows(), chunk), modifier, memory.stage, memory.scores, lookahead);
-    }
-  });
-}
-
-void attend(const Problem& problem, const Tile& tile) {
-  auto& memory = scratch_for<ForwardMemory>();
+// Tells for each panel whether all of its results are finite.
+template <typename Products>
+std::array<bool, kTilePanels> attend_once(const Problem& problem, const Tile& tile, float unit) {
+  [[maybe_unused]] const typename Products::Registers registers;
+  auto& memory = scratch_for<ForwardMemory<Products>>();
   const std::span panels(memory.panels.data(), ceil_div(tile.rows.count, kPanel));
   const Scale scale(problem.scale);
-
   for (int offset = 0; offset < tile.rows.count; offset += kPanel) {
-    panels[offset / kPanel].begin(problem, tile.rows.part(offset, kPanel), scale, kUsualUnit, memory.stage);
+    panels[offset / kPanel].begin(problem, tile.rows.part(offset, kPanel), scale, unit, memory.products);
   }
-  visit_keys(problem, tile, panels, memory);
-  for (Panel& panel : panels) {
-    if (panel.finish(problem, scale, memory.stage)) continue;
-    // The values may be so large that their sums overflowed.
-    panel.begin(problem, panel.rows(), scale, kSafeUnit, memory.stage);
-    visit_keys(problem, {tile.sequence, panel.rows()}, {&panel, 1}, memory);
-    panel.finish(problem, scale, memory.stage);
+
+  const QueryRoute route(problem, problem.visibility.mask, tile, tile.rows.head);
+  follow(route, problem.k, problem.v, [&](int chunk, Lookahead& lookahead) {
+    memory.products.read_chunk(problem, route.columns(chunk));
+    for (Panel<Products>& panel : panels) {
+      const Modifier modifier(problem, route.place(panel.rows(), chunk));
+      panel.visit(problem, Sight(route, panel.rows(), chunk), modifier, memory.products, memory.scores, lookahead);
+    }
+  });
+
+  std::array<bool, kTilePanels> is_finite{};
+  for (size_t index = 0; index < panels.size(); ++index) {
+    is_finite[index] = panels[index].finish(problem, scale, memory.products.stage);
+  }
+  return is_finite;
+}
+
+template <typename Products>
+void attend(const Problem& problem, const Tile& tile) {
+  const std::array is_finite = attend_once<Products>(problem, tile, kUsualUnit);
+  for (int offset = 0; offset < tile.rows.count; offset += kPanel) {
+    if (is_finite[offset / kPanel]) continue;
+    // The values may be so large that their sums overflowed. Or pairs of bfloat16 met a NaN that no query sees.
+    attend_once<FloatProducts>(problem, {tile.sequence, tile.rows.part(offset, kPanel)}, kSafeUnit);
   }
 }

@@ -1,4 +1,4 @@
-// The kernels for AVX-512. They need only its foundation.
+// The kernels for AVX-512. They need only its foundation, but for the two kinds of products on bfloat16.
 #if defined(__GNUC__) && !defined(__clang__) && __GNUC__ < 13
 // These versions warn about the deliberately undefined vectors inside their own intrinsics.
 #pragma GCC diagnostic ignored "-Wuninitialized"
@@ -51,9 +51,42 @@ void store(Float16* to, Vec a) {
 #include "cpu/kernel/kernels.hpp"
 
 }  // namespace
-
-constinit const Kernels kKernels = kEntryPoints;
-
 }  // namespace blocksieve::cpu::avx512
 BLOCKSIEVE_END_TARGET
+
+BLOCKSIEVE_BEGIN_TARGET("avx512f,avx2,fma,f16c,avx512bw,avx512bf16")
+namespace blocksieve::cpu::avx512 {
+namespace {
+#include "cpu/kernel/paired_products.hpp"
+// It uses the header above.
+#include "cpu/kernel/dot_unit.hpp"
+}  // namespace
+}  // namespace blocksieve::cpu::avx512
+BLOCKSIEVE_END_TARGET
+
+BLOCKSIEVE_BEGIN_TARGET("avx512f,avx2,fma,f16c,amx-tile,amx-bf16")
+namespace blocksieve::cpu::avx512 {
+namespace {
+#include "cpu/kernel/amx_unit.hpp"
+}  // namespace
+}  // namespace blocksieve::cpu::avx512
+BLOCKSIEVE_END_TARGET
+
+namespace blocksieve::cpu::avx512 {
+namespace {
+
+template <typename Unit>
+consteval Kernels multiplying_pairs() noexcept {
+  Kernels kernels = kEntryPoints;
+  kernels.attend_bfloat16 = attend<PairedProducts<Unit>>;
+  return kernels;
+}
+
+}  // namespace
+
+constinit const Kernels kKernels = kEntryPoints;
+constinit const Kernels kDotKernels = multiplying_pairs<DotUnit>();
+constinit const Kernels kAmxKernels = multiplying_pairs<AmxUnit>();
+
+}  // namespace blocksieve::cpu::avx512
 #endif

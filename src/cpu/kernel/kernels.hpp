@@ -12,6 +12,7 @@
 #include "cpu/kernel/sight.hpp"
 #include "cpu/kernel/weights.hpp"
 #include "cpu/kernel/modifier.hpp"
+#include "cpu/kernel/float_products.hpp"
 #include "cpu/kernel/panel.hpp"
 #include "cpu/kernel/attend.hpp"
 #include "cpu/kernel/gradient.hpp"
@@ -20,7 +21,8 @@
 // clang-format on
 
 constexpr Kernels kEntryPoints{.panel_rows = kPanel,
-                               .attend = attend,
+                               .attend = attend<FloatProducts>,
+                               .attend_bfloat16 = attend<FloatProducts>,
                                .query_gradient = query_gradient,
                                .key_gradients = key_gradients,
                                .mean = mean,

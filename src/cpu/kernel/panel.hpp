@@ -4,32 +4,31 @@
 // With this as the weight of a row's best key, kMaxTokens values of any size cannot overflow.
 constexpr float kSafeUnit = 0.5F / kMaxTokens;
 
+template <typename Products>
 class alignas(kCacheLine) Panel {
  public:
-  void begin(const Problem& problem, const Tokens& queries, const Scale& scale, float unit, Stage& stage) {
+  void begin(const Problem& problem, const Tokens& queries, const Scale& scale, float unit, Products& products) {
     tokens_ = queries;
     dim_ = problem.dim;
-    dtype_ = problem.q.dtype;
     gain_ = scale.gain_in_base_two;
     unit_ = unit;
     chunks_ = 0;
     has_settled_ = false;
     best_ = same_in_all_lanes(kNoBestScore);
     std::fill_n(recent_.data(), sum_lines(), Line{});
-    read_lines(problem.q, queries, scale.factor, stage, queries_.data());
+    products.read_queries(problem, queries, scale.factor, queries_);
   }
 
-  // Takes in the chunk whose keys and values the stage holds.
-  void visit(const Sight& sight, const Modifier& modifier, const Stage& stage, ChunkLines& scores,
-             Lookahead& lookahead) {
+  // Takes in the chunk that `products` has read.
+  void visit(const Problem& problem, const Sight& sight, const Modifier& modifier, const Products& products,
+             ChunkLines& scores, Lookahead& lookahead) {
     if (sight.is_empty()) return;
-    const int terms = terms_in_run(dtype_, chunks_);
-    sight.pair_up(queries_.data(), stage.first, dim_, terms, scores, lookahead);
+    products.score(problem, sight, chunks_, queries_, scores, lookahead);
     modifier.add_bias(sight, scores);
     sight.hide(scores, kHiddenScore);
     const Line fade = weigh(sight.of(scores));
     modifier.drop(sight, scores);
-    sight.add_weighted(scores, stage.second, dim_, terms, fade, &recent_[kFirstNumerator], lookahead);
+    products.add_weighted(problem, sight, chunks_, scores, fade, recent_.data(), lookahead);
     if (++chunks_ % kRecentChunks == 0) settle();
   }
 
@@ -37,7 +36,7 @@ class alignas(kCacheLine) Panel {
   bool finish(const Problem& problem, const Scale& scale, Stage& stage) {
     if (has_settled_) settle();
     const Sums& sums = has_settled_ ? settled_ : recent_;
-    if (is_given(problem.lse)) write_lse(problem.lse, scale, sums[kDenominator]);
+    if (is_given(problem.lse)) write_lse(problem.lse, scale, sums[kExactSum]);
     return write_lines(problem.out, tokens_, stage, [&](int column, int vector) {
       // A query that sees any key has at least one unit; the others divide zero by it.
       return sums[kFirstNumerator + column][vector] / max(broadcast(unit_), sums[kDenominator][vector]);
@@ -47,12 +46,13 @@ class alignas(kCacheLine) Panel {
   [[nodiscard]] const Tokens& rows() const { return tokens_; }
 
  private:
-  // The sum of the weights, then the weighted sum of each column of v.
-  static constexpr int kDenominator = 0;
-  static constexpr int kFirstNumerator = 1;
+  // The sums of the weights, then the weighted sum of each column of v.
+  static constexpr int kExactSum = 0;
+  static constexpr int kFirstNumerator = Products::kWeightSums;
+  static constexpr int kDenominator = kFirstNumerator - 1;
   using Sums = std::array<Line, kFirstNumerator + kMaxDim>;
 
-  [[nodiscard]] int sum_lines() const { return kFirstNumerator + round_up(dim_, kLanes); }
+  [[nodiscard]] int sum_lines() const { return kFirstNumerator + round_up(dim_, Products::kColumnStep); }
 
   // Turns scores into weights, and returns what the earlier sums shrink by.
   Line weigh(std::span<Line> scores) {
@@ -74,7 +74,7 @@ class alignas(kCacheLine) Panel {
     Line fade{};
     for (int vector = 0; vector < kPanelVectors; ++vector) {
       fade[vector] = weight(best_[vector], best[vector], gain, broadcast(1));
-      recent_[kDenominator][vector] = multiply_add(recent_[kDenominator][vector], fade[vector], total[vector]);
+      recent_[kExactSum][vector] = multiply_add(recent_[kExactSum][vector], fade[vector], total[vector]);
     }
     best_ = best;
     return fade;
@@ -108,14 +108,13 @@ class alignas(kCacheLine) Panel {
     }
   }
 
-  std::array<Line, kMaxDim> queries_;
+  typename Products::Queries queries_;
   Line best_;  // the largest score so far, which the recent sums are relative to
   Sums recent_;
   Line settled_best_;
   Sums settled_;
   Tokens tokens_;
   int dim_;
-  int32_t dtype_;
   float gain_;
   float unit_;
   int chunks_;

@@ -37,6 +37,17 @@ struct FadeAndAdd {
   }
 };
 
+template <size_t kRows, typename Merge>
+BLOCKSIEVE_ALWAYS_INLINE void merge_lines(const std::array<Line, kRows>& sums, Line* results, const Merge& merge) {
+  BLOCKSIEVE_UNROLL
+  for (size_t row = 0; row < kRows; ++row) {
+    BLOCKSIEVE_UNROLL
+    for (int vector = 0; vector < kPanelVectors; ++vector) {
+      results[row][vector] = merge.merge(results[row][vector], sums[row][vector], vector);
+    }
+  }
+}
+
 // The sums start from zero and meet the earlier values once, which rounds far less than adding each term to those.
 template <int kRows, typename Matrix, typename Merge>
 BLOCKSIEVE_ALWAYS_INLINE void multiply_in_registers(Matrix factors, const Line* lines, int terms, Line* results,
@@ -58,13 +69,7 @@ BLOCKSIEVE_ALWAYS_INLINE void multiply_in_registers(Matrix factors, const Line* 
       }
     }
   }
-  BLOCKSIEVE_UNROLL
-  for (int row = 0; row < kRows; ++row) {
-    BLOCKSIEVE_UNROLL
-    for (int vector = 0; vector < kPanelVectors; ++vector) {
-      results[row][vector] = merge.merge(results[row][vector], sums[row][vector], vector);
-    }
-  }
+  merge_lines(sums, results, merge);
 }
 
 // Merges the sum over terms of factors.at(row, term) * lines[term] into results[row], for `rows` rounded up to
