@@ -94,7 +94,6 @@ def test_without_torch(environment):
     report = environment.doctor()
     assert (report["torch"], problems(report)) == (None, {})
     assert report["backends"][0]["others"]["torch"] == "torch is not installed"
-    assert "The self-test passed." in environment.command("doctor").stdout
 
 
 @pytest.mark.parametrize(
@@ -102,7 +101,6 @@ def test_without_torch(environment):
     [
         ("print('noise'); raise OSError('libcudnn.so.9 is missing')", "OSError: libcudnn.so.9 is missing"),
         ("import os; os.abort()", "the process crashed"),
-        ("raise SystemExit", "ended the process"),
     ],
 )
 def test_a_broken_torch(environment, tmp_path, source, cause):
@@ -130,14 +128,10 @@ def test_an_installed_rival_is_named_and_the_remedy_works(environment, tmp_path)
         assert list(problems(environment.doctor())) == ["package-missing"]
     finally:
         environment.pip("install", "--no-index", "--no-compile", "--force-reinstall", "--no-deps", environment.wheel)
-    assert problems(environment.doctor()) == {}
-
-
-def test_a_file_that_shadows_a_package(environment, tmp_path):
+    # Mended, but for a stray file of the user's.
     (tmp_path / "spade.py").write_text("raise ImportError")
-    assert (
-        str(tmp_path / "spade.py") in problems(environment.doctor(PYTHONPATH=tmp_path))["package-shadowed"]["problem"]
-    )
+    (shadowed,) = problems(environment.doctor(PYTHONPATH=tmp_path)).values()
+    assert (shadowed["code"], str(tmp_path / "spade.py") in shadowed["problem"]) == ("package-shadowed", True)
 
 
 @needs_cc

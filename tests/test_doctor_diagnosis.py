@@ -151,6 +151,7 @@ def test_which_gpus_torch_has_code_for(target, served, unserved):
         (machine(**TURING, torch=None), None, "torch", "torch is not installed"),
         (machine(**TURING, torch=torch(architectures=["sm_80"])), None, "torch", "torch has no code for this GPU"),
         (machine(gpu_refusal=INSUFFICIENT), "torch", "sm90", INSUFFICIENT),
+        (machine(self_tests=failure(NO_KERNELS)), "sm80", "sm90", NO_KERNELS.partition(": ")[2]),
         (CPU_BUILD, "torch", "sm80", "this build is CPU-only"),
         (AMD, "torch", "sm80", "it does not serve this kind of GPU"),
     ],
@@ -168,3 +169,4 @@ def test_the_table_shows_a_gpu_and_its_name_stays_text(capsys):
     assert r"[bold]H\x1b[2J, compute capability 9.0, 227 KiB of shared memory per block, 80 GiB" in printed
     assert "570.1, for CUDA 12.8" in printed
     assert "on cuda:0: sm90" in printed
+    assert printed.endswith("The self-test passed. No problems found.\n")

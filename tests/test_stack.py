@@ -163,7 +163,10 @@ def test_arguments_that_are_passed_on(kernel, entry, arguments):
     assert kernel(entry)[0]["command"] == f"./blocksieve-rtx_50/bin/python -m pip install {arguments or entry}"
 
 
-def test_a_windows_path_keeps_its_backslashes(kernel):
+def test_powershell_keeps_backslashes_and_gets_no_quote_that_it_would_mangle(kernel):
+    assert kernel("\"a; os_name == 'nt'\"", "windows")[0]["command"].endswith(" 'a; os_name == ''nt'''")
+    for entry in "'a; os_name == \"nt\"'", "https://example.org/\u2019/a-1-py3-none-any.whl":
+        assert "cannot be passed safely" in kernel(entry, "windows")[0]["reason"]
     assert kernel(r"C:\new\a-1-py3-none-any.whl", "windows")[0]["command"].endswith(r" 'C:\new\a-1-py3-none-any.whl'")
 
 

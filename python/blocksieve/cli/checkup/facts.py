@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib.util
 import os
 import platform
 import sys
@@ -85,11 +86,13 @@ def gather(progress: Progress) -> Facts:
 
 
 def _try_torch() -> tuple[probes.Torch | None, list[probes.SelfTest]]:
+    if importlib.util.find_spec("torch") is None:
+        return None, []
     found, failure = isolated(probes.with_torch)
     if not found:
         return probes.broken_torch(failure or "importing it ended the process"), []
     torch, *tests = found
-    if torch and not torch["error"] and (untested := ["cpu", *torch["devices"]][len(tests) :]):
+    if not torch["error"] and (untested := ["cpu", *torch["devices"]][len(tests) :]):
         tests.append(probes.failed(untested[0], "torch", None, failure or "the process ended early"))
     return torch, tests
 

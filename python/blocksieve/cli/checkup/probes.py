@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import importlib.util
 from collections.abc import Iterator
 from typing import Any, Callable, TypedDict
 
@@ -82,10 +81,7 @@ def native(number: int) -> Iterator[Any]:
 
 
 def with_torch() -> Iterator[Any]:
-    """What torch is, or None; and then a self-test on each of its devices."""
-    if importlib.util.find_spec("torch") is None:
-        yield None
-        return
+    """What torch is, and then a self-test on each of its devices."""
     try:
         found = _describe_torch()
     except Exception as error:
