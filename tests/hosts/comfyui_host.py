@@ -18,10 +18,25 @@ LAYERS = 3
 LATENTS = 3, 31, 40  # ComfyUI pads the odd side, which gives 3 x 16 x 20 tokens.
 WAN = {"dim": 64, "ffn_dim": 32, "freq_dim": 16, "text_dim": 8, "num_heads": 2, "num_layers": LAYERS, "out_dim": 16}
 HUNYUAN = {
-    "in_channels": 16, "out_channels": 16, "patch_size": [1, 2, 2], "vec_in_dim": 8, "context_in_dim": 8,
-    "hidden_size": 64, "num_heads": 2, "axes_dim": [8, 12, 12], "mlp_ratio": 1, "theta": 256, "qkv_bias": True,
-    "depth": 1, "depth_single_blocks": LAYERS - 1, "guidance_embed": True, "byt5": False, "meanflow": False,
-    "use_cond_type_embedding": False, "vision_in_dim": None, "meanflow_sum": False,
+    "in_channels": 16,
+    "out_channels": 16,
+    "patch_size": [1, 2, 2],
+    "vec_in_dim": 8,
+    "context_in_dim": 8,
+    "hidden_size": 64,
+    "num_heads": 2,
+    "axes_dim": [8, 12, 12],
+    "mlp_ratio": 1,
+    "theta": 256,
+    "qkv_bias": True,
+    "depth": 1,
+    "depth_single_blocks": LAYERS - 1,
+    "guidance_embed": True,
+    "byt5": False,
+    "meanflow": False,
+    "use_cond_type_embedding": False,
+    "vision_in_dim": None,
+    "meanflow_sum": False,
 }
 
 
@@ -45,6 +60,8 @@ def build(kind, **config):
 
     if not hasattr(comfy.supported_models, kind):
         pytest.skip(f"this ComfyUI has no {kind}")
+    if kind == "WAN22_S2V" and importlib.import_module("comfyui_version").__version__ == "0.3.64":
+        pytest.skip("this ComfyUI's S2V ignores the attention override, so the node refuses it")
     config = {**WAN, **config}
     if kind.startswith("Hunyuan"):
         known = comfy.ldm.hunyuan_video.model.HunyuanVideoParams.__annotations__

@@ -60,7 +60,7 @@ class ForwardPass:
                 return dense()
         if not skip_reshape:
             dim = q.shape[-1] // heads
-            q, k, v = (x.unflatten(-1, (-1, dim)).transpose(1, 2) for x in (q, k, v))
+            q, k, v = (x.reshape(batch, tokens, -1, dim).transpose(1, 2) for x in (q, k, v))
         out = self._sparse(layer, q.to(v.dtype), k.to(v.dtype), v, kwargs.get("scale"))
         return out if skip_output_reshape else out.transpose(1, 2).flatten(2)
 

@@ -88,8 +88,8 @@ class Sampling:
         out = apply_model(x, t, c_concat, c_crossattn, control, options, **conditions)
         if is_first and forward_pass.self_attention_calls == 0:  # A step cache may skip any pass but the first.
             raise RuntimeError(
-                "the model's self-attention did not reach Blocksieve: this ComfyUI has no attention override, and "
-                "needs an update, or another node has replaced the model's attention, and cannot be used with it"
+                "the model's self-attention did not reach Blocksieve: either this ComfyUI has no attention override "
+                "for this model, and needs an update, or another node has replaced the model's attention"
             )
         return out
 

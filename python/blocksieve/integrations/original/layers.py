@@ -21,12 +21,13 @@ class Video:
         self.controller = controller
         self._grids: list[tuple[int, ...]] = []
 
+        @torch.compiler.disable  # type: ignore[untyped-decorator]
         def before(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
             given = {**dict(zip(("x", "t"), args)), **kwargs}
             begin_forward(given["t"])
             self._grids = [_grid(latents.shape[-3:], model.patch_size) for latents in given["x"]]
 
-        controller.on_remove(model.register_forward_pre_hook(torch.compiler.disable(before), with_kwargs=True).remove)
+        controller.on_remove(model.register_forward_pre_hook(before, with_kwargs=True).remove)
 
     def sparse(self, layer: int, q: Tensor, k: Tensor, v: Tensor, lengths: Tensor | None) -> Tensor:
         """q, k, v and the result are [batch, tokens, heads, dim], with the video's tokens first."""
@@ -49,6 +50,7 @@ class Video:
             attended = True
             return attend(self, layer, *args, **kwargs)
 
+        @torch.compiler.disable  # type: ignore[untyped-decorator]
         def after(*_: object) -> None:
             nonlocal attended
             if not attended:
@@ -59,7 +61,7 @@ class Video:
             attended = False
 
         replace_within(self.controller, module, {function_name: replacement})
-        self.controller.on_remove(module.register_forward_hook(torch.compiler.disable(after)).remove)
+        self.controller.on_remove(module.register_forward_hook(after).remove)
 
 
 def read_call(signature: Callable[..., _Call], args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Call:
