@@ -8,7 +8,7 @@ import platform
 import sys
 import traceback
 
-_REINSTALL = "pip install --force-reinstall --no-deps blocksieve"
+_REINSTALL = "`pip install --force-reinstall --no-deps` on the Blocksieve wheel or source that you installed"
 
 
 def main() -> int:
@@ -44,4 +44,4 @@ def _remedy(error: Exception) -> str:
         return "Unset BLOCKSIEVE_LIBRARY, or make it name a build of this version of Blocksieve."
     if "GLIBC" in str(error) or "CXXABI" in str(error):
         return "The library was built for a newer system. Install the release wheel, or build from source here."
-    return f"The native library is missing, damaged or of another version. Run `{_REINSTALL}`."
+    return f"The native library is missing, damaged or of another version. Run {_REINSTALL}."

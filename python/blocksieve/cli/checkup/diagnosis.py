@@ -23,7 +23,7 @@ _DRIVER_REMEDIES = {
     802: "Start nvidia-fabricmanager, of the same version as the driver.",
     804: "Remove the cuda-compat package, which does not serve this GPU, or take its folder out of LD_LIBRARY_PATH.",
 }
-_REINSTALL = "pip install --force-reinstall --no-deps blocksieve"
+_REINSTALL = "`pip install --force-reinstall --no-deps` on the Blocksieve wheel or source that you installed"
 _GET_KERNELS = "Install the release wheel, or build again on this machine with nvcc on the PATH"
 
 
@@ -202,13 +202,13 @@ def _packages(facts: Facts) -> Iterator[Problem]:
     for owner, names in owned.items():
         problem = f"The distribution {owner} also owns {' and '.join(names)}, so an import may load its code."
         remedy = (
-            f"Run `pip uninstall {owner}`, which may delete files of both, and then `{_REINSTALL}`. "
+            f"Run `pip uninstall {owner}`, which may delete files of both, and then {_REINSTALL}. "
             "If you need both, give each its own environment."
         )
         yield Problem("package-conflict", problem, remedy)
     if missing:
         problem = f"Blocksieve's {' and '.join(missing)} cannot be found, as when an earlier owner was uninstalled."
-        yield Problem("package-missing", problem, f"Run `{_REINSTALL}`.")
+        yield Problem("package-missing", problem, f"Run {_REINSTALL}.")
 
 
 def _self_tests(facts: Facts, explained: set[str]) -> Iterator[Problem]:
@@ -228,6 +228,6 @@ def _self_tests(facts: Facts, explained: set[str]) -> Iterator[Problem]:
         elif test["arrays"] == "torch" and "numpy" in failure.lower():
             remedy = "Install a torch and a NumPy that were made for each other."
         else:
-            remedy = f"Run `{_REINSTALL}`. If it fails again, report it with the output of `blocksieve doctor --json`."
+            remedy = f"Run {_REINSTALL}. If it fails again, report it with the output of `blocksieve doctor --json`."
         where = f"{test['device']} with {test['arrays']} arrays" + (f" ({test['backend']})" if test["backend"] else "")
         yield Problem("self-test-failed", f"The self-test failed on {where}: {failure}", remedy)

@@ -26,7 +26,7 @@ def describe() -> dict[str, Package]:
         # An editable install has the first file alone, and some builders write the second alone.
         listing = "\n".join(distribution.read_text(name) or "" for name in ("top_level.txt", "RECORD"))
         for package in set(re.findall(rf"^({'|'.join(_PACKAGES)})(?:/|\.py,|$)", listing, re.MULTILINE)):
-            name = distribution.name or "an unnamed distribution"
+            name = distribution.metadata["Name"] or "an unnamed distribution"
             if name.lower() != "blocksieve":
                 owners[package].add(name)
     return {package: _package(package, sorted(others)) for package, others in owners.items()}

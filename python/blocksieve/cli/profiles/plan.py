@@ -50,7 +50,8 @@ class Plan:
             names = profile.get(kind) or []
             for name in names if isinstance(names, list) else [names]:
                 self._install(kind, string(name, f"{kind} of the profile {key}"))
-        self.steps.append(Step("blocksieve", "Blocksieve", self._pip(["blocksieve"])))
+        label = "Blocksieve, from an index that has it or from the folder in PIP_FIND_LINKS"
+        self.steps.append(Step("blocksieve", label, self._pip(["blocksieve"])))
         for name, value in sorted(mapping(profile.get("env") or {}, f"env of the profile {key}").items()):
             self._set(name, string(value, f"the variable {name} of the profile {key}"))
         for kind in sorted(profile.keys() - {"python", "env", "kernels", *_KINDS, *others}):
