@@ -2,8 +2,8 @@
 
 import diffusers
 import torch
+import transformers
 from PIL import Image
-from transformers import CLIPImageProcessor, CLIPVisionConfig, CLIPVisionModel
 
 LAYERS = 3
 CHANNELS = 4
@@ -78,11 +78,11 @@ def _wan_vae():
     return diffusers.AutoencoderKLWan(base_dim=2, z_dim=CHANNELS, dim_mult=[1] * 4, num_res_blocks=1, **statistics)
 
 
-def _wan_program(pipeline, components, **arguments):
+def _wan_program(pipeline, components, prompt_tokens=PROMPT_TOKENS, **arguments):
     scheduler = diffusers.UniPCMultistepScheduler(prediction_type="flow_prediction", use_flow_sigmas=True, flow_shift=3)
     pipe = pipeline(tokenizer=None, text_encoder=None, vae=_wan_vae(), scheduler=scheduler, **components)
-    prompts = {"prompt_embeds": noise(1, 512, TEXT), "negative_prompt_embeds": noise(1, 512, TEXT, seed=3)}
-    return Program(pipe, 2, **prompts, **arguments)
+    prompt, negative = noise(2, 1, prompt_tokens, TEXT)
+    return Program(pipe, 2, prompt_embeds=prompt, negative_prompt_embeds=negative, **arguments)
 
 
 def _experts(**changes):
@@ -95,12 +95,13 @@ def wan21_text():
 
 def wan21_image():
     sizes = {"hidden_size": 4, "intermediate_size": 4, "num_hidden_layers": 2, "num_attention_heads": 1}
+    vision = transformers.CLIPVisionConfig(**sizes, image_size=16, patch_size=8)
     components = {
         "transformer": wan(in_channels=2 * CHANNELS + 4, image_dim=4, added_kv_proj_dim=32),
-        "image_encoder": CLIPVisionModel(CLIPVisionConfig(**sizes, image_size=16, patch_size=8)).eval(),
-        "image_processor": CLIPImageProcessor(size=16, crop_size=16),
+        "image_encoder": transformers.CLIPVisionModel(vision).eval(),
+        "image_processor": transformers.CLIPImageProcessor(size=16, crop_size=16),
     }
-    return _wan_program(diffusers.WanImageToVideoPipeline, components, image=_image(), **SIZE)
+    return _wan_program(diffusers.WanImageToVideoPipeline, components, prompt_tokens=512, image=_image(), **SIZE)
 
 
 def wan21_video():

@@ -28,6 +28,13 @@ def parallelise(model, device, cp_plan=None, **config):
         model.enable_parallelism(config=diffusers.ContextParallelConfig(**config), cp_plan=cp_plan)
 
 
+def all_gather_of_any_sizes(tensors, tensor, group=None):
+    """diffusers gathers the model's uneven output with all_gather, which NCCL can do and gloo cannot."""
+    tensors[dist.get_rank(group)].copy_(tensor)
+    for rank, share in enumerate(tensors):
+        dist.broadcast(share, dist.get_global_rank(group, rank), group)
+
+
 def small_wan(device, heads):
     return hosts.wan(num_attention_heads=heads).to(device, torch.float32 if device == "cpu" else torch.bfloat16)
 
@@ -52,13 +59,13 @@ def check_model(device, ranks, heads, grid, apply_first, **config):
     torch.testing.assert_close(forward(model, grid=grid), stock, rtol=0, atol=tolerance)
 
 
-def check_pipeline(ranks, size, **config):
+def check_pipeline(ranks):
     """The 5B model's timestep is split too, and the first process may hold only the image's zeros."""
     generate = hosts.wan22_5b_image()
     generate.pipe.transformer = model = small_wan("cpu", 4)
-    handle = bs.apply(model, 0.3, dense_steps=1)
+    handle, size = bs.apply(model, 0.3, dense_steps=1), {"num_frames": 13, "width": 192}
     alone = generate(3, guidance_scale=1, **size)
-    parallelise(model, "cpu", ulysses_degree=ranks, **config)
+    parallelise(model, "cpu", ulysses_degree=ranks)
     torch.testing.assert_close(generate(3, guidance_scale=1, **size), alone, rtol=0, atol=1e-5)
     assert places(handle.report()) == expected_places(3, 1, 1)
 
@@ -84,13 +91,15 @@ def main(rank, ranks, folder, device):
     torch.set_num_threads(1)
     if device == "cuda":
         torch.cuda.set_device(rank)
+    else:
+        dist.all_gather = all_gather_of_any_sizes
     backend = "cpu:gloo" if device == "cpu" else "cpu:gloo,cuda:nccl"
     dist.init_process_group(backend, (folder / f"store{ranks}").as_uri(), rank=rank, world_size=ranks)
     check_model(device, ranks, 4, EVEN_GRID, apply_first=True)
     if "ulysses_anything" in diffusers.ContextParallelConfig.__dataclass_fields__:  # from diffusers 0.37
         check_model(device, ranks, 7, ODD_GRID, apply_first=False, ulysses_anything=True)
     if device == "cpu":
-        check_pipeline(ranks, {"num_frames": 13, "height": 160, "width": 192})
+        check_pipeline(ranks)
     check_refusals(device, ranks)
     dist.destroy_process_group()
 

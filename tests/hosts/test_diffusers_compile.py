@@ -16,11 +16,6 @@ def _no_graphs():
     torch.compiler.reset()
 
 
-@pytest.fixture(params=hosts.MODELS)
-def model(request):
-    return hosts.MODELS[request.param]()
-
-
 def wrapped(model, **options):
     return torch.compile(model, **options)
 
@@ -40,7 +35,8 @@ def video(model):
 
 
 @pytest.mark.parametrize("compiled", [wrapped, by_blocks])
-def test_no_step_or_layer_is_compiled_anew(model, compiled):
+def test_no_step_layer_or_later_apply_is_compiled_anew(compiled):
+    model = hosts.wan()
     stock = video(model)
     with bs.apply(model, 0.3, dense_steps=1):
         eager = video(model)
@@ -57,6 +53,18 @@ def test_no_step_or_layer_is_compiled_anew(model, compiled):
     assert 0 < graphs[0] == graphs[1] <= stock_graphs + 1  # The hook may be a graph of its own.
     handle.remove()
     assert torch.equal(video(model), stock)
+
+
+@pytest.mark.parametrize("compiled", [wrapped, by_blocks])
+def test_no_prompt_length_is_compiled_anew(compiled):
+    model = hosts.hunyuan()
+    handle = bs.apply(model, 0.3, dense_steps=1)
+    eager = video(model)
+    model = compiled(model, backend="eager", fullgraph=True)
+    forward(model, 0, prompt_lengths=(12,))
+    with torch._dynamo.config.patch(error_on_recompile=True):
+        assert torch.equal(video(model), eager)
+    assert places(handle.report()) == expected_places(3, 2, 1)
 
 
 def test_a_pipeline_whose_experts_are_compiled_afterwards():
@@ -102,8 +110,10 @@ def test_gradients_pass_outside_the_graph():
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("mode", ["default", "reduce-overhead"])
-def test_inductor(model, mode):
-    handle = bs.apply(model.to("cuda", torch.bfloat16), 1, dense_steps=1)
+@pytest.mark.parametrize("build", [hosts.wan, hosts.hunyuan])
+def test_inductor(build, mode):
+    model = build().to("cuda", torch.bfloat16)
+    handle = bs.apply(model, 1, dense_steps=1)
     eager = video(model)
     compiled = wrapped(model, fullgraph=True, mode=mode)
     for step, timestep in enumerate(TIMESTEPS):

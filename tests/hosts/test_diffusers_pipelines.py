@@ -91,16 +91,15 @@ def test_an_interrupted_video_misleads_neither_the_next_nor_a_direct_call():
         return {}
 
     generate = hosts.wan21_text()
-    handle = bs.apply(generate.pipe, dense_steps=1)
+    handle, model = bs.apply(generate.pipe, dense_steps=1), generate.pipe.transformer
     for afterwards in lambda: generate(2, guidance_scale=1), lambda: [hosts.forward(model, t) for t in (300, 200)]:
-        model = generate.pipe.transformer
         with pytest.raises(InterruptedError):
             generate(4, callback_on_step_end=interrupt)
         afterwards()
         assert places(handle.report()) == expected_places(2, 1, 1)
 
 
-def test_experts_applied_without_their_pipeline_follow_the_timesteps():
+def test_a_model_applied_without_its_pipeline_follows_the_timesteps():
     generate = hosts.wan22_5b_image()
     handle = bs.apply(generate.pipe.transformer, dense_steps=2)
     for _ in range(2):
@@ -124,7 +123,8 @@ def offload_layers(pipe, device):
     if device != "cpu":
         pipe.enable_sequential_cpu_offload(device=device)
         return
-    for model in pipe.transformer, pipe.transformer_2:  # The pipeline would ask for "cpu:0", on which accelerate fails.
+    # The pipeline would ask for "cpu:0", on which accelerate fails.
+    for model in pipe.vae, pipe.transformer, pipe.transformer_2:
         accelerate.cpu_offload(model, torch.device("cpu"))
 
 

@@ -1,5 +1,6 @@
 """What apply's hosts share: its arguments, the steps derived from timesteps, and the report."""
 
+import dataclasses
 import json
 import sys
 
@@ -79,6 +80,13 @@ def test_the_density_is_the_choices(device, lengths):
     expected, choice = bs.video_attention(q, q, q, (4, 10, 15), 0.4, 50, lengths, return_choice=True)
     assert torch.equal(out, expected)
     assert controller.report().calls[0].density == pytest.approx(choice.density())
+
+
+def test_precision_reaches_video_attention():
+    controller, q = Controller(dataclasses.replace(Settings.checked(), precision="4bit")), torch.ones(1, 1, 8, 8)
+    controller.begin_forward(1)
+    with pytest.raises(ValueError, match="precision is '4bit'"):
+        controller.sparse(1, q, q, q, (2, 2, 2))
 
 
 def test_memory_is_bounded_over_videos_and_within_one(monkeypatch):

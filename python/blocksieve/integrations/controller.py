@@ -173,9 +173,8 @@ class Controller:
         step, stopwatch, choices = self._current().step, Stopwatch(device), []
         density, precision = self.settings.density, self.settings.precision
 
-        def attend(*args: Any, **kwargs: Any) -> Tensor:
-            out: Tensor
-            out, choice = video_attention(*args, **kwargs, density=density, precision=precision, return_choice=True)
+        def attend(q: Tensor, k: Tensor, v: Tensor, grid: Sequence[int], **options: Any) -> Any:
+            out, choice = video_attention(q, k, v, grid, density, precision=precision, return_choice=True, **options)
             choices.append(choice)
             return out
 

@@ -55,8 +55,8 @@ def density_on_device(choice: VideoChoice) -> Tensor:
     queries = (tokens - block_queries * torch.arange(q_blocks, device=device)).clamp(max=block_queries)
     keys = (lengths[:, None] - block_keys * torch.arange(kv_blocks, device=device)).clamp(0, block_keys)
     heads_that_keep = choice.mask.to_dense().sum(1, dtype=torch.int16)
-    exact_pairs: Tensor = ((heads_that_keep * keys[:, None]).sum(2) * queries).sum()
-    return exact_pairs / (heads * tokens * lengths.sum()).clamp(min=1)
+    exact_pairs = ((heads_that_keep * keys[:, None]).sum(2) * queries).sum()
+    return torch.div(exact_pairs, (heads * tokens * lengths.sum()).clamp(min=1))
 
 
 class Record(NamedTuple):
