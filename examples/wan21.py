@@ -5,5 +5,6 @@ import torch
 from diffusers import WanPipeline
 
 options = dense_and_sparse.parse(__doc__, model="Wan-AI/Wan2.1-T2V-14B-Diffusers", frames=81, steps=50)
-pipe = WanPipeline.from_pretrained(options.model, torch_dtype={"default": options.dtype, "vae": torch.float32})
+dtypes = {"default": options.dtype, "vae": torch.float32}
+pipe = WanPipeline.from_pretrained(options.model, torch_dtype=dtypes)  # type: ignore[no-untyped-call]
 raise SystemExit(dense_and_sparse.run(pipe, options, fps=16, guidance_scale=5.0))

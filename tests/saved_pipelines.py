@@ -1,4 +1,4 @@
-"""Whole pipelines, text encoders included, built small with random weights, for programs that load one from a folder."""
+"""Whole pipelines, text encoders included, built small with random weights, for programs that load a folder."""
 
 import diffusers
 import tokenizers

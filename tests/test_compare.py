@@ -7,6 +7,7 @@ import wave
 import weakref
 from pathlib import Path
 
+import av
 import numpy as np
 import pytest
 import torch
@@ -105,6 +106,7 @@ def test_usual_formats_keep_their_colours_and_order(compare, name, codec, pixel_
     assert min(video["per_frame"]["psnr"]) > 20 > max(psnr(clip()[0], clip()[1]), psnr(clip(), clip()[..., ::-1]))
 
 
+@pytest.mark.skipif(not hasattr(av.VideoStream, "set_display_rotation"), reason="this PyAV cannot write a rotation")
 def test_a_rotated_video_is_compared_upright(compare):
     stored = save("b.mov", np.rot90(clip(), -1, (1, 2)), "png", "rgb24", rotation=90)
     assert compare(save("a.mkv", clip()), stored)["videos"][0]["identical_frames"] == 5
@@ -149,6 +151,7 @@ def test_sizes_and_lengths(refusal, a, b, cause):
         (["a/1.mkv", "cut.mp4"], "cannot read cut.mp4 as a video"),
         (["a/1.mkv", "list.ffconcat"], "cannot read list.ffconcat as a video"),
         (["a/1.mkv", "sound.wav"], "sound.wav has no video stream"),
+        (["prompts.txt", "prompts.txt"], "prompts.txt is text"),
         (["a/1.mkv", os.devnull], "is a pipe or a device"),
         (["growing.h264", "growing.h264"], "changes from 48x32 to 64x32 at frame 5"),
         (["a", "a/1.mkv"], "a/1.mkv is a file and a is a folder"),
@@ -164,6 +167,7 @@ def test_bad_input(capsys, arguments, cause):
         save(name, clip())
     Path("none").mkdir()
     Path("empty.mp4").touch()
+    Path("prompts.txt").write_text("A red kite.\n" * 50)
     Path("cut.mp4").write_bytes(Path(save("whole.mp4", clip(), "libx264", "yuv420p")).read_bytes()[:900])
     Path("list.ffconcat").write_text("ffconcat version 1.0\nfile a/1.mkv\n")
     parts = (Path(save("part.h264", clip(width=width), "libx264", "yuv420p")).read_bytes() for width in (48, 64))

@@ -55,7 +55,7 @@ def video_attention(
         shared_tokens = _arguments.integer(shared_tokens, "shared_tokens", 0, q.shape[2])
         grid, grid_start = checked_grid(grid, grid_start)
         budgets = {"density": _checked_budget(density, "density", q), "top_p": _checked_budget(top_p, "top_p", q)}
-        options: dict[str, Any] = dict(grid=grid, grid_start=grid_start, key_lengths=key_lengths, scale=scale)
+        options: dict[str, Any] = {"grid": grid, "grid_start": grid_start, "key_lengths": key_lengths, "scale": scale}
         options.update(tail=tail, precision=precision, backend=backend, deterministic=deterministic)
         outgoing = _by_head(q, k, v, q.shape[2] - (0 if rank == ranks - 1 else shared_tokens))
         terms = {**_layout(outgoing), "shared_tokens": shared_tokens, **budgets, **options}
@@ -69,15 +69,15 @@ def video_attention(
     batch, dim = q.shape[0], q.shape[3]
 
     shapes = [(kv_heads[rank], outgoing.shape[1], batch, count, dim) for count in tokens]
-    parts = _exchange(outgoing.flatten(), [part.numel() for part in outgoing.split(kv_heads)], shapes, group)
+    parts = _exchange(outgoing.flatten(), [part.numel() for part in torch.split(outgoing, kv_heads)], shapes, group)
     del outgoing
     with _together(group):
         whole = torch.cat(parts, 3)
         del parts
         out = whole[:, :-2].flatten(0, 1).transpose(0, 1)  # the queries, which do as the result of no heads
         if heads[rank]:
-            own = {name: x if x is None or isinstance(x, float) else x[own_heads] for name, x in budgets.items()}
-            out = bs.video_attention(out, whole[:, -2].transpose(0, 1), whole[:, -1].transpose(0, 1), **own, **options)
+            options.update({name: _of_heads(budget, own_heads) for name, budget in budgets.items()})
+            out = bs.video_attention(out, whole[:, -2].transpose(0, 1), whole[:, -1].transpose(0, 1), **options)
         del whole
         returning, sizes = _by_rank(out, tokens, shared_tokens)
     parts = _exchange(returning, sizes, [(q.shape[2], batch, count, dim) for count in heads], group)
@@ -138,6 +138,10 @@ def _checked_budget(budget: object, name: str, q: torch.Tensor) -> Any:
     return share
 
 
+def _of_heads(budget: Any, heads: slice) -> Any:
+    return budget if budget is None or isinstance(budget, float) else budget[heads]
+
+
 def _layout(by_head: torch.Tensor) -> dict[str, object]:
     kv_heads, planes, batch, _, dim = by_head.shape
     return {
@@ -164,7 +168,7 @@ def _check_alike(calls: Sequence[dict[str, str]]) -> None:
 
 def _by_head(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, tokens: int) -> torch.Tensor:
     """[kv_heads, its query heads + k + v, batch, tokens, dim], so that what goes to one rank lies together."""
-    planes = q.unflatten(1, (k.shape[1], q.shape[1] // k.shape[1])), k.unsqueeze(2), v.unsqueeze(2)
+    planes = torch.unflatten(q, 1, (k.shape[1], q.shape[1] // k.shape[1])), k.unsqueeze(2), v.unsqueeze(2)
     return torch.cat([x[:, :, :, :tokens].movedim(0, 2) for x in planes], 1)
 
 
@@ -181,7 +185,7 @@ def _exchange(
 ) -> list[torch.Tensor]:
     """Sends `sizes[r]` elements to each rank r, and receives a tensor of `shapes[r]` from it."""
     incoming = [torch.Size(shape).numel() for shape in shapes]
-    received = _AllToAll.apply(flat, sizes, incoming, group)  # type: ignore[no-untyped-call]
+    received = _AllToAll.apply(flat, sizes, incoming, group)
     return [part.view(shape) for part, shape in zip(received.split(incoming), shapes)]
 
 
@@ -197,4 +201,4 @@ class _AllToAll(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None, None, None]:
-        return _AllToAll.apply(gradient, *context.way_back), None, None, None  # type: ignore[no-untyped-call]
+        return _AllToAll.apply(gradient, *context.way_back), None, None, None

@@ -8,10 +8,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from blocksieve.integrations.transformers import register
 
 TOKENS, WINDOW = 330, 150
-SIZES = dict(vocab_size=50, hidden_size=64, intermediate_size=32, num_hidden_layers=2, num_attention_heads=4)
+SIZES = {"vocab_size": 50, "hidden_size": 64, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
 GROUPED = dict(SIZES, num_key_value_heads=2, head_dim=16)
 MIXED = dict(GROUPED, sliding_window=WINDOW, layer_types=["sliding_attention", "full_attention"])
-LATENT = dict(kv_lora_rank=16, q_lora_rank=16, qk_rope_head_dim=8, qk_nope_head_dim=16, v_head_dim=16)
+LATENT = {"kv_lora_rank": 16, "q_lora_rank": 16, "qk_rope_head_dim": 8, "qk_nope_head_dim": 16, "v_head_dim": 16}
 MODELS = {
     "llama": GROUPED,
     "mistral": dict(GROUPED, sliding_window=WINDOW),
@@ -32,7 +32,7 @@ pytestmark = pytest.mark.filterwarnings("error:blocksieve leaves")
 
 
 def build(kind, device="cpu", auto=transformers.AutoModelForCausalLM, **settings):
-    tokens = dict(pad_token_id=0, bos_token_id=None, eos_token_id=None)
+    tokens = {"pad_token_id": 0, "bos_token_id": None, "eos_token_id": None}
     config = transformers.AutoConfig.for_model(kind, **{**MODELS.get(kind, {}), **tokens, **settings})
     config.initializer_range = 0.15  # At the default, attention is nearly even and a wrong mask hardly shows.
     model = auto.from_config(config, attn_implementation="blocksieve")
@@ -43,7 +43,7 @@ def batch(padding, device="cpu", tokens=TOKENS):
     present = torch.ones(len(padding), tokens, dtype=torch.int64)
     for row, absent in zip(present, padding):
         row[absent] = 0
-    return dict(input_ids=torch.randint(1, 50, present.shape).to(device), attention_mask=present.to(device))
+    return {"input_ids": torch.randint(1, 50, present.shape).to(device), "attention_mask": present.to(device)}
 
 
 @torch.no_grad()
@@ -85,7 +85,11 @@ def test_density_1_is_the_stock_result(attention, device, kind, padding):
 def test_generation(attention, device, kind, cache, chunk):
     model, inputs = build(kind, device), batch(PADDINGS["left"], device)
     # Forcing each token keeps rounding from choosing another one.
-    options = dict(max_new_tokens=3, prefix_allowed_tokens_fn=lambda row, ids: [len(ids) % 50], disable_compile=True)
+    options = {
+        "max_new_tokens": 3,
+        "prefix_allowed_tokens_fn": lambda row, ids: [len(ids) % 50],
+        "disable_compile": True,
+    }
     options.update(cache_implementation=cache, prefill_chunk_size=chunk, output_logits=True)
     ours, stock = ours_and_stock(model, lambda: model.generate(**inputs, **options, return_dict_in_generate=True))
     assert_close(torch.stack(ours.logits), torch.stack(stock.logits))
@@ -93,13 +97,19 @@ def test_generation(attention, device, kind, cache, chunk):
     assert steps_and_layers(attention.take_calls()) == [(s, layer) for s in range(long_passes) for layer in (0, 1)]
 
 
+def test_values_wider_than_keys():
+    model, inputs = build("deepseek_v3", v_head_dim=40), batch(PADDINGS["none"])
+    assert_close(*ours_and_stock(model, lambda: model(**inputs).logits))
+
+
 def test_padding_between_two_turns(device):
     model, inputs = build("llama", device), batch([slice(150, 190), slice(100, 260)], device)
     ids, present = inputs.values()
 
     def second_turn():
-        cache = model(ids[:, :170], attention_mask=present[:, :170]).past_key_values
-        logits = model(ids[:, 170:], attention_mask=present, past_key_values=cache).logits
+        cache = transformers.DynamicCache()  # It goes by position, since releases name it differently.
+        model(ids[:, :170], present[:, :170], None, cache)
+        logits = model(ids[:, 170:], present, None, cache).logits
         return logits[present[:, 170:].bool()]
 
     assert_close(*ours_and_stock(model, second_turn))
@@ -189,13 +199,12 @@ def test_no_mask_of_tokens_by_tokens_is_built(cache):
         ("llama", {}, torch.rand(2, 1, TOKENS, TOKENS) < 0.5, "custom mask"),
         ("mistral", {}, batch([slice(0), slice(100, 120)])["attention_mask"], "padding between tokens"),
         ("llama4_text", dict(GROUPED, attention_chunk_size=100, moe_layers=[]), None, "not causal, with or without"),
-        ("bert", SIZES, batch(PADDINGS["right"])["attention_mask"], "not causal"),
+        ("bert", SIZES, batch(PADDINGS["right"][:2])["attention_mask"], "not causal"),
         ("bert", SIZES, None, "not causal"),
     ],
 )
 def test_other_masks_are_honoured_densely_with_a_warning(attention, kind, settings, mask, reason):
     model, ids = build(kind, auto=transformers.AutoModel, **settings), torch.randint(1, 50, (2, TOKENS))
-    mask = mask.repeat(2, 1)[:2] if mask is not None and mask.ndim == 2 else mask
     with pytest.warns(UserWarning, match=f"leaves .*Attention dense: .*{reason}"):
         ours, stock = ours_and_stock(model, lambda: model(ids, attention_mask=mask).last_hidden_state)
     assert torch.equal(ours, stock)
@@ -208,7 +217,7 @@ def test_other_masks_are_honoured_densely_with_a_warning(attention, kind, settin
     [
         ("gemma2", GROUPED, {}, "a cap on the scores"),
         ("gpt_oss", dict(MIXED, num_local_experts=2, num_experts_per_tok=1), {}, "attention sinks"),
-        ("llama", {}, dict(output_attentions=True), "attention weights"),
+        ("llama", {}, {"output_attentions": True}, "attention weights"),
         ("bloom", SIZES, {}, "reads the attention mask itself"),
         ("mpt", SIZES, {}, "reads the attention mask itself"),
     ],
@@ -221,7 +230,7 @@ def test_what_cannot_be_honoured_is_refused(kind, settings, options, cause, toke
 @torch.no_grad()
 def test_decoding_compiles_to_one_graph_and_prefill_still_runs(attention):
     model, inputs, graphs = build("llama"), batch(PADDINGS["left"]), []
-    options = dict(max_new_tokens=4, cache_implementation="static")
+    options = {"max_new_tokens": 4, "cache_implementation": "static"}
     expected, forward = model.generate(**inputs, **options), model.forward
     decode = torch.compile(forward, fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph.forward)
     prefill = torch.compile(forward, backend="eager")
@@ -239,10 +248,10 @@ def test_decoding_compiles_to_one_graph_and_prefill_still_runs(attention):
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
-        (dict(density=0), "density is 0.0"),
-        (dict(density="0.2"), "density is '0.2'"),
-        (dict(min_tokens=-1), "min_tokens is -1"),
-        (dict(name="sdpa"), "name is 'sdpa'"),
+        ({"density": 0}, "density is 0.0"),
+        ({"density": "0.2"}, "density is '0.2'"),
+        ({"min_tokens": -1}, "min_tokens is -1"),
+        ({"name": "sdpa"}, "name is 'sdpa'"),
     ],
 )
 def test_bad_settings(options, cause):

@@ -30,8 +30,9 @@ def test_dense_sparse_and_back(model):
     def logits(implementation):
         """Of the prompt's last tokens, and of one more that is decoded from the cache."""
         model.set_attn_implementation(implementation)
-        prompt = model(ids[:, :-1], logits_to_keep=SCORED)
-        decoded = model(ids[:, -1:], past_key_values=prompt.past_key_values)
+        cache = transformers.DynamicCache()  # It goes by position, since releases name it differently.
+        prompt = model(ids[:, :-1], None, None, cache, logits_to_keep=SCORED)
+        decoded = model(ids[:, -1:], None, None, cache)
         return torch.cat([prompt.logits, decoded.logits], 1)[0]
 
     stock = logits("sdpa")
@@ -46,7 +47,6 @@ def test_dense_sparse_and_back(model):
     divergence = torch.nn.functional.kl_div(
         sparse.log_softmax(1), stock.log_softmax(1), reduction="batchmean", log_target=True
     )
-    print(divergence, calls[0], calls[-1])
-    assert 1e-4 < divergence < 0.3
+    assert 1e-4 < divergence < 0.1
 
     assert torch.equal(logits("sdpa"), stock)

@@ -8,7 +8,7 @@ from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Callable
 
-import lpips
+import lpips  # type: ignore[import-untyped]
 import torch
 
 from blocksieve.cli.comparison.videos import Frame

@@ -111,6 +111,8 @@ def _opened(path: Path) -> Iterator[tuple[av.container.InputContainer, av.VideoS
                 stream = box.streams.best("video")
                 if not isinstance(stream, av.VideoStream) or stream.codec_context is None:
                     raise ValueError(f"{path} has no video stream that can be decoded")
+                if box.format.name == "tty":  # FFmpeg would film it scrolling by.
+                    raise ValueError(f"{path} is text, expected a video")
                 if stream.width * stream.height > _MOST_PIXELS:
                     raise ValueError(
                         f"{path} is {stream.width}x{stream.height}, expected at most {_MOST_PIXELS:,} pixels"

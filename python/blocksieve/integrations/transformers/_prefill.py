@@ -45,8 +45,9 @@ def attend(
     dropout: float,
 ) -> Outcome:
     value_dim = v.shape[3]
-    if value_dim < q.shape[3]:  # as in latent attention
-        v = torch.nn.functional.pad(v, (0, q.shape[3] - value_dim))
+    if value_dim != q.shape[3]:  # as in latent attention
+        scale = q.shape[3] ** -0.5 if scale is None else scale
+        q, k, v = (_widened(x, max(value_dim, q.shape[3])) for x in (q, k, v))
     results, counts = [], []
     for run in runs:
         queries, keys, values = _take(q, run.rows, run.queries), *(_take(x, run.rows, run.keys) for x in (k, v))
@@ -62,6 +63,10 @@ def attend(
         return Outcome(out, 1.0, "sliding window" if any(run.window for run in runs) else "short sequences")
     kept, visible = torch.stack(counts).sum(0)
     return Outcome(out, kept / visible, None)
+
+
+def _widened(x: torch.Tensor, dim: int) -> torch.Tensor:
+    return x if x.shape[3] == dim else torch.nn.functional.pad(x, (0, dim - x.shape[3]))
 
 
 def _take(x: torch.Tensor, rows: slice, tokens: Tokens) -> torch.Tensor:
