@@ -35,6 +35,11 @@ def all_gather_of_any_sizes(tensors, tensor, group=None):
         dist.broadcast(share, dist.get_global_rank(group, rank), group)
 
 
+def linear_in_float64(x, weight, bias=None):
+    """A float32 product's rounding depends on its number of rows, and a last bit can move a token to another block."""
+    return (x.double() @ weight.double().T + (0 if bias is None else bias)).to(x.dtype)
+
+
 def small_wan(device, heads):
     return hosts.wan(num_attention_heads=heads).to(device, torch.float32 if device == "cpu" else torch.bfloat16)
 
@@ -71,10 +76,10 @@ def check_pipeline(ranks):
 
 
 def check_refusals(device, ranks):
-    message = r"ring_degree is 2, expected 1: .* Use ContextParallelConfig\(ulysses_degree="
+    message = rf"ring_degree is {ranks}, expected 1: .* Use ContextParallelConfig\(ulysses_degree="
     model = small_wan(device, 4)
     with bs.apply(model, dense_steps=1):
-        parallelise(model, device, ring_degree=2, ulysses_degree=ranks // 2)
+        parallelise(model, device, ring_degree=ranks)
         with pytest.raises(ValueError, match=message):
             forward(model, grid=EVEN_GRID)
     with pytest.raises(ValueError, match=message):
@@ -92,7 +97,7 @@ def main(rank, ranks, folder, device):
     if device == "cuda":
         torch.cuda.set_device(rank)
     else:
-        dist.all_gather = all_gather_of_any_sizes
+        dist.all_gather, torch.nn.functional.linear = all_gather_of_any_sizes, linear_in_float64
     backend = "cpu:gloo" if device == "cpu" else "cpu:gloo,cuda:nccl"
     dist.init_process_group(backend, (folder / f"store{ranks}").as_uri(), rank=rank, world_size=ranks)
     check_model(device, ranks, 4, EVEN_GRID, apply_first=True)

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from blocksieve._torch_ops import autocast
+from blocksieve._torch_ops.common import follow_autocast
 
 if TYPE_CHECKING:
     from blocksieve.integrations.diffusers.attending import SparseModel
@@ -47,12 +47,9 @@ class Entry:
     def attend(self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
         """On [batch, tokens, heads, dim]."""
         differentiated = torch.is_grad_enabled() and (query.requires_grad or key.requires_grad or value.requires_grad)
-        out: Tensor
-        if differentiated or not torch.compiler.is_compiling():
-            out = _attend_untraced(self._ticket, query, key, value, mask)
-        else:  # A compiled graph runs with autocast off.
-            query, key, value = autocast(query), autocast(key), autocast(value)
-            out = torch.ops.blocksieve.diffusers_attend(self._ticket, query, key, value, mask)
+        in_graph = torch.compiler.is_compiling() and not differentiated  # The operator has no derivative.
+        attend = torch.ops.blocksieve.diffusers_attend if in_graph else _attend_untraced
+        out: Tensor = attend(query, key, value, mask, self._ticket)
         return out
 
 
@@ -61,7 +58,7 @@ def _begin(ticket: Tensor, timestep: Tensor, latent_size: Sequence[int]) -> Tens
     return timestep.new_zeros(())
 
 
-def _attend(ticket: Tensor, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
+def _attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, ticket: Tensor) -> Tensor:
     model, layer = ticket.tolist()
     return _models[model].attend(layer, query, key, value, mask)
 
@@ -85,7 +82,8 @@ _define(
 )
 _define(
     "diffusers_attend",
-    "(Tensor ticket, Tensor query, Tensor key, Tensor value, Tensor? mask) -> Tensor",
-    lambda ticket, query, *others: _attend(ticket, query, *others).to(query.dtype).contiguous(),
-    lambda ticket, query, *others: query.new_empty(query.shape),
+    "(Tensor query, Tensor key, Tensor value, Tensor? mask, Tensor ticket) -> Tensor",
+    lambda query, *others: _attend(query, *others).to(query.dtype).contiguous(),
+    lambda query, *others: query.new_empty(query.shape),
 )
+follow_autocast("diffusers_attend")
