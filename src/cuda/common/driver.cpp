@@ -21,7 +21,7 @@ void* driver_function(const char* name) {
   const auto find = dlsym;
 #endif
   if (driver == nullptr) throw Error(BLOCKSIEVE_UNSUPPORTED, "no usable GPU: the NVIDIA driver cannot be loaded");
-  const auto function = find(driver, name);
+  auto* const function = find(driver, name);
   if (function == nullptr) throw Error(BLOCKSIEVE_UNSUPPORTED, text("the NVIDIA driver is too old: it lacks ", name));
   return reinterpret_cast<void*>(function);
 }
