@@ -30,7 +30,7 @@ class Stopwatch:
             return None
         if self._device.type == "cpu":
             return float(self._end - self._start)
-        self._end.synchronize()
+        torch.cuda.synchronize(self._device)
         return float(self._start.elapsed_time(self._end)) / 1000
 
     def _mark(self) -> Any:
@@ -68,7 +68,7 @@ class Record(NamedTuple):
     stopwatch: Stopwatch
 
     def read(self) -> Call:
-        seconds = self.stopwatch.seconds()  # first, since it waits for whichever stream the call was on
+        seconds = self.stopwatch.seconds()  # first, since it waits for every stream, and so for the density
         return Call(self.step, self.layer, self.model, self.dense_reason, float(self.density), seconds)
 
 

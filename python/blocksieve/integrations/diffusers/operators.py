@@ -72,8 +72,8 @@ def _define(name: str, schema: str, run: Any, fake: Any) -> None:
     torch.library.register_fake(f"blocksieve::{name}", fake)
 
 
-_begin_untraced = torch.compiler.disable(_begin)
-_attend_untraced = torch.compiler.disable(_attend)
+_begin_untraced = torch.compiler.disable(_begin)  # type: ignore[no-untyped-call]
+_attend_untraced = torch.compiler.disable(_attend)  # type: ignore[no-untyped-call]
 _define(
     "diffusers_begin",
     "(Tensor ticket, Tensor timestep, SymInt[] latent_size) -> Tensor",
