@@ -11,6 +11,7 @@ TEXT = 16
 PROMPT_TOKENS = 12
 SIZE = {"num_frames": 9, "height": 160, "width": 240}
 GRID = 3, 10, 15
+ALL_SPARSE = {"dense_steps": 0, "dense_layers": 0}
 
 
 def wan(**changes):
