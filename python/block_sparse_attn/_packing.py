@@ -18,6 +18,10 @@ class Packing(NamedTuple):
     max_seqlen_q: int
     max_seqlen_k: int
 
+    def longest(self) -> tuple[int, int]:
+        """Not a slice, which torch 2.6 cannot trace."""
+        return self.max_seqlen_q, self.max_seqlen_k
+
 
 def checked_packing(
     q: Tensor, k: Tensor, v: Tensor, cu_seqlens_q: Tensor, cu_seqlens_k: Tensor, max_seqlen_q: int, max_seqlen_k: int

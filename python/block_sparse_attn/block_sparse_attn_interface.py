@@ -90,7 +90,7 @@ def block_sparse_attn_func(
         packing = checked_packing(q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q_, max_seqlen_k_)
         _heads.check_head_lists(head_mask_type, streaming_info, q)
         if base_blockmask is not None:
-            _heads.check_mask(base_blockmask, "base_blockmask", cu_seqlens_q.shape[0] - 1, packing[2:], block, q)
+            _heads.check_mask(base_blockmask, "base_blockmask", cu_seqlens_q.shape[0] - 1, packing.longest(), block, q)
         unit = None if exact_streaming else block
         blocks, streaming = _heads.head_rules(head_mask_type, streaming_info, base_blockmask, unit)
         scale, dropout = _rules.checked_scale(softmax_scale), _rules.new_dropout(p_dropout, q)
@@ -174,7 +174,7 @@ def _block_sparse_attn_forward(
         _heads.check_head_lists(head_mask_type, streaming_info, q)
         mask = None
         if row_blockmask is not None:
-            _heads.check_mask(row_blockmask, "row_blockmask", cu_seqlens_q.shape[0] - 1, packing[2:], block, q)
+            _heads.check_mask(row_blockmask, "row_blockmask", cu_seqlens_q.shape[0] - 1, packing.longest(), block, q)
             mask = blocks_from_lists(row_blockmask, block)
         unit = None if exact_streaming else block
         blocks, streaming = _heads.numbered_head_rules(head_mask_type, streaming_info, mask, unit)

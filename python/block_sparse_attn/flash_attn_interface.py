@@ -237,7 +237,11 @@ def flash_attn_with_kvcache(
             raise ValueError("rotary_cos is given without k and v, expected new tokens to turn")
     with Rejecting(RuntimeError, _CACHE_NAMES), torch.no_grad():
         k, v = (_kv_cache.read(cache, slots, q.shape[0]).transpose(1, 2) for cache in (k_cache, v_cache))
-        out: Tensor = attend(q.transpose(1, 2), k, v, None, rules._replace(cache_lengths=lengths))
+        # torch 2.6 cannot trace `_replace`.
+        rules = _rules.Rules(
+            rules.causal, rules.window, rules.scale, alibi_slopes=rules.alibi_slopes, cache_lengths=lengths
+        )
+        out: Tensor = attend(q.transpose(1, 2), k, v, None, rules)
         return out.transpose(1, 2)
 
 

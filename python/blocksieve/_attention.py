@@ -59,10 +59,13 @@ def attention(
         out, of q's kind, dtype and layout; or (out, lse). A query that sees no key gets zeros and -inf.
         Both are differentiable with torch's autograd.
     """
-    options = checked_options(mask, causal, scale, key_lengths, precision, backend, window, streaming, deterministic)
+    modifiers = None
     # Identity is the quickest test, and any other zero merely takes the longer way.
     if dropout is not NO_DROPOUT or alibi_slopes is not None or align_to_lengths is not False:
-        options = options._replace(modifiers=checked_modifiers(dropout, alibi_slopes, align_to_lengths, q))
+        modifiers = checked_modifiers(dropout, alibi_slopes, align_to_lengths, q)
+    options = checked_options(
+        mask, causal, scale, key_lengths, precision, backend, window, streaming, deterministic, None, modifiers
+    )
     return _attend(q, k, v, options, return_lse is not False and _arguments.flag(return_lse, "return_lse"))
 
 
@@ -104,7 +107,6 @@ def varlen_attention(
     Returns:
         out, like q; or (out, lse), with lse [heads, total_q]. Tokens of no sequence get zeros and -inf.
     """
-    options = checked_options(mask, causal, scale, key_lengths, precision, backend, window, streaming, deterministic)
     packing = Packing(
         cu_seqlens_q,
         cu_seqlens_k,
@@ -113,10 +115,14 @@ def varlen_attention(
     )
     return_lse = _arguments.flag(return_lse, "return_lse")
     _check_packed(q, k, v)
+    modifiers = None
     if dropout is not NO_DROPOUT or alibi_slopes is not None or align_to_lengths is not False:
-        options = options._replace(modifiers=checked_modifiers(dropout, alibi_slopes, align_to_lengths, q))
+        modifiers = checked_modifiers(dropout, alibi_slopes, align_to_lengths, q)
+    options = checked_options(
+        mask, causal, scale, key_lengths, precision, backend, window, streaming, deterministic, packing, modifiers
+    )
     batches = [array.swapaxes(0, 1)[None] for array in (q, k, v)]
-    result = _attend(batches[0], batches[1], batches[2], options._replace(packing=packing), return_lse)
+    result = _attend(batches[0], batches[1], batches[2], options, return_lse)
     out = (result[0] if return_lse else result).squeeze(0).swapaxes(0, 1)
     return (out, result[1].squeeze(0)) if return_lse else out
 

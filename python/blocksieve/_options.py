@@ -73,7 +73,10 @@ def checked_options(
     window: Sequence[int | None] | None = None,
     streaming: Streaming | None = None,
     deterministic: bool = False,
+    packing: Packing | None = None,
+    modifiers: Modifiers | None = None,
 ) -> Options:
+    """The last two are checked already. They come in here because torch 2.6 cannot trace `_replace`."""
     if precision != "full":
         raise ValueError(f"precision is {precision!r}, expected 'full'")
     if mask is not None and not isinstance(mask, BlockMask):
@@ -87,8 +90,8 @@ def checked_options(
         None if window is None else _checked_window(window),
         None if streaming is None else _checked_streaming(streaming),
         deterministic is not False and _arguments.flag(deterministic, "deterministic"),
-        None,
-        None,
+        packing,
+        modifiers,
         None,
     )
 
