@@ -24,10 +24,20 @@ NATIVE_LAYERS = {
 }
 # The modules and packages that may import each library.
 OPTIONAL_LIBRARIES = {
-    "torch": {"_torch_ops/", "torch_backend/", "_fallback.py", "_stand_ins.py", "arrays/torch_kind.py"},
+    "torch": {
+        "_torch_ops/",
+        "torch_backend/",
+        "_fallback.py",
+        "_stand_ins.py",
+        "arrays/torch_kind.py",
+        "distributed.py",
+        "integrations/",
+    },
     "cupy": {"arrays/cupy_kind.py"},
-    "matplotlib": {"_plot.py"},
-    "rich": set(),
+    "matplotlib": {"_plot.py", "integrations/report_plot.py"},
+    "rich": {"integrations/report_table.py"},
+    "diffusers": {"integrations/diffusers/"},
+    "transformers": {"integrations/transformers/"},
     "safetensors": set(),
 }
 

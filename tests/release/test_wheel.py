@@ -44,7 +44,10 @@ def test_it_is_small_and_serves_every_python():
 
 def test_it_holds_the_packages_the_header_and_the_cmake_package(archive):
     names = {name for name in archive.namelist() if not name.endswith("/")}
-    assert {name.partition("/")[0] for name in names} == PACKAGES | {f"blocksieve-{bs.__version__}.dist-info"}
+    assert {name.partition("/")[0] for name in names} == PACKAGES | {
+        "_blocksieve_launcher",
+        f"blocksieve-{bs.__version__}.dist-info",
+    }
     modules = {path.relative_to(ROOT / "python").as_posix() for path in (ROOT / "python").rglob("*.py")}
     assert {name for name in names if name.endswith((".py", ".pyc"))} == modules
     assert {f"{package}/py.typed" for package in PACKAGES} <= names
@@ -55,7 +58,7 @@ def test_it_holds_the_packages_the_header_and_the_cmake_package(archive):
 def test_it_requires_no_torch_no_toolkit_and_no_other_attention_package():
     requirements = map(Requirement, importlib.metadata.requires("blocksieve"))
     needed = {each.name for each in requirements if "extra" not in str(each.marker)}
-    assert {name.replace("_", "-") for name in needed} == {"numpy", "ml-dtypes", "safetensors", "rich"}
+    assert {name.replace("_", "-") for name in needed} == {"numpy", "ml-dtypes", "safetensors", "rich", "packaging"}
 
 
 def test_it_has_machine_code_for_every_gpu_and_ptx_for_later_ones():

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from blocksieve import __version__
-from blocksieve.cli import bench, demo, run, terminal
+from blocksieve.cli import bench, compare, demo, doctor, run, stack, terminal
 
-_COMMANDS = {"demo": demo, "run": run, "bench": bench}
+_COMMANDS = {"demo": demo, "run": run, "bench": bench, "compare": compare, "doctor": doctor, "stack": stack}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
