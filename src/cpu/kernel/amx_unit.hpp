@@ -1,6 +1,15 @@
 // Multiplies pairs of bfloat16 on AMX's matrix registers. paired_products.hpp says what a unit does.
 #pragma once
 
+#if defined(__MINGW32__) && !defined(__clang__)
+// GCC's own pass the stride as a long, whose 32 bits on Windows the assembler refuses.
+#undef _tile_loadd
+#undef _tile_stored
+#define _tile_loadd(tile, from, stride) asm volatile("tileloadd (%0,%1,1), %%tmm" #tile : : "r"(from), "r"(stride))
+#define _tile_stored(tile, to, stride) \
+  asm volatile("tilestored %%tmm" #tile ", (%0,%1,1)" : : "r"(to), "r"(stride) : "memory")
+#endif
+
 // Of its eight registers of 16 rows by 16 words, 0 to 3 hold sums, 4 and 5 factors, and 6 and 7 the panel's words.
 class AmxUnit {
  public:
