@@ -5,8 +5,9 @@ if(CMAKE_CUDA_COMPILER)
 elseif(NOT "$ENV{CUDACXX}" STREQUAL "")
   set(nvcc "$ENV{CUDACXX}")
 else()
-  # In torch's order.
-  find_program(nvcc nvcc PATHS ENV CUDA_HOME ENV CUDA_PATH ENV PATH PATH_SUFFIXES bin NO_DEFAULT_PATH NO_CACHE)
+  # In torch's order. NVIDIA's installers use the last, and leave the PATH alone.
+  find_program(nvcc nvcc PATHS ENV CUDA_HOME ENV CUDA_PATH ENV PATH /usr/local/cuda
+               PATH_SUFFIXES bin NO_DEFAULT_PATH NO_CACHE)
 endif()
 if(NOT nvcc)
   message(WARNING "No CUDA compiler (nvcc) was found: building a CPU-only library.")

@@ -105,6 +105,13 @@ def test_cudacxx_comes_first_then_cuda_home_then_the_path(tmp_path):
     assert found_nvcc(tmp_path, CUDA_HOME=str(tmp_path / "gone")) == (0, str(on_path))
 
 
+def test_nvidias_usual_folder_comes_last(tmp_path):
+    usual = program(tmp_path / "usr/local/cuda/bin/nvcc", "release 12.4, V12.4.131")
+    script = f'set(CMAKE_FIND_ROOT_PATH "{tmp_path}")\nset(CMAKE_FIND_ROOT_PATH_MODE_PROGRAM ONLY)\n'
+    script += f'include("{ROOT}/cmake/find_nvcc.cmake")\nmessage("${{CMAKE_CUDA_COMPILER}}")'
+    assert cmake(tmp_path, script, {}) == (0, str(usual))
+
+
 @pytest.mark.parametrize(("prints", "cause"), [("release 11.5, V11.5.119", "is of CUDA 11.5"), ("", "does not run")])
 def test_an_nvcc_that_cannot_serve_is_an_error_with_a_remedy(tmp_path, prints, cause):
     program(tmp_path / "nvcc", prints)

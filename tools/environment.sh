@@ -34,7 +34,7 @@ use_environment() {
   if ! command -v nvcc >/dev/null; then
     echo "There is no nvcc on the PATH, so the library will be CPU-only." >&2
     build=$root/build/package-cpu
-    local -x CUDACXX='' CUDA_HOME='' CUDA_PATH=''
+    local -x SKBUILD_CMAKE_DEFINE=BLOCKSIEVE_CUDA=OFF
   fi
   echo "Building Blocksieve and installing it with the extras: ${missing[*]}. The first time takes minutes." >&2
   SKBUILD_BUILD_DIR=$build pip install --quiet --disable-pip-version-check "${root}[$(IFS=, && echo "${missing[*]}")]" >&2

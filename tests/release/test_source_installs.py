@@ -27,6 +27,7 @@ def _no_nvcc(monkeypatch):
     monkeypatch.setenv("PATH", os.pathsep.join(folders))
     for name in "CUDACXX", "CUDA_HOME", "CUDA_PATH":
         monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("CMAKE_ARGS", "-DCMAKE_IGNORE_PATH=/usr/local/cuda/bin")
 
 
 @pytest.fixture
