@@ -1,5 +1,7 @@
 """apply under torch.compile: the eager result, with no graph for each step or layer."""
 
+import sys
+
 import diffusers_hosts as hosts
 import pytest
 import torch
@@ -7,6 +9,8 @@ from diffusers_hosts import expected_places, forward, places
 from torch._dynamo.testing import CompileCounterWithBackend
 
 import blocksieve as bs
+
+pytestmark = pytest.mark.skipif(sys.version_info < (3, 10), reason="this Python's newest diffusers does not compile")
 
 TIMESTEPS = 900, 900, 600, 600, 300, 300
 
@@ -34,6 +38,7 @@ def video(model):
     return torch.stack([forward(model, timestep, prompt_lengths=(1 + i,)) for i, timestep in enumerate(TIMESTEPS)])
 
 
+@pytest.mark.skipif(torch.__version__ < "2.7", reason="torch 2.6 drops a graph when a processor is freed")
 @pytest.mark.parametrize("compiled", [wrapped, by_blocks])
 def test_no_step_layer_or_later_apply_is_compiled_anew(compiled):
     model = hosts.wan()

@@ -5,6 +5,7 @@ import torch
 import transformers
 from torch.utils._python_dispatch import TorchDispatchMode
 
+pytest.importorskip("transformers", minversion="5.4")
 from blocksieve.integrations.transformers import register
 
 TOKENS, WINDOW = 330, 150
@@ -228,6 +229,7 @@ def test_what_cannot_be_honoured_is_refused(kind, settings, options, cause, toke
 
 
 @torch.no_grad()
+@pytest.mark.skipif(torch.__version__ < "2.7", reason="torch 2.6 cannot trace transformers' own decorators")
 def test_decoding_compiles_to_one_graph_and_prefill_still_runs(attention):
     model, inputs, graphs = build("llama"), batch(PADDINGS["left"]), []
     options = {"max_new_tokens": 4, "cache_implementation": "static"}

@@ -4,8 +4,10 @@ import pytest
 import torch
 import transformers
 
-from blocksieve.integrations.transformers import register
 from checkout import ROOT
+
+pytest.importorskip("transformers", minversion="5.4")
+from blocksieve.integrations.transformers import register
 
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TOKENS, SCORED = 896, 128
