@@ -170,6 +170,11 @@ def test_powershell_keeps_backslashes_and_gets_no_quote_that_it_would_mangle(ker
     assert kernel(r"C:\new\a-1-py3-none-any.whl", "windows")[0]["command"].endswith(r" 'C:\new\a-1-py3-none-any.whl'")
 
 
+def test_variables_are_repeated_for_later_shells(config, stack):
+    config["gpu_profiles"]["GTX_10"]["env"] = {"THREADS": 4}
+    assert "\n# Then, in each new shell: export THREADS=4\n" in stack("--profile", "GTX_10", "--os", "linux")
+
+
 def test_variables_that_run_code_are_left_for_review(config, stack):
     names = "PROMPT_COMMAND", "PS1", "LD_PRELOAD", "Path", "RANDOM", "PIP_INDEX_URL"
     config["gpu_profiles"]["GTX_10"]["env"] = {**dict.fromkeys(names, "x"), "THREADS": 4}

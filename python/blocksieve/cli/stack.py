@@ -78,9 +78,11 @@ def _architecture(options: argparse.Namespace) -> str:
         return gpu_names.architecture(options.gpu)
     if options.capability is not None:
         return str(options.capability)
-    if gpus := driver.describe()["gpus"]:
-        return gpus[0]["capability"]
-    raise ValueError("found no NVIDIA GPU here: give --gpu NAME, --capability X.Y or --profile KEY")
+    found = driver.describe()
+    if found["gpus"]:
+        return found["gpus"][0]["capability"]
+    cause = f" ({found['error']})" if found["error"] else ""
+    raise ValueError(f"found no NVIDIA GPU here{cause}: give --gpu NAME, --capability X.Y or --profile KEY")
 
 
 def _script(plan: Plan) -> Iterator[str]:
@@ -98,6 +100,9 @@ def _script(plan: Plan) -> Iterator[str]:
             yield _comment(f"  {step.entry.strip()}")
     yield ""
     yield _comment(f"To activate the environment: {plan.activation}")
+    for step in plan.steps:
+        if step.component == "env" and step.command is not None:
+            yield _comment(f"Then, in each new shell: {step.command}")
     yield _comment("To check it: blocksieve doctor")
 
 

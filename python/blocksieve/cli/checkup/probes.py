@@ -61,7 +61,8 @@ def nvidia() -> Iterator[Any]:
 def native(number: int) -> Iterator[Any]:
     """On a device of the C ABI: each back end's objection, and then a self-test of each that has none."""
     on_cpu = number == _native.CPU
-    device, dtype = ("cpu", "float32") if on_cpu else (f"cuda:{number - 1}", "bfloat16")
+    device = "cpu" if on_cpu else f"cuda:{number - 1}"
+    dtype = "bfloat16"  # which on a CPU takes its newest instructions
     objections = {
         name: _native.objection(_native.DTYPES[dtype], number, HEAD_SIZE, name)
         .removeprefix(f"no back end can run this ({name}: ")
