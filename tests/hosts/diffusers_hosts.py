@@ -49,7 +49,7 @@ def model_inputs(model, timestep=500, grid=GRID, prompt_lengths=(5, 9)):
     if "pooled_projection_dim" in model.config:
         inputs["encoder_attention_mask"] = prompt_mask(*prompt_lengths)
         inputs["pooled_projections"] = noise(batch, 8)
-        inputs["guidance"] = torch.full((batch,), 6000.0)
+        inputs["guidance"] = torch.full((batch,), 4096.0)  # exact in bfloat16
     return {name: x.to(model.device, model.dtype if x.is_floating_point() else None) for name, x in inputs.items()}
 
 

@@ -123,5 +123,5 @@ def test_inductor(build, mode):
     compiled = wrapped(model, fullgraph=True, mode=mode)
     for step, timestep in enumerate(TIMESTEPS):
         out = forward(compiled, timestep, prompt_lengths=(1 + step,))
-        torch.testing.assert_close(out, eager[step], rtol=0, atol=0.1)
+        torch.testing.assert_close(out, eager[step], rtol=0, atol=0.04)
     assert places(handle.report()) == expected_places(3, 2, 1)

@@ -149,13 +149,15 @@ def test_processors_saved_while_applied_are_stock_after_remove(build):
 @torch.no_grad()
 def test_a_call_past_the_hook_is_never_given_another_calls_step():
     model = hosts.wan()
-    inputs, stock = hosts.model_inputs(model), forward(model)
+    inputs = hosts.model_inputs(model)
     handle = bs.apply(model, **ALL_SPARSE)
     with pytest.raises(RuntimeError, match=r"call model\(\.\.\.\), not its forward"):
         model.forward(**inputs)
     model(**inputs)
-    assert torch.equal(model.forward(**inputs).sample, stock)
-    assert {call.dense_reason for call in handle.report().calls[LAYERS:]} == {"not called through the model"}
+    with pytest.raises(RuntimeError, match=r"call model\(\.\.\.\), not its forward"):
+        model.forward(**inputs)
+    assert len(handle.report().calls) == LAYERS
+    assert forward(model).isfinite().all()
 
 
 def test_saving_works_and_copying_is_refused(tmp_path):

@@ -151,12 +151,18 @@ def test_a_mask_that_is_not_padding_is_refused_in_any_layer_and_step(change, mes
     assert forward(model).isfinite().all()
 
 
-def test_a_forward_pass_reads_the_mask_once():
+@pytest.mark.parametrize(("copied", "reads"), [(False, 1), (True, 2)], ids=["shared", "copied as by Inductor"])
+def test_no_middle_layer_reads_the_mask(copied, reads):
+    def copy_mask(module, args, kwargs):
+        return args, {**kwargs, "attention_mask": kwargs["attention_mask"].clone()}
+
     model = hosts.hunyuan()
     bs.apply(model, **ALL_SPARSE)
+    for block in model.single_transformer_blocks if copied else ():
+        block.attn.register_forward_pre_hook(copy_mask, with_kwargs=True)
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         forward(model), forward(model)
-    assert sum(event.name == "aten::is_nonzero" for event in profile.events()) == 2
+    assert sum(event.name == "aten::is_nonzero" for event in profile.events()) == 2 * reads
 
 
 @pytest.mark.gpu

@@ -16,9 +16,15 @@ from blocksieve.arrays import Array, check_axes, kind_of
 from blocksieve.arrays.torch_kind import check_device
 
 
-def define(name: str, schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> None:
+def define(
+    name: str,
+    schema: str,
+    run: Callable[..., Any],
+    fake: Callable[..., Any],
+    tags: Sequence[torch.Tag] = (torch.Tag.pt2_compliant_tag,),
+) -> None:
     """`run` serves every device. `fake` gives the shapes, dtypes and strides of what it returns."""
-    torch.library.define(f"blocksieve::{name}", schema, tags=(torch.Tag.pt2_compliant_tag,))
+    torch.library.define(f"blocksieve::{name}", schema, tags=tags)
     torch.library.impl(f"blocksieve::{name}", "default", run)
     torch.library.register_fake(f"blocksieve::{name}", fake)
 

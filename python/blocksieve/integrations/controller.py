@@ -40,6 +40,7 @@ from blocksieve.integrations.report import Report
 from blocksieve.integrations.schedule import Position, next_position
 from blocksieve.integrations.settings import Settings
 
+UNKNOWN_STEP = "blocksieve does not know the step: call model(...), not its forward or one of its layers"
 _CLAIM = "_blocksieve_claim"
 _ABSENT = object()
 
@@ -188,7 +189,5 @@ class Controller:
 
     def _current(self) -> Position:
         if self.position is None:
-            raise RuntimeError(
-                "blocksieve does not know the step: call model(...), not its forward or one of its layers"
-            )
+            raise RuntimeError(UNKNOWN_STEP)
         return self.position

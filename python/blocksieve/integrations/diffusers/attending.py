@@ -9,13 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from blocksieve.integrations.controller import Controller
+from blocksieve.integrations.controller import UNKNOWN_STEP, Controller
 from blocksieve.integrations.diffusers.families import Family
 from blocksieve.integrations.diffusers.parallel import check_parallelism, exchanged
 from blocksieve.integrations.diffusers.processors import Processor, stock_attention
 from blocksieve.integrations.diffusers.steps import Steps
-
-UNKNOWN_STEP = "not called through the model"
 
 
 class SparseModel:
@@ -29,7 +27,8 @@ class SparseModel:
         self._controller = controller
         self._grid: list[int] = []
         self._layers_to_come: set[int] = set()
-        self._checked_mask: tuple[Tensor, Tensor] | None = None  # and its lengths
+        self._seen_mask: tuple[Tensor, Tensor] | None = None  # and its lengths
+        self._unread_holes: list[Tensor] = []  # for each mask, whether it hides a key before a visible one
 
     def begin_forward(self, timestep: Tensor, latent_size: Sequence[int]) -> None:
         for layer, (attention, processor) in enumerate(zip(self.attentions, self.processors)):
@@ -38,10 +37,11 @@ class SparseModel:
                     f"layer {layer}'s attention processor was replaced after blocksieve.apply, and would stay dense: "
                     "call apply again, or remove() on its handle"
                 )
+        self._refuse_holes()  # of a pass whose last layer a cache skipped
         self._steps.begin_forward(timestep, self.name)
         self._grid = [size // side for size, side in zip(latent_size, self._patch)]
         self._layers_to_come = set(range(len(self.attentions)))
-        self._checked_mask = None
+        self._seen_mask = None
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
         stock = self.processors[layer].stock
@@ -69,7 +69,7 @@ class SparseModel:
         """A layer that runs twice was reached past the hook, as by `model.forward`, unless autograd is repeating it."""
         reason = self._controller.dense_reason(layer)
         if layer not in self._layers_to_come and torch._C._current_graph_task_id() < 0:
-            return UNKNOWN_STEP
+            raise RuntimeError(UNKNOWN_STEP)
         self._layers_to_come.discard(layer)
         return reason
 
@@ -79,17 +79,30 @@ class SparseModel:
             raise ValueError(f"self-attention has {tokens} tokens, expected the {video} of the grid {self._grid}")
 
     def _key_lengths(self, mask: Tensor, key: Tensor) -> Tensor:
-        """Waits for the GPU, but only in a forward pass's first layer, since the others are given the same mask."""
-        if self._checked_mask is None or not mask.is_set_to(self._checked_mask[0]):
-            self._checked_mask = mask, _prefix_lengths(mask, *key.shape[:2])
-        return self._checked_mask[1]
+        """Waits for the GPU in a pass's first layer; and in its last, if Inductor gave each a mask of its own."""
+        is_first = self._seen_mask is None
+        if self._seen_mask is None or not mask.is_set_to(self._seen_mask[0]):
+            visible = _visible_keys(mask, *key.shape[:2])
+            self._seen_mask = mask, visible.sum(1, dtype=torch.int32)
+            self._unread_holes.append((visible[:, 1:] > visible[:, :-1]).any())
+        if is_first or not self._layers_to_come:
+            self._refuse_holes()
+        return self._seen_mask[1]
+
+    def _refuse_holes(self) -> None:
+        holes, self._unread_holes = self._unread_holes, []
+        if holes and torch.stack([hole.to(holes[0].device) for hole in holes]).any():
+            assert self._seen_mask is not None
+            mask, lengths = self._seen_mask
+            supported = _supported(len(lengths), mask.shape[3])
+            raise ValueError(f"self-attention's mask hides a key before a visible one, {supported}")
 
 
-def _prefix_lengths(mask: Tensor, batch: int, tokens: int) -> Tensor:
-    supported = f"expected a bool mask of {[batch, 1, 1, tokens]} that hides only each sample's last keys"
+def _visible_keys(mask: Tensor, batch: int, tokens: int) -> Tensor:
     if mask.dtype != torch.bool or mask.shape not in ((batch, 1, 1, tokens), (1, 1, 1, tokens)):
-        raise ValueError(f"self-attention's mask is {mask.dtype} of {list(mask.shape)}, {supported}")
-    visible = mask[:, 0, 0].expand(batch, tokens)
-    if (visible[:, 1:] > visible[:, :-1]).any():
-        raise ValueError(f"self-attention's mask hides a key before a visible one, {supported}")
-    return visible.sum(1, dtype=torch.int32)
+        raise ValueError(f"self-attention's mask is {mask.dtype} of {list(mask.shape)}, {_supported(batch, tokens)}")
+    return mask[:, 0, 0].expand(batch, tokens)
+
+
+def _supported(batch: int, tokens: int) -> str:
+    return f"expected a bool mask of {[batch, 1, 1, tokens]} that hides only each sample's last keys"

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from blocksieve._torch_ops.common import follow_autocast
+from blocksieve._torch_ops.common import define, follow_autocast
 
 if TYPE_CHECKING:
     from blocksieve.integrations.diffusers.attending import SparseModel
@@ -63,27 +63,24 @@ def _attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, tick
     return _models[model].attend(layer, query, key, value, mask)
 
 
-def _define(name: str, schema: str, run: Any, fake: Any) -> None:
-    # A CUDA graph would replay one step's choice in all. torch before 2.8 has no such tag, and skips CUDA graphs
-    # because of the ticket's device.
-    tags = [torch.Tag.cudagraph_unsafe] if hasattr(torch.Tag, "cudagraph_unsafe") else []
-    torch.library.define(f"blocksieve::{name}", schema, tags=tags)
-    torch.library.impl(f"blocksieve::{name}", "default", run)
-    torch.library.register_fake(f"blocksieve::{name}", fake)
-
+# A CUDA graph would replay one step's choice in all. torch before 2.8 has no such tag, and skips CUDA graphs because
+# of the ticket's device.
+_TAGS = [torch.Tag.cudagraph_unsafe] if hasattr(torch.Tag, "cudagraph_unsafe") else []
 
 _begin_untraced = torch.compiler.disable(_begin)  # type: ignore[no-untyped-call]
 _attend_untraced = torch.compiler.disable(_attend)  # type: ignore[no-untyped-call]
-_define(
+define(
     "diffusers_begin",
     "(Tensor ticket, Tensor timestep, SymInt[] latent_size) -> Tensor",
     _begin,
     lambda ticket, timestep, latent_size: timestep.new_empty(()),
+    _TAGS,
 )
-_define(
+define(
     "diffusers_attend",
     "(Tensor query, Tensor key, Tensor value, Tensor? mask, Tensor ticket) -> Tensor",
     lambda query, *others: _attend(query, *others).to(query.dtype).contiguous(),
     lambda query, *others: query.new_empty(query.shape),
+    _TAGS,
 )
 follow_autocast("diffusers_attend")
