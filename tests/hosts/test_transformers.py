@@ -130,6 +130,23 @@ def test_packed_sequences(device, kind, lengths):
         assert_close(packed, torch.cat([model(part).logits for part in ids.split(lengths, 1)], 1))
 
 
+@pytest.fixture
+def compiler():
+    """Dynamo remembers where it broke a graph."""
+    if torch.__version__ < "2.7":
+        pytest.skip("torch 2.6 cannot trace transformers' own decorators")
+    torch.compiler.reset()
+    yield
+    torch.compiler.reset()
+
+
+@pytest.mark.parametrize("tokens", [20, TOKENS])
+def test_a_compiled_call_does_not_drop_its_sequences(attention, compiler, tokens):
+    model, ids = torch.compile(build("llama"), backend="eager"), torch.randint(1, 50, (1, tokens))
+    with pytest.raises(ValueError, match="does not read cu_seq_lens_q"):
+        model(ids, cu_seq_lens_q=torch.tensor([0, tokens // 2, tokens]), use_cache=False)
+
+
 def test_gradients(device):
     model, inputs = build("gemma3_text", device), batch(PADDINGS["right"], device)
 
@@ -229,8 +246,7 @@ def test_what_cannot_be_honoured_is_refused(kind, settings, options, cause, toke
 
 
 @torch.no_grad()
-@pytest.mark.skipif(torch.__version__ < "2.7", reason="torch 2.6 cannot trace transformers' own decorators")
-def test_decoding_compiles_to_one_graph_and_prefill_still_runs(attention):
+def test_decoding_compiles_to_one_graph_and_prefill_still_runs(attention, compiler):
     model, inputs, graphs = build("llama"), batch(PADDINGS["left"]), []
     options = {"max_new_tokens": 4, "cache_implementation": "static"}
     expected, forward = model.generate(**inputs, **options), model.forward

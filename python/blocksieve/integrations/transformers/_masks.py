@@ -70,8 +70,8 @@ def _left_to_sdpa(request: dict[str, Any], obstacle: str = "") -> Plan | None:
 
 
 def _is_packed(request: dict[str, Any]) -> bool:
-    if torch.compiler.is_compiling():  # It cannot look into closures, but only an added rule forbids the skip.
-        return not request.get("allow_is_causal_skip", True) and request["q_length"] == request["kv_length"]
+    if torch.compiler.is_compiling():  # transformers then adds the rule even for one sequence.
+        return False
     return any(_maker(term) == "packed_sequence_mask_function" for term in _terms(request["mask_function"]))
 
 
@@ -105,7 +105,7 @@ def _plan_prefill(request: dict[str, Any]) -> Plan | None:
             if window is not None and _extent(keys) != len(keys):
                 return _left_to_sdpa(request, "it has padding between tokens, within a sliding window")
             runs.append(Run(rows, _tokens(queries, request["device"]), _tokens(keys, request["device"]), window))
-    return Plan(tuple(runs), separates_sequences=rule.sequence_ids is not None)
+    return Plan(tuple(runs), separates_sequences=bool((ids != ids[:, :1]).any()))
 
 
 def _sequences(labels: torch.Tensor) -> tuple[torch.Tensor, ...]:

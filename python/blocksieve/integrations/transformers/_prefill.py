@@ -97,5 +97,6 @@ def _choose_blocks(
     visible = first_keys < first_queries + BLOCK[0]
     # Language models lean on the first token and on the latest ones, which the mean of a block does not show.
     blocks |= visible & ((first_keys == 0) | (first_keys + BLOCK[1] > first_queries - _RECENT_TOKENS))
-    counts = torch.stack([blocks.count_nonzero(), visible.count_nonzero() * q.shape[0] * q.shape[1]])
+    kept = blocks.sum(1, dtype=torch.int16).sum()  # A sum first copies its input to its own dtype.
+    counts = torch.stack([kept, visible.count_nonzero() * q.shape[0] * q.shape[1]])
     return bs.BlockMask.from_dense(blocks, BLOCK), counts
