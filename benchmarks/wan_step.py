@@ -74,7 +74,7 @@ def execute(options: argparse.Namespace) -> int:
     print(f"random weights, {model.num_parameters():,} parameters, synthetic latents of {latent_size}")
     print(f"relative difference of the results: {(sparse - stock).norm() / stock.norm():.4f}")
     timings = time_bursts(contenders, ROUNDS, 0)
-    print(str(handles[-1].report()).partition("\n")[0])
+    print(handles[-1].report())
     for name, timing in timings.items():
         print(f"{name}: {terminal.duration(timing.median)}, spread {timing.spread:.1%}")
     print(f"ratio: {timings['stock'].median / timings['apply'].median:.2f}")

@@ -10,13 +10,12 @@ from typing import Any
 from rich.table import Column, Table
 
 from blocksieve.cli import outputs, terminal
-from blocksieve.cli.trial_command import _PLOT_SUFFIXES
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("a", type=Path, metavar="A", help="a video, or a folder of videos")
     parser.add_argument("b", type=Path, metavar="B", help="another video, or a folder with videos of the same names")
-    picture = outputs.path_option(_PLOT_SUFFIXES)
+    picture = outputs.path_option(outputs.PICTURE_SUFFIXES)
     parser.add_argument(
         "--plot", type=picture, metavar="FILE", help="draw each frame's scores in a .png, .svg, .pdf or .jpg file"
     )

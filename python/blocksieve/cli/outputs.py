@@ -16,6 +16,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import IO, BinaryIO, Callable, cast
 
+PICTURE_SUFFIXES = ".png", ".svg", ".pdf", ".jpg", ".jpeg"
 _TERMINATING_SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
 
 

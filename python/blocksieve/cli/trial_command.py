@@ -17,8 +17,6 @@ from blocksieve.cli.devices import device_text
 from blocksieve.cli.inputs import Inputs
 from blocksieve.cli.trial import run_trial
 
-_PLOT_SUFFIXES = ".png", ".svg", ".pdf", ".jpg", ".jpeg"
-
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
@@ -44,7 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--plot",
-        type=outputs.path_option(_PLOT_SUFFIXES),
+        type=outputs.path_option(outputs.PICTURE_SUFFIXES),
         metavar="FILE",
         help="draw the attention, the kept blocks, the error and the times in a .png, .svg, .pdf or .jpg file",
     )

@@ -81,7 +81,10 @@ class ForwardPass:
         sparse = partial(self._controller.sparse, layer, grid=self._layout.grid, scale=scale)
         if self._padding is None:
             return sparse(q, k, v, grid_start=self._layout.video_tokens(q.shape[2]).start)
-        order, places, key_lengths, grid_start = self._padding
+        reordering, key_lengths, grid_start = self._padding
+        if reordering is None:
+            return sparse(q, k, v, grid_start=grid_start, key_lengths=key_lengths)
+        order, places = reordering
         q, k, v = (x.index_select(2, order) for x in (q, k, v))
         return sparse(q, k, v, grid_start=grid_start, key_lengths=key_lengths).index_select(2, places)
 

@@ -11,8 +11,7 @@ _HIDING_BIAS = -1e4  # ComfyUI hides a key with the lowest number of its dtype, 
 
 
 class Padding(NamedTuple):
-    order: Tensor  # of the tokens, with the hidden ones last
-    places: Tensor  # its inverse
+    reordering: tuple[Tensor, Tensor] | None  # the order with the hidden tokens last, and its inverse; None if they are
     key_lengths: Tensor
     grid_start: int  # in that order
 
@@ -26,4 +25,5 @@ def as_padding(mask: Tensor, batch: int, tokens: int, video: range) -> Padding |
     if not (visible | hidden).all() or hidden[video.start : video.stop].any():
         return None
     order = hidden.to(torch.uint8).argsort(stable=True)
-    return Padding(order, order.argsort(), visible.sum().int().repeat(batch), int(visible[: video.start].sum()))
+    reordering = (order, order.argsort()) if (order.diff() < 0).any() else None
+    return Padding(reordering, visible.sum().int().repeat(batch), int(visible[: video.start].sum()))
