@@ -9,11 +9,18 @@ import numpy as np
 import pytest
 
 import blocksieve as bs
+from blocksieve import _native
 from checkout import run_python
 
 BLOCK = 64
 TOKENS = 5 * BLOCK - 7
 DTYPES = pytest.mark.parametrize("element", [np.float32, np.float16, ml_dtypes.bfloat16])
+PAIRED_ISAS = "avx512bf16", "amx"
+
+
+@pytest.fixture(params=["avx512", *PAIRED_ISAS], ids="up to {}".format)
+def _each_kind_of_product(request, monkeypatch):
+    monkeypatch.setenv("BLOCKSIEVE_CPU_ISA", request.param)
 
 
 def inputs(element, tokens=TOKENS):
@@ -25,8 +32,13 @@ def assert_follows_the_formula(out, q, k, v, visible=True):
     assert out.dtype == q.dtype
     q, k, v = (array.astype(np.float64) for array in (q, k, v))
     weights = np.exp(q @ k.swapaxes(-1, -2) / np.sqrt(q.shape[-1])) * visible
-    expected = weights @ v / weights.sum(-1, keepdims=True)
-    np.testing.assert_allclose(out.astype(np.float64), expected, rtol=float(ml_dtypes.finfo(out.dtype).eps), atol=4e-6)
+    weights /= weights.sum(-1, keepdims=True)
+    expected, eps = weights @ v, float(ml_dtypes.finfo(out.dtype).eps)
+    bound = eps * abs(expected) + 4e-6
+    if out.dtype == ml_dtypes.bfloat16 and _native.cpu_isa() in PAIRED_ISAS:
+        # These also round each weight. That moves a mean by at most eps / 2 of the weighted deviation of its values.
+        bound += eps / 2 * np.sqrt(abs(weights @ v**2 - expected**2))
+    np.testing.assert_array_less(abs(out.astype(np.float64) - expected), bound)
 
 
 def pairs_of(blocks):
@@ -34,7 +46,7 @@ def pairs_of(blocks):
 
 
 @DTYPES
-@pytest.mark.parametrize("isa", ["portable", "avx2", "avx512"])
+@pytest.mark.parametrize("isa", ["portable", "avx2", "avx512", *PAIRED_ISAS])
 def test_attention_under_a_mask(element, isa, monkeypatch):
     monkeypatch.setenv("BLOCKSIEVE_CPU_ISA", isa)
     q, k, v = inputs(element)
@@ -44,6 +56,7 @@ def test_attention_under_a_mask(element, isa, monkeypatch):
 
 
 @DTYPES
+@pytest.mark.usefixtures("_each_kind_of_product")
 def test_attention_over_selected_blocks(element):
     q, k, v = inputs(element)
     mask = bs.select(q, k, density=0.4, block=(BLOCK, BLOCK))
@@ -52,6 +65,7 @@ def test_attention_over_selected_blocks(element):
 
 
 @DTYPES
+@pytest.mark.usefixtures("_each_kind_of_product")
 def test_video_attention_at_full_density(element):
     q, k, v = inputs(element, 3 * 10 * 12 + 9)
     assert_follows_the_formula(bs.video_attention(q, k, v, (3, 10, 12), density=1.0), q, k, v)
