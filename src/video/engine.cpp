@@ -88,8 +88,10 @@ struct Stages {
                             .mask = tail.walked};
     attention.chunks = tail.chunks;
     attention.out = shaped(video.q, video.q.dtype, video.q.shape[2], video.dim);
-    early_scratch.workspace_bytes = std::max({bytes_of(attention.out), engine.tokens.order_workspace_bytes(ordering),
-                                              engine.masks.select_workspace_bytes(selection)});
+    // Named, because clang-tidy 23 crashes on a call through a pointer within std::max.
+    const auto ordering_bytes = engine.tokens.order_workspace_bytes(ordering);
+    const auto selection_bytes = engine.masks.select_workspace_bytes(selection);
+    early_scratch.workspace_bytes = std::max({bytes_of(attention.out), ordering_bytes, selection_bytes});
     attention.out.data = take_scratch(early_scratch, workspace);
     attention_scratch.workspace_bytes = engine.backend.workspace_bytes(attention);
     take_scratch(attention_scratch, workspace);
