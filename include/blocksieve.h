@@ -44,6 +44,10 @@ typedef enum blocksieve_dtype {
   BLOCKSIEVE_BOOL = 6 /* one byte; anything but 0 is true */
 } blocksieve_dtype;
 
+/* In 8 bits, a GPU quantises the inputs itself, in the workspace. That is for a forward pass with a head size of at
+ * most 128, and with no dropout or ALiBi. A back end with no such kernel refuses with BLOCKSIEVE_UNSUPPORTED. */
+typedef enum blocksieve_precision { BLOCKSIEVE_FULL_PRECISION = 0, BLOCKSIEVE_8_BITS = 1 } blocksieve_precision;
+
 /* A device is BLOCKSIEVE_CPU or BLOCKSIEVE_CUDA(index). */
 #define BLOCKSIEVE_CPU 0
 #define BLOCKSIEVE_CUDA(index) ((index) + 1)
@@ -146,7 +150,7 @@ typedef struct blocksieve_attention_args {
   blocksieve_dropout dropout;
   blocksieve_tensor alibi_slopes; /* optional: float32 [batch or 1, heads]; adds -slope * |p - j| to the scaled score */
   int32_t align_to_lengths;       /* p = i + key_lengths - queries: the queries are the latest keys of a cache */
-  int32_t reserved;
+  int32_t precision;              /* a blocksieve_precision */
   /* Optional, and for the forward pass alone: int32 [batch or 1, kv_heads or 1, ceil(kv_tokens / 64)]. Of each chunk
    * of 64 keys, only the first so many are seen. The others must have finite values and scores, as zeros do. */
   blocksieve_tensor chunk_lengths;
@@ -272,7 +276,7 @@ typedef struct blocksieve_video_args {
   /* A sum of blocksieve_video_stage. A stage that runs needs what those before it left in the results and the
    * workspace, in this call or an earlier one. */
   int32_t skipped_stages;
-  int32_t reserved;
+  int32_t precision; /* a blocksieve_precision, of the attention */
 } blocksieve_video_args;
 
 BLOCKSIEVE_API blocksieve_status blocksieve_video_query(const blocksieve_video_args* args, const char** backend,

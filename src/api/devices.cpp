@@ -22,6 +22,12 @@ constexpr std::array kBackends{
 #endif
     &cpu::kBackend};
 
+std::string objection_to_8_bits(const Backend& backend, const Problem& problem) {
+  if (backend.quantizes == nullptr) return "it has no 8-bit kernel";
+  if (problem.dim > kWidestQuantized) return text("it has no 8-bit kernel for a head size over ", kWidestQuantized);
+  return problem.modifiers.any() ? "it has no 8-bit kernel with dropout or ALiBi" : "";
+}
+
 }  // namespace
 
 std::span<const Backend* const> backends() { return kBackends; }
@@ -31,7 +37,8 @@ const Backend& choose_backend(const Problem& problem, const char* name) {
   std::string objections;
   for (const Backend* backend : kBackends) {
     if (name != nullptr && std::string_view(name) != backend->name) continue;
-    const std::string objection = backend->objection(problem);
+    std::string objection = backend->objection(problem);
+    if (objection.empty() && problem.eight_bit) objection = objection_to_8_bits(*backend, problem);
     if (objection.empty()) return *backend;
     objections += text(objections.empty() ? "" : "; ", backend->name, ": ", objection);
   }

@@ -77,6 +77,10 @@ Problem make_problem(const blocksieve_attention_args& args) {
   set_chunk_lengths(problem, args.chunk_lengths);
   problem.visibility.aligns_to_lengths = args.align_to_lengths != 0;
   problem.modifiers = make_modifiers(problem, args.dropout, args.alibi_slopes);
+  if (args.precision != BLOCKSIEVE_FULL_PRECISION && args.precision != BLOCKSIEVE_8_BITS) {
+    bad_value("precision is ", args.precision, ", expected BLOCKSIEVE_FULL_PRECISION or BLOCKSIEVE_8_BITS");
+  }
+  problem.eight_bit = args.precision == BLOCKSIEVE_8_BITS;
   check_like("v", args.v, args.k, "the shape of k");
   check_result_like("out", args.out, args.q, "the shape of q");
   if (is_given(args.lse)) {
@@ -94,6 +98,7 @@ Backward make_backward(const blocksieve_attention_args& forward, const blocksiev
   const Backward pass{make_problem(forward),  args.d_out, args.d_lse, args.dq, args.dk, args.dv,
                       args.deterministic != 0};
   if (pass.chunks.any()) bad_value("chunk_lengths is given, expected none in a backward pass");
+  if (pass.eight_bit) bad_value("precision is BLOCKSIEVE_8_BITS, expected full precision in a backward pass");
   check_one_per_query("lse", pass.lse, pass.q);
   check_like("d_out", pass.d_out, pass.q, "the shape of q");
   if (is_given(pass.d_lse)) check_one_per_query("d_lse", pass.d_lse, pass.q);

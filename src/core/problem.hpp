@@ -5,6 +5,7 @@
 
 #include "core/chunks.hpp"
 #include "core/modifiers.hpp"
+#include "core/quantized.hpp"
 #include "core/walk.hpp"
 
 namespace blocksieve {
@@ -33,6 +34,8 @@ struct Problem : Pairs {
   Tensor out{};
   Tensor lse{};
   Modifiers modifiers{};
+  bool eight_bit = false;
+  Quantized quantized{};  // k and v, if they have been made into 8 bits already
 };
 
 // `out` and `lse` hold the forward pass's results.

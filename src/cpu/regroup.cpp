@@ -121,8 +121,8 @@ void pool_block(const Pooling& pooling, const RowIndex& at) {
     add_multiple(keys[i], key, -1, dim);
     spread += weight(i) * dot(keys[i], keys[i], dim);
   }
-  write_token(pooling.keys.slots, {at.batch, at.head, pooling.first_pooled() + at.row}, key);
-  write_token(pooling.values.slots, {at.batch, at.head, pooling.first_pooled() + at.row}, value);
+  write_token(pooling.pooled_keys, at, key);
+  write_token(pooling.pooled_values, at, value);
   pooling.write_weights(at, entropy, spread);
 }
 

@@ -9,6 +9,7 @@ target_sources(blocksieve PRIVATE
   common/backward_steps.cu
   common/device.cpp
   common/driver.cpp
+  common/quantize.cu
   common/runtime.cpp
   common/staging.cu
   common/unowned.cu

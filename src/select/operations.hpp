@@ -27,6 +27,8 @@ struct TokenOperations {
   void (*gather)(const Gathering&, const Context&);
   void (*pool)(const Pooling&, const Context&);
   void (*scatter)(const Regrouping&, const Context&);
+  // Takes the statistics that `pool` needs to quantize. Null on a device with no 8-bit kernel.
+  void (*measure)(const Problem&, const Quantized&, const Context&) = nullptr;
 };
 
 }  // namespace blocksieve

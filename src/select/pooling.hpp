@@ -8,12 +8,13 @@
 #include <cmath>
 #include <numbers>
 
+#include "core/problem.hpp"
 #include "select/gathering.hpp"
 
 namespace blocksieve {
 
 struct Pooling {
-  // In one order. Their slots go on with the pooled keys and values, from chunk `blocks` on, and then with zeros.
+  // In one order. Those that go into `quantized` have no slots.
   Regrouping keys;
   Regrouping values;
   int blocks;
@@ -21,14 +22,17 @@ struct Pooling {
   bool ranks_by_error;  // else by attention
 
   // Results, [batch, kv_heads, ...].
-  Tensor biases;        // float32, for each pooled key, in base 2
-  Tensor priors;        // float32, likewise: what is added to its score in the selection
-  Tensor block_of_key;  // int32, for each visible token
+  Tensor pooled_keys;    // one for each block, and then zeros
+  Tensor pooled_values;  // likewise
+  Tensor biases;         // float32, for each pooled key, in base 2
+  Tensor priors;         // float32, likewise: what is added to its score in the selection
+  Tensor block_of_key;   // int32, for each visible token
+  Quantized quantized;   // on a GPU, if it exists: for each head the blocks, and then `pooled_chunks` of pooled keys
+  int pooled_chunks;
 
   // Terms of a sum are multiplied by this, which is exact and keeps the sum finite.
   static constexpr float kTermFactor = 1.0F / kChunk;
 
-  [[nodiscard]] BLOCKSIEVE_HOST_DEVICE int first_pooled() const { return blocks * kChunk; }
   [[nodiscard]] BLOCKSIEVE_HOST_DEVICE int pooled_per_head() const { return static_cast<int>(biases.shape[2]); }
 
   // `spread` is the weighted mean of the keys' squared distances from the pooled one. The tail's error in a block grows

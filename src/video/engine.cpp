@@ -1,6 +1,7 @@
 #include "video/engine.hpp"
 
 #include <algorithm>
+#include <utility>
 
 #include "core/workspace.hpp"
 
@@ -76,13 +77,14 @@ struct Stages {
         attention(video),
         early_scratch(context),
         attention_scratch(context) {
-    lay_out_gathering(video, workspace);
+    lay_out_gathering(video, video.eight_bit ? engine.backend.quantizes(video) : Quantizes::kNothing, workspace);
     lay_out_selection(video, workspace);
     lay_out_tail(video, workspace);
 
     attention.q = queries.slots;
-    attention.k = pooling.keys.slots;
-    attention.v = pooling.values.slots;
+    attention.quantized = pooling.quantized;
+    if (is_given(pooling.keys.slots)) attention.k = pooling.keys.slots;
+    if (is_given(pooling.values.slots)) attention.v = pooling.values.slots;
     attention.visibility = {.q_tokens = video.visibility.q_tokens,
                             .kv_tokens = static_cast<int>(tail.walked.shape[3]) * kChunk,
                             .mask = tail.walked};
@@ -103,7 +105,7 @@ struct Stages {
     return context.workspace = workspace.take<std::byte>(static_cast<int64_t>(context.workspace_bytes));
   }
 
-  void lay_out_gathering(const Video& video, Workspace& workspace) {
+  void lay_out_gathering(const Video& video, Quantizes quantizes, Workspace& workspace) {
     const int tokens = video.visibility.q_tokens;
     const int q_blocks = ceil_div(tokens, kVideoQueries);
     queries = {
@@ -111,30 +113,42 @@ struct Stages {
 
     const int blocks = ceil_div(tokens, kChunk);
     const int pooled = ceil_div(blocks, kChunk) * kChunk;
-    const auto in_order = [&](const Tensor& of) {
-      return Regrouping{of, ordering.k_order, take_rows(workspace, of, blocks * kChunk + pooled),
-                        video.visibility.key_lengths};
+    const int pooled_chunks = video.has_tail ? pooled / kChunk : 0;
+    const auto in_order = [&](const Tensor& of, bool is_quantized) {
+      const int first_pooled = is_quantized ? 0 : blocks * kChunk;
+      const Tensor rows = take_rows(workspace, of, first_pooled + pooled);
+      return std::pair{Regrouping{of, ordering.k_order, is_quantized ? Tensor{} : rows, video.visibility.key_lengths},
+                       rows_of(rows, first_pooled, pooled)};
     };
-    pooling = {.keys = in_order(video.k),
-               .values = in_order(video.v),
+    const auto [keys, pooled_keys] = in_order(video.k, quantizes != Quantizes::kNothing);
+    const auto [values, pooled_values] = in_order(video.v, quantizes == Quantizes::kKeysAndValues);
+    const int64_t heads = video.batch * video.kv_heads;
+    pooling = {.keys = keys,
+               .values = values,
                .blocks = blocks,
                .probe = ordering.probe,
                .ranks_by_error = video.budget.by_top_p == 0,
+               .pooled_keys = pooled_keys,
+               .pooled_values = pooled_values,
                .biases = take_lists(workspace, video.k, BLOCKSIEVE_FLOAT32, pooled),
                .priors = take_lists(workspace, video.k, BLOCKSIEVE_FLOAT32, pooled),
-               .block_of_key = take_lists(workspace, video.k, BLOCKSIEVE_INT32, tokens)};
+               .block_of_key = take_lists(workspace, video.k, BLOCKSIEVE_INT32, tokens),
+               .quantized = video.eight_bit
+                                ? Quantized(quantizes, video.dim, heads, heads * (blocks + pooled_chunks), workspace)
+                                : Quantized{},
+               .pooled_chunks = pooled_chunks};
   }
 
   void lay_out_selection(const Video& video, Workspace& workspace) {
     selection.q = queries.mean;
-    selection.k = rows_of(pooling.keys.slots, pooling.first_pooled(), pooling.blocks);
+    selection.k = rows_of(pooling.pooled_keys, 0, pooling.blocks);
     selection.result = is_given(video.chosen) ? video.chosen : take_mask(workspace, video, pooling.blocks);
     selection.budget = video.budget;
     selection.video = {video.grid, ordering.q_order, pooling.priors, pooling.block_of_key};
   }
 
   void lay_out_tail(const Video& video, Workspace& workspace) {
-    const int chunks = pooling.blocks + (video.has_tail ? pooling.pooled_per_head() / kChunk : 0);
+    const int chunks = pooling.blocks + pooling.pooled_chunks;
     tail.rules = video.visibility;
     tail.rules.mask = selection.result;
     tail.walked = take_mask(workspace, video, chunks);
@@ -163,6 +177,7 @@ void Engine::run(const Video& video, const Context& context) const {
   if (runs(BLOCKSIEVE_VIDEO_ORDER)) tokens.order(stages.ordering, stages.early_scratch);
   if (runs(BLOCKSIEVE_VIDEO_GATHER)) {
     tokens.gather(stages.queries, context);
+    if (video.eight_bit) tokens.measure(video, stages.pooling.quantized, context);
     tokens.pool(stages.pooling, context);
   }
   if (runs(BLOCKSIEVE_VIDEO_SELECT)) {

@@ -20,6 +20,7 @@ Problem dense_problem(const blocksieve_video_args& args) {
   dense.key_lengths = args.key_lengths;
   dense.scale = args.scale;
   dense.has_scale = args.has_scale;
+  dense.precision = args.precision;
   return make_problem(dense);
 }
 

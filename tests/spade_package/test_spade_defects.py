@@ -102,11 +102,11 @@ def test_the_inert_fields_have_no_effect(device):
     assert torch.equal(make_engine(make_configs(**others))(*inputs), make_engine(make_configs())(*inputs))
 
 
-@pytest.mark.parametrize(("backend", "layout"), [("torch", "bnsh"), ("torch", "bsnh"), ("cuda", "bsnh")])
-def test_every_back_end_and_layout(device, backend, layout):
+@pytest.mark.parametrize(("executor", "layout"), [("torch", "bnsh"), ("torch", "bsnh"), ("cuda", "bsnh")])
+def test_every_back_end_and_layout(device, executor, layout):
     configs = make_configs()
     inputs = make_inputs(configs, device)
-    assert torch.equal(make_engine(configs, backend=backend, layout=layout)(*inputs), make_engine(configs)(*inputs))
+    assert torch.equal(make_engine(configs, backend=executor, layout=layout)(*inputs), make_engine(configs)(*inputs))
 
 
 @pytest.mark.parametrize("sink", [0, 10, 1000])

@@ -11,6 +11,8 @@
 namespace blocksieve::gpu {
 
 struct Grid {
+  static constexpr int kCoveringThreads = 128;
+
   int ctas;
   int threads;
   int shared_bytes = 0;
@@ -19,9 +21,9 @@ struct Grid {
 
   // For a kernel that loops with `for_each_thread` or `for_each_warp`, and has work for this many threads.
   static Grid covering(int64_t threads) {
-    constexpr int kThreads = 128;
     constexpr int64_t kMaxCtas = 1 << 20;
-    return {static_cast<int>(std::clamp<int64_t>(ceil_div<int64_t>(threads, kThreads), 1, kMaxCtas)), kThreads};
+    return {static_cast<int>(std::clamp<int64_t>(ceil_div<int64_t>(threads, kCoveringThreads), 1, kMaxCtas)),
+            kCoveringThreads};
   }
 };
 

@@ -1,7 +1,7 @@
 // One kernel finds each plane's basis from its samples, and a second projects every token on it.
 #include "cuda/common/launch.cuh"
+#include "cuda/common/token_rows.cuh"
 #include "cuda/select/features.hpp"
-#include "cuda/select/token_rows.cuh"
 
 namespace blocksieve::gpu {
 namespace {

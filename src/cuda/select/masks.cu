@@ -1,5 +1,6 @@
 // Converts between a mask's bits and its other forms.
 #include "cuda/common/launch.cuh"
+#include "cuda/common/quantize.hpp"
 #include "cuda/select/operations.hpp"
 #include "cuda/select/order.hpp"
 #include "cuda/select/regroup.hpp"
@@ -75,7 +76,7 @@ const MaskOperations& mask_operations() {
 }
 
 const TokenOperations& token_operations() {
-  static const TokenOperations operations{order_workspace_bytes, order, gather, pool, scatter};
+  static const TokenOperations operations{order_workspace_bytes, order, gather, pool, scatter, measure_channels};
   return operations;
 }
 

@@ -1,7 +1,9 @@
 // Gathers and pools a video's keys and values by select/pooling.hpp, in one pass. A warp takes a block.
 #include <cfloat>
+#include <utility>
 
 #include "cuda/common/launch.cuh"
+#include "cuda/common/packer.cuh"
 #include "cuda/select/regroup.hpp"
 #include "cuda/select/teams.cuh"
 
@@ -9,11 +11,6 @@ namespace blocksieve::gpu {
 namespace {
 
 constexpr int kChannels = Piece::kChannels;
-
-struct KeyAndValue {
-  Piece key;
-  Piece value;
-};
 
 // A lane's channels of an online softmax over its team's tokens.
 template <typename Element>
@@ -93,35 +90,122 @@ class Pool {
   float value_[kChannels] = {};
 };
 
+// One head's tokens, in their order.
+template <typename Format>
+class Head {
+ public:
+  BLOCKSIEVE_DEVICE Head(const Pooling& job, const RowIndex& at, int channel)
+      : job_(job),
+        at_(at),
+        channel_(channel),
+        keys_(job.keys.tokens, at.batch, at.head),
+        values_(job.values.tokens, at.batch, at.head) {}
+
+  [[nodiscard]] BLOCKSIEVE_DEVICE KeyAndValue read(int token) const {
+    return {keys_.read(token, channel_), values_.read(token, channel_)};
+  }
+
+  BLOCKSIEVE_DEVICE void note_block_of(int token) const {
+    if (channel_ == 0) element_at<int32_t>(job_.block_of_key, at_.batch, at_.head)[token] = at_.row;
+  }
+
+  BLOCKSIEVE_DEVICE void write(const Tensor& to, int row, const Piece& piece) const {
+    typename Format::Rows(to, at_.batch, at_.head).write(row, channel_, piece);
+  }
+
+  BLOCKSIEVE_DEVICE void write_pooled(const KeyAndValue& pooled) const {
+    write(job_.pooled_keys, at_.row, pooled.key);
+    write(job_.pooled_values, at_.row, pooled.value);
+  }
+
+ private:
+  const Pooling& job_;
+  RowIndex at_;
+  int channel_;
+  Format::Rows keys_;
+  Format::Rows values_;
+};
+
 template <typename Format>
 __global__ void pool_blocks(const __grid_constant__ Pooling job, const __grid_constant__ Teams teams) {
   for_each_warp(row_count(job.biases), [&](int64_t flat) {
     const RowIndex at = RowIndex::of(flat, job.biases.shape[1], job.pooled_per_head());
-    const typename Format::Rows keys(job.keys.tokens, at.batch, at.head);
-    const typename Format::Rows values(job.values.tokens, at.batch, at.head);
-    const typename Format::Rows key_slots(job.keys.slots, at.batch, at.head);
-    const typename Format::Rows value_slots(job.values.slots, at.batch, at.head);
-    const auto write = [&](int slot, const KeyAndValue& pieces) {
-      key_slots.write(slot, teams.channel(), pieces.key);
-      value_slots.write(slot, teams.channel(), pieces.value);
-    };
-
+    const Head<Format> head(job, at, teams.channel());
     Pool<typename Format::Element> pool(job, teams, at);
     for (int done = 0; at.row < job.blocks && done < kChunk; done += kWarp) {
       teams.visit(
-          job.keys, at, at.row * kChunk + done, kWarp,
-          [&](int /*slot*/, int token) {
-            return KeyAndValue{keys.read(token, teams.channel()), values.read(token, teams.channel())};
-          },
+          job.keys, at, at.row * kChunk + done, kWarp, [&](int /*slot*/, int token) { return head.read(token); },
           [&](int slot, int token, const KeyAndValue& pieces) {
-            write(slot, pieces);
-            if (token != kNoToken && teams.channel() == 0)
-              element_at<int32_t>(job.block_of_key, at.batch, at.head)[token] = at.row;
+            head.write(job.keys.slots, slot, pieces.key);
+            head.write(job.values.slots, slot, pieces.value);
+            if (token != kNoToken) head.note_block_of(token);
             pool.add(pieces, token != kNoToken);
           });
     }
     const KeyAndValue pooled = pool.finish(job, at);
-    if (lane_index() < teams.lanes) write(job.first_pooled() + at.row, pooled);
+    if (lane_index() < teams.lanes) head.write_pooled(pooled);
+  });
+}
+
+// Tokens past a length keep their places, so the visible ones fill the first slots.
+BLOCKSIEVE_DEVICE int visible_keys(const Pooling& job, int64_t batch) {
+  const int64_t tokens = job.keys.tokens.shape[2];
+  return static_cast<int>(is_given(job.keys.key_lengths)
+                              ? std::min(std::max<int64_t>(integer_at(job.keys.key_lengths, batch), 0), tokens)
+                              : tokens);
+}
+
+template <typename Format, int kWidth>
+__global__ void __launch_bounds__(Grid::kCoveringThreads)
+    pool_and_quantize_blocks(const __grid_constant__ Pooling job) {
+  using Packer = Packer<typename Format::Element, kWidth>;
+  __shared__ typename Packer::Room rooms[Grid::kCoveringThreads / kWarp];
+  __shared__ int tokens[Grid::kCoveringThreads / kWarp][kChunk];
+  const Teams teams(kWidth);
+  for_each_warp(row_count(job.biases), [&](int64_t flat) {
+    const RowIndex at = RowIndex::of(flat, job.biases.shape[1], job.pooled_per_head());
+    const Head<Format> head(job, at, teams.channel());
+    Pool<typename Format::Element> pool(job, teams, at);
+    if (at.row < job.blocks) {
+      const int64_t plane = flat / job.pooled_per_head();
+      const int first = at.row * kChunk;
+      const int count = visible_keys(job, at.batch) - first;
+      // A caller's order may be wrong, and any token will do then.
+      const auto token_of = [&](int key) { return std::max(job.keys.token_in(at.batch, at.head, first + key), 0); };
+      int* const own_tokens = tokens[warp_index()];
+      for (const int key : {lane_index(), kWarp + lane_index()}) own_tokens[key] = token_of(key);
+      __syncwarp();
+      Packer(job.quantized, plane, rooms[warp_index()])
+          .write(
+              plane * (job.blocks + job.pooled_chunks) + at.row, count,
+              [&](int key) { return head.read(own_tokens[key]); },
+              [&](int key, const KeyAndValue& pieces) {
+                if (!job.quantized.has_values) head.write(job.values.slots, first + key, pieces.value);
+                if (key < count) head.note_block_of(own_tokens[key]);
+                pool.add(pieces, key < count);
+              });
+    }
+    const KeyAndValue pooled = pool.finish(job, at);
+    if (lane_index() < teams.lanes) head.write_pooled(pooled);
+  });
+}
+
+template <typename Format, int kWidth>
+__global__ void __launch_bounds__(Grid::kCoveringThreads) quantize_pooled(const __grid_constant__ Pooling job) {
+  using Packer = Packer<typename Format::Element, kWidth>;
+  __shared__ typename Packer::Room rooms[Grid::kCoveringThreads / kWarp];
+  for_each_warp(job.biases.shape[0] * job.biases.shape[1] * job.pooled_chunks, [&](int64_t flat) {
+    const RowIndex at = RowIndex::of(flat, job.biases.shape[1], job.pooled_chunks);
+    const typename Format::Rows keys(job.pooled_keys, at.batch, at.head);
+    const typename Format::Rows values(job.pooled_values, at.batch, at.head);
+    const int64_t plane = flat / job.pooled_chunks;
+    const int first = at.row * kChunk;
+    Packer(job.quantized, plane, rooms[warp_index()])
+        .write(plane * (job.blocks + job.pooled_chunks) + job.blocks + at.row,
+               visible_keys(job, at.batch) / kChunk - first, [&](int key) {
+                 return KeyAndValue{keys.read(first + key, Packer::channel()),
+                                    values.read(first + key, Packer::channel())};
+               });
   });
 }
 
@@ -129,10 +213,19 @@ __global__ void pool_blocks(const __grid_constant__ Pooling job, const __grid_co
 
 void pool(const Pooling& pooling, const Context& context) {
   const DeviceScope scope(pooling.probe.device);
-  const auto kernel =
-      with_format({pooling.keys.tokens, pooling.values.tokens, pooling.keys.slots, pooling.values.slots},
-                  []<typename Format>(Format /*unused*/) { return pool_blocks<Format>; });
-  launch(kernel, Grid::covering(row_count(pooling.biases) * kWarp), context, pooling, Teams(pooling.keys));
+  const auto tensors = {pooling.keys.tokens, pooling.values.tokens, pooling.pooled_keys, pooling.pooled_values};
+  const Grid grid = Grid::covering(row_count(pooling.biases) * kWarp);
+  if (!pooling.quantized.exists()) {
+    launch(with_format(tensors, []<typename Format>(Format /*unused*/) { return pool_blocks<Format>; }), grid, context,
+           pooling, Teams(pooling.keys.dim()));
+    return;
+  }
+  const auto [of_blocks, of_pooled] =
+      with_width(pooling.quantized, tensors, []<typename Format>(Format /*unused*/, auto width) {
+        return std::pair{&pool_and_quantize_blocks<Format, width()>, &quantize_pooled<Format, width()>};
+      });
+  launch(of_blocks, grid, context, pooling);
+  launch(of_pooled, Grid::covering(row_count(pooling.biases) / kChunk * kWarp), context, pooling);
 }
 
 }  // namespace blocksieve::gpu

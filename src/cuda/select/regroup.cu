@@ -128,7 +128,7 @@ void gather(const Gathering& gathering, const Context& context) {
   const auto kernel = with_format({gathering.tokens, gathering.slots}, [&]<typename Format>(Format /*unused*/) {
     return gathering.wants_more_than_mean() ? gather_blocks<Format, true> : gather_blocks<Format, false>;
   });
-  launch(kernel, Grid::covering(gathering.all_blocks() * kWarp), context, gathering, Teams(gathering),
+  launch(kernel, Grid::covering(gathering.all_blocks() * kWarp), context, gathering, Teams(gathering.dim()),
          gathering.term_factor());
 }
 
@@ -137,7 +137,7 @@ void scatter(const Regrouping& scattering, const Context& context) {
   const auto kernel = with_format({scattering.tokens, scattering.slots}, []<typename Format>(Format /*unused*/) {
     return scatter_runs<typename Format::Rows>;
   });
-  launch(kernel, Grid::covering(all_runs(scattering.slots) * kWarp), context, scattering, Teams(scattering));
+  launch(kernel, Grid::covering(all_runs(scattering.slots) * kWarp), context, scattering, Teams(scattering.dim()));
 }
 
 }  // namespace blocksieve::gpu

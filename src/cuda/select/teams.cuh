@@ -4,7 +4,7 @@
 #include <algorithm>
 #include <bit>
 
-#include "cuda/select/token_rows.cuh"
+#include "cuda/common/token_rows.cuh"
 #include "select/gathering.hpp"
 
 namespace blocksieve::gpu {
@@ -15,8 +15,8 @@ struct Teams {
 
   int lanes;  // of a team
 
-  explicit Teams(const Regrouping& job)
-      : lanes(static_cast<int>(std::bit_ceil<uint32_t>(std::max(ceil_div(job.dim(), Piece::kChannels), kAhead)))) {}
+  BLOCKSIEVE_HOST_DEVICE constexpr explicit Teams(int dim)
+      : lanes(static_cast<int>(std::bit_ceil<uint32_t>(std::max(ceil_div(dim, int{Piece::kChannels}), int{kAhead})))) {}
 
   // The lane's first.
   [[nodiscard]] BLOCKSIEVE_DEVICE int channel() const { return (lane_index() & (lanes - 1)) * Piece::kChannels; }

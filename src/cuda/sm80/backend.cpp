@@ -29,12 +29,12 @@ std::string objection(const Problem& problem) {
 
 size_t workspace_bytes(const Problem& problem) {
   Workspace workspace;
-  gpu::with_vector_rows(problem, workspace);
+  gpu::staged_in(workspace, problem, Quantizes::kNothing);
   return workspace.bytes();
 }
 
 void forward(const Problem& problem, const Context& context) {
-  gpu::attend_staged(problem, context, [&](const Problem& staged, Workspace& /*unused*/) {
+  gpu::attend_staged(problem, Quantizes::kNothing, context, [&](const Problem& staged, Workspace& /*unused*/) {
     launch_forward(staged, shared_bytes(problem.q.device), context);
   });
 }

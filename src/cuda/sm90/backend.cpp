@@ -6,6 +6,8 @@
 namespace blocksieve::sm90 {
 namespace {
 
+constexpr Quantizes kQuantizes = Quantizes::kKeysAndValues;
+
 std::string objection(const Problem& problem) {
   std::string shared = gpu::objection(problem, [](int capability) { return capability == 90; }, "9.0");
   if (!shared.empty()) return shared;
@@ -20,12 +22,12 @@ Plan plan_queries(const Problem& problem, bool may_halve, Workspace& workspace) 
 
 size_t workspace_bytes(const Problem& problem) {
   Workspace workspace;
-  plan_queries(gpu::with_vector_rows(problem, workspace), true, workspace);
+  plan_queries(gpu::staged_in(workspace, problem, kQuantizes), true, workspace);
   return workspace.bytes();
 }
 
 void forward(const Problem& problem, const Context& context) {
-  gpu::attend_staged(problem, context, [&](const Problem& staged, Workspace& workspace) {
+  gpu::attend_staged(problem, kQuantizes, context, [&](const Problem& staged, Workspace& workspace) {
     const Plan plan = plan_queries(staged, true, workspace);
     fill_plan(plan, Side::kQueries, context);
     launch_forward(staged, plan, context);

@@ -32,6 +32,11 @@ struct alignas(kVectorBytes) Piece {
   }
 };
 
+struct KeyAndValue {
+  Piece key;
+  Piece value;
+};
+
 // `kIsVector` may be set only if the tensor has vector rows.
 template <bool kIsVector>
 class TokenRows {
