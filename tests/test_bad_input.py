@@ -87,7 +87,7 @@ BAD_VALUES = {
     "k has its negative bit set, expected a plain tensor": lambda q, k, v: bs.select(q, torch._neg_view(k)),
     "key_lengths has shape [3], expected [2]": lambda *qkv: bs.attention(*qkv, key_lengths=[1, 2, 3]),
     "key_lengths[1] is 201, expected 0 to 200": lambda *qkv: bs.attention(*qkv, key_lengths=[0, 201]),
-    "precision is 'half', expected 'full'": lambda *qkv: bs.attention(*qkv, precision="half"),
+    "precision is 'half', expected 'full' or '8bit'": lambda *qkv: bs.attention(*qkv, precision="half"),
     "backend is 'tpu', expected one of this build's": lambda *qkv: bs.attention(*qkv, backend="tpu"),
     "density is 0, expected a value in (0, 1]": lambda q, k, v: bs.select(q, k, density=0),
     "density is 15, expected a value in (0, 1]": lambda q, k, v: bs.select(q, k, density=15),

@@ -45,7 +45,8 @@ def attention(
         scale: 1 / sqrt(dim) by default.
         key_lengths: integers [batch], as a list or on q's device. Hides the keys from that position on.
         return_lse: also return the logarithm of each softmax's denominator, float32 [batch, heads, q_tokens].
-        precision: "full", which multiplies in the inputs' dtype or better and sums in float32.
+        precision: "full" multiplies in the inputs' dtype or better and sums in float32. "8bit" is faster on a GPU, and
+            errs by a few percent. Where it has no kernel, or a gradient is needed, it warns once and acts as "full".
         backend: one of `backends(q)`; by default the first.
         window: (left, right): query i, which stands at key p = i + kv_tokens - q_tokens, sees key j if
             p - left <= j <= p + right. None leaves a side unbounded.

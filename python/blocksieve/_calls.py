@@ -85,7 +85,7 @@ def describe_inputs(q: Array, k: Array, v: Array) -> tuple[bytes, bytes, bytes]:
 
 def attention_args(inputs: tuple[bytes, bytes, bytes], out: bytes, lse: bytes, options: Options) -> bytes:
     """A blocksieve_attention_args. It points into the arrays of `options`, which the caller holds."""
-    mask, causal, scale, key_lengths, backend, window, streaming, _, packing, modifiers, chunk_lengths = options
+    mask, causal, scale, key_lengths, backend, window, streaming, _, packing, modifiers, chunks, eight_bit = options
     dropout, slopes, aligns = (None, None, False) if modifiers is None else modifiers
     q, k, v = inputs
     args = _native.ATTENTION_ARGS.pack(
@@ -107,9 +107,9 @@ def attention_args(inputs: tuple[bytes, bytes, bytes], out: bytes, lse: bytes, o
         ABSENT if dropout is None else _dropout(dropout),
         ABSENT if slopes is None else _slopes(slopes, q),
         aligns,
-        0,
+        eight_bit,
     )
-    return args if chunk_lengths is None else _with_chunk_lengths(args, chunk_lengths)
+    return args if chunks is None else _with_chunk_lengths(args, chunks)
 
 
 def select_args(inputs: tuple[bytes, bytes], result: BlockMask, choice: Choice, options: Options) -> bytes:

@@ -1,4 +1,7 @@
-"""Chooses between native code and the back end `torch`, which takes the torch tensors that native code declines."""
+"""Chooses between native code and the back end `torch`, which takes the torch tensors that native code declines.
+
+A call that is declined in 8 bits is made again in full precision.
+"""
 
 from __future__ import annotations
 
@@ -13,6 +16,7 @@ from blocksieve._video_calls import Chosen
 from blocksieve._video_options import VideoOptions
 from blocksieve.arrays import Array, describe, is_tensor, kind_of, type_text
 
+_NOT_IN_TORCH = "the back end 'torch' has no 8-bit kernel"
 _warned: set[str] = set()
 
 
@@ -22,14 +26,18 @@ def forward(q: Array, k: Array, v: Array, options: Options, with_lse: bool) -> t
         try:
             return _calls.forward(q, k, v, options, with_lse)
         except UnsupportedError as error:
-            if options.backend is not None or not is_tensor(q):
+            if not options.eight_bit and (options.backend is not None or not is_tensor(q)):
                 raise
             reason = str(error)
+    if options.eight_bit:
+        results = forward(q, k, v, options._replace(eight_bit=False), with_lse)
+        warn_of_full_precision(reason or _NOT_IN_TORCH)
+        return results
     _need_tensor(q)
     from blocksieve import _fallback
 
     results = _fallback.forward(q, k, v, options, with_lse)
-    _warn_once(reason)
+    _warn_of_torch(reason)
     return results
 
 
@@ -66,14 +74,18 @@ def video(q: Array, k: Array, v: Array, options: VideoOptions, with_choice: bool
         try:
             return _video_calls.forward(q, k, v, options, with_choice)
         except UnsupportedError as error:
-            if options.attention.backend is not None or not is_tensor(q):
+            if not options.attention.eight_bit and (options.attention.backend is not None or not is_tensor(q)):
                 raise
             reason = str(error)
+    if options.attention.eight_bit:
+        results = video(q, k, v, options.in_full_precision(), with_choice)
+        warn_of_full_precision(reason or _NOT_IN_TORCH)
+        return results
     _need_tensor(q)
     from blocksieve import _video_composed
 
     results = _video_composed.forward(q, k, v, options)
-    _warn_once(reason)
+    _warn_of_torch(reason)
     return results
 
 
@@ -93,9 +105,18 @@ def _need_tensor(q: Array) -> None:
         raise UnsupportedError(f"no back end can run this (torch: q is {type_text(type(q))}, expected a torch tensor)")
 
 
-def _warn_once(reason: str | None) -> None:
-    if reason is not None and reason not in _warned:
-        _warned.add(reason)
+def warn_of_full_precision(reason: str) -> None:
+    reason = reason.replace("can run this", "can run this in 8 bits")
+    _warn_once(f"blocksieve is computing in full precision because {reason}; precision='full' silences this")
+
+
+def _warn_of_torch(reason: str | None) -> None:
+    if reason is not None:
         reason = reason.replace("no back end", "no native back end")
-        message = f"blocksieve is using its slower back end 'torch' because {reason}; backend='torch' silences this"
-        warnings.warn(message, stacklevel=3)
+        _warn_once(f"blocksieve is using its slower back end 'torch' because {reason}; backend='torch' silences this")
+
+
+def _warn_once(message: str) -> None:
+    if message not in _warned:
+        _warned.add(message)
+        warnings.warn(message, stacklevel=4)

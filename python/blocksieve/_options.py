@@ -15,6 +15,7 @@ from blocksieve._modifiers import SEED, Dropout, Modifiers
 from blocksieve.arrays import Array, kind_of, type_text
 
 TORCH = "torch"  # the back end that is not native
+PRECISIONS = "full", "8bit"
 
 
 @dataclass(frozen=True)
@@ -61,6 +62,7 @@ class Options(NamedTuple):
     packing: Packing | None = None
     modifiers: Modifiers | None = None
     chunk_lengths: Array | None = None  # given by _stages.attention alone, so no operator carries it
+    eight_bit: bool = False
 
 
 def checked_options(
@@ -77,8 +79,8 @@ def checked_options(
     modifiers: Modifiers | None = None,
 ) -> Options:
     """The last two are checked already. They come in here because torch 2.6 cannot trace `_replace`."""
-    if precision != "full":
-        raise ValueError(f"precision is {precision!r}, expected 'full'")
+    if precision not in PRECISIONS:
+        raise ValueError(f"precision is {precision!r}, expected 'full' or '8bit'")
     if mask is not None and not isinstance(mask, BlockMask):
         raise TypeError(f"mask is {type_text(type(mask))}, expected a BlockMask (see BlockMask.from_dense) or None")
     return Options(
@@ -93,6 +95,7 @@ def checked_options(
         packing,
         modifiers,
         None,
+        precision == "8bit",
     )
 
 

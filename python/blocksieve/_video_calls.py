@@ -36,7 +36,10 @@ def forward(q: Array, k: Array, v: Array, options: VideoOptions, with_choice: bo
 
 
 class Staged:
-    """Runs single stages of one call, for timing. All have run once when it is made, so any may follow any other."""
+    """Runs single stages of one call, for timing. All have run once when it is made, so any may follow any other.
+
+    It never falls back, to another precision or to the back end `torch`.
+    """
 
     STAGES = ("order", "gather", "select", "attend", "scatter")  # in the order of the bits of blocksieve_video_stage
 
@@ -49,9 +52,10 @@ class Staged:
         density: float | Sequence[float] | Array,
         grid_start: int = 0,
         backend: str | None = None,
+        precision: str = "full",
     ) -> None:
         inputs = _describe_inputs(q, k, v)
-        attention = checked_options(None, False, None, None, backend=backend)
+        attention = checked_options(None, False, None, None, precision, backend)
         options = VideoOptions(*checked_grid(grid, grid_start), checked_share(density, "density"), attention=attention)
         options = upload_video_lists(options, k)
         self._q, self._kind = q, kind_of(q, "q")
@@ -104,7 +108,7 @@ def video_args(
         0 if backend is None else ctypes.addressof(_native.BACKENDS[backend]),
         *([ABSENT] * 4 if chosen is None else _describe_choice(chosen)),
         skipped_stages,
-        0,
+        options.attention.eight_bit,
     )
 
 

@@ -22,7 +22,7 @@ class VideoOptions(NamedTuple):
     share: Any  # a float for all heads, or a list or an array with one for each
     by_top_p: bool = False
     tail: bool = True
-    attention: Options = Options()  # its scale, key_lengths, backend and deterministic
+    attention: Options = Options()  # its scale, key_lengths, backend, deterministic and eight_bit
 
     @property
     def share_name(self) -> str:
@@ -32,6 +32,9 @@ class VideoOptions(NamedTuple):
     def head_shares(self) -> Any:
         """The list or the array, if each head has a share of its own."""
         return None if isinstance(self.share, float) else self.share
+
+    def in_full_precision(self) -> VideoOptions:
+        return self._replace(attention=self.attention._replace(eight_bit=False))
 
 
 def checked_grid(grid: Sequence[int], grid_start: int) -> tuple[tuple[int, int, int], int]:

@@ -15,8 +15,10 @@ from blocksieve._torch_ops.common import (
     check_tensors,
     define,
     follow_autocast,
+    needs_gradient,
     refuse_second_derivative,
     refuse_tangents,
+    warn_if_differentiated,
 )
 from blocksieve._torch_ops.schema import SCHEMA, TENSORS, Flat, flatten, unflatten
 from blocksieve.arrays import Array, is_traced
@@ -26,17 +28,17 @@ def attention(q: Tensor, k: Tensor, v: Tensor, options: Options) -> Any:
     check_tensors((q, "q", Q_AXES), (k, "k", KV_AXES), (v, "v", KV_AXES))
     if not torch.compiler.is_dynamo_compiling():  # Its tensors have no tangents. The kernel asks again.
         refuse_tangents(q=q, k=k, v=v, alibi_slopes=_slopes(options))
-    return torch.ops.blocksieve.attention.default(q, k, v, *flatten(options, q, k))
+    return torch.ops.blocksieve.attention.default(q, k, v, *flatten(options, q, k, needs_gradient(q, k, v)))
 
 
 def eager_attention(q: Array, k: Array, v: Array, options: Options, with_lse: bool) -> Any:
     """What the operator does, autocast and autograd included, for calls that nothing traces."""
     q, k, v = autocast(q), autocast(k), autocast(v)
     refuse_tangents(q=q, k=k, v=v, alibi_slopes=_slopes(options))
-    if not (torch.is_grad_enabled() and any(getattr(array, "requires_grad", False) for array in (q, k, v))):
+    if not needs_gradient(q, k, v):
         return _dispatch.forward(q, k, v, options, with_lse)
     check_tensors((q, "q", Q_AXES), (k, "k", KV_AXES), (v, "v", KV_AXES))
-    return Attention.apply(q, k, v, *flatten(options, q, k))
+    return Attention.apply(q, k, v, *flatten(options, q, k, is_differentiated=True))
 
 
 class Attention(torch.autograd.Function):
@@ -66,14 +68,19 @@ def _options(flat: tuple[Any, ...]) -> Options:
 def _run_forward(q: Tensor, k: Tensor, v: Tensor, *flat: Any) -> Any:
     options = _options(flat)
     refuse_tangents(q=q, k=k, v=v, alibi_slopes=_slopes(options))
-    return _dispatch.forward(q, k, v, options, with_lse=True)
+    results = _dispatch.forward(q, k, v, options, with_lse=True)
+    warn_if_differentiated(*flat[-2:])
+    return results
 
 
 def _run_backward(
     q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, d_out: Tensor, d_lse: Tensor | None, *flat: Any
 ) -> Any:
     refuse_tangents(d_out=d_out, d_lse=d_lse)
-    return _dispatch.backward(q, k, v, out, lse, d_out, d_lse, _options(flat))
+    options = _options(flat)
+    if options.eight_bit:
+        raise NotImplementedError("attention was traced in 8 bits, which have no gradient: trace it with one required")
+    return _dispatch.backward(q, k, v, out, lse, d_out, d_lse, options)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.amp.autocast_mode import is_autocast_available
 from torch.autograd import forward_ad
 
-from blocksieve import _arguments
+from blocksieve import _arguments, _dispatch
 from blocksieve._mask import BlockMask, bits_shape
 from blocksieve.arrays import Array, check_axes, kind_of
 from blocksieve.arrays.torch_kind import check_device
@@ -52,6 +52,15 @@ def follow_autocast(name: str) -> None:
     for key in "AutocastCPU", "AutocastCUDA", "AutocastXPU", "AutocastMPS", "AutocastPrivateUse1":
         if torch._C._parse_dispatch_key(key) is not None:  # An older torch knows fewer devices.
             torch.library.impl(f"blocksieve::{name}", key, cast_and_run)
+
+
+def needs_gradient(q: Array, k: Array, v: Array) -> bool:
+    return torch.is_grad_enabled() and any(getattr(array, "requires_grad", False) for array in (q, k, v))
+
+
+def warn_if_differentiated(eight_bit: bool, is_differentiated: bool) -> None:
+    if eight_bit and is_differentiated:
+        _dispatch.warn_of_full_precision("q, k or v requires a gradient, and 8 bits have no backward pass")
 
 
 def refuse_tangents(**arrays: Array) -> None:

@@ -17,7 +17,7 @@ SCHEMA = (
     " SymInt kv_blocks, int[]? block, bool causal, float? scale, SymInt[]? length_list,"
     " SymInt? left, SymInt? right, SymInt? sink, SymInt? local, SymInt[]? sink_list, SymInt[]? local_list,"
     " int[]? streaming_block, SymInt max_seqlen_q, SymInt max_seqlen_k, bool deterministic, str? backend,"
-    " float dropout, SymInt? seed_number, float? factor, bool align_to_lengths"
+    " float dropout, SymInt? seed_number, float? factor, bool align_to_lengths, bool eight_bit, bool is_differentiated"
 )
 TENSORS = SCHEMA.count("Tensor")  # They come first, because autograd saves them apart from the rest.
 
@@ -53,9 +53,11 @@ class Flat(NamedTuple):
     seed_number: int | None
     factor: float | None
     align_to_lengths: bool
+    eight_bit: bool
+    is_differentiated: bool  # A compiled graph's kernels cannot tell: their tensors never require a gradient.
 
 
-def flatten(options: Options, q: Tensor, k: Tensor) -> Flat:
+def flatten(options: Options, q: Tensor, k: Tensor, is_differentiated: bool) -> Flat:
     mask, streaming, packing = options.mask, options.streaming, options.packing
     key_lengths, length_list = split_lengths(options.key_lengths, q, k)
     head_sinks, sink_list, sink = _split_forms(None if streaming is None else streaming.sink, "sink", q)
@@ -91,6 +93,8 @@ def flatten(options: Options, q: Tensor, k: Tensor) -> Flat:
         seed_number=seed_number,
         factor=None if dropout is None else dropout.factor,
         align_to_lengths=aligns,
+        eight_bit=options.eight_bit,
+        is_differentiated=is_differentiated,
     )
 
 
@@ -112,6 +116,7 @@ def unflatten(flat: Flat) -> Options:
         deterministic=flat.deterministic,
         packing=None if flat.cu_seqlens_q is None else packing,
         modifiers=Modifiers(dropout, flat.alibi_slopes, flat.align_to_lengths) if is_modified else None,
+        eight_bit=flat.eight_bit and not flat.is_differentiated,
     )
 
 

@@ -18,9 +18,11 @@ from blocksieve._torch_ops.common import (
     define,
     either,
     follow_autocast,
+    needs_gradient,
     refuse_second_derivative,
     refuse_tangents,
     split_lengths,
+    warn_if_differentiated,
 )
 from blocksieve._video_calls import Chosen
 from blocksieve._video_options import BLOCK, VideoOptions, checked_grid
@@ -28,7 +30,8 @@ from blocksieve.arrays import Array
 
 SCHEMA = (
     "Tensor? key_lengths, Tensor? head_shares, SymInt[]? length_list, float[]? share_list, float? share, bool by_top_p,"
-    " SymInt[] grid, SymInt grid_start, float? scale, bool tail, bool deterministic, str? backend"
+    " SymInt[] grid, SymInt grid_start, float? scale, bool tail, bool deterministic, str? backend,"
+    " bool eight_bit, bool is_differentiated"
 )
 TENSORS = SCHEMA.count("Tensor")  # They come first, because autograd saves them apart from the rest.
 
@@ -37,7 +40,7 @@ def video_attention(q: Tensor, k: Tensor, v: Tensor, options: VideoOptions) -> t
     check_tensors((q, "q", Q_AXES), (k, "k", KV_AXES), (v, "v", KV_AXES))
     if not torch.compiler.is_dynamo_compiling():  # Its tensors have no tangents. The kernel asks again.
         refuse_tangents(q=q, k=k, v=v)
-    out, *choice = torch.ops.blocksieve.video_attention.default(q, k, v, *_flatten(options, q, k))
+    out, *choice = torch.ops.blocksieve.video_attention.default(q, k, v, *_flatten(options, q, k, v))
     return out, _join_choice(q, k, *choice)
 
 
@@ -46,13 +49,13 @@ def eager_video_attention(
 ) -> tuple[Tensor, Chosen | None]:
     """The operator is called only for its derivative, since it always returns a choice and takes only tensors."""
     q, k, v = autocast(q), autocast(k), autocast(v)
-    if torch.is_grad_enabled() and any(getattr(array, "requires_grad", False) for array in (q, k, v)):
+    if needs_gradient(q, k, v):
         return video_attention(q, k, v, options)
     refuse_tangents(q=q, k=k, v=v)
     return _dispatch.video(q, k, v, options, with_choice)
 
 
-def _flatten(options: VideoOptions, q: Tensor, k: Tensor) -> tuple[Any, ...]:
+def _flatten(options: VideoOptions, q: Tensor, k: Tensor, v: Tensor) -> tuple[Any, ...]:
     """The arguments of SCHEMA."""
     attention, share = options.attention, options.share
     key_lengths, length_list = split_lengths(attention.key_lengths, q, k)
@@ -69,17 +72,21 @@ def _flatten(options: VideoOptions, q: Tensor, k: Tensor) -> tuple[Any, ...]:
         options.tail,
         attention.deterministic,
         attention.backend,
+        attention.eight_bit,
+        needs_gradient(q, k, v),
     )
 
 
 def _unflatten(flat: tuple[Any, ...]) -> VideoOptions:
     """torch's setting is read as a kernel runs, so it holds for a graph that was traced without it."""
-    lengths, shares, length_list, share_list, share, by_top_p, grid, start, scale, tail, deterministic, backend = flat
+    lengths, shares, length_list, share_list, share, by_top_p, grid, start, scale, tail, *rest = flat
+    deterministic, backend, eight_bit, is_differentiated = rest
     attention = Options(
         scale=scale,
         key_lengths=either(lengths, length_list),
         backend=None if backend is None else checked_backend(backend),  # Another build may have traced it.
         deterministic=deterministic or torch.are_deterministic_algorithms_enabled(),
+        eight_bit=eight_bit and not is_differentiated,
     )
     return VideoOptions(*checked_grid(grid, start), either(shares, share_list, share), by_top_p, tail, attention)
 
@@ -91,6 +98,7 @@ def _join_choice(q: Tensor, k: Tensor, q_order: Tensor, k_order: Tensor, probe: 
 def _run_forward(q: Tensor, k: Tensor, v: Tensor, *flat: Any) -> Any:
     refuse_tangents(q=q, k=k, v=v)
     out, chosen = _dispatch.video(q, k, v, _unflatten(flat), with_choice=True)
+    warn_if_differentiated(*flat[-2:])
     assert chosen is not None
     return out, chosen.q_order, chosen.k_order, chosen.probe, chosen.mask._bits
 
@@ -104,7 +112,8 @@ def _fake_forward(q: Tensor, k: Tensor, *others: Any) -> Any:
 
 def _run_backward(q: Tensor, k: Tensor, v: Tensor, d_out: Tensor, *rest: Any) -> Any:
     refuse_tangents(d_out=d_out)
-    return _video_composed.backward(q, k, v, d_out, _join_choice(q, k, *rest[:4]), _unflatten(rest[4:]))
+    options = _unflatten(rest[4:]).in_full_precision()
+    return _video_composed.backward(q, k, v, d_out, _join_choice(q, k, *rest[:4]), options)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
