@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -16,12 +16,13 @@ class Backend:
     dtypes: tuple[torch.dtype, ...]
     max_dim: int
     shared_kib: str = ""  # conftest.py has the whole test, backward pass included, run as on a GPU with this much
+    fp8: str = ""  # likewise, as on one that has ("1") or lacks ("0") products in FP8
 
     @property
     def label(self):
         if self.name == "torch":
             return f"torch-{self.device}"
-        return f"{self.name}-{self.shared_kib}k" if self.shared_kib else self.name
+        return self.name + f"-{self.shared_kib}k" * bool(self.shared_kib) + f"-fp8={self.fp8}" * bool(self.fp8)
 
     @property
     def modifies_weights(self):
@@ -46,4 +47,8 @@ BACKENDS = (
     Backend("cpu", "cpu", (torch.bfloat16, torch.float16, torch.float32), max_dim=256),
     Backend("torch", "cuda", (torch.bfloat16, torch.float16, torch.float32), max_dim=256),
     Backend("torch", "cpu", (torch.bfloat16, torch.float16, torch.float32), max_dim=256),
+)
+EIGHT_BIT_BACKENDS = (
+    *(backend for backend in BACKENDS if backend.name == "sm90"),
+    *(replace(backend, fp8=fp8) for backend in BACKENDS if backend.name == "sm80" for fp8 in "01"),
 )

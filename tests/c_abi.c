@@ -269,6 +269,26 @@ static void a_video_needs_no_results_but_out(void) {
   free(context.workspace);
 }
 
+static void eight_bits_are_refused_where_they_have_no_kernel(void) {
+  blocksieve_attention_args args = averaging_args();
+  blocksieve_video_args video = {.size = sizeof(blocksieve_video_args),
+                                 .q = args.q,
+                                 .k = args.k,
+                                 .v = args.v,
+                                 .out = args.out,
+                                 .grid = {2, 8, 8},
+                                 .budget = {.share = 0.5}};
+  args.precision = video.precision = BLOCKSIEVE_8_BITS;
+  EXPECT(blocksieve_attention(&args, NULL) == BLOCKSIEVE_UNSUPPORTED);
+  EXPECT(strstr(blocksieve_last_error(), "cpu: it has no 8-bit kernel") != NULL);
+  EXPECT(blocksieve_video_query(&video, NULL, NULL) == BLOCKSIEVE_UNSUPPORTED);
+  const blocksieve_backward_args backward = backward_args(&args);
+  EXPECT(refused(blocksieve_backward_query(&backward, NULL, NULL), "expected full precision in a backward pass"));
+  args.precision = video.precision = 8;
+  EXPECT(refused(blocksieve_attention_query(&args, NULL, NULL), "precision is 8"));
+  EXPECT(refused(blocksieve_video_query(&video, NULL, NULL), "precision is 8"));
+}
+
 int main(void) {
   /* Each block of queries points at the other block's keys. */
   for (int token = 0; token < TOKENS; ++token) {
@@ -286,6 +306,7 @@ int main(void) {
   tokens_outside_packed_sequences_get_zeros();
   bad_backward_calls_are_refused();
   a_video_needs_no_results_but_out();
+  eight_bits_are_refused_where_they_have_no_kernel();
   an_older_caller_gets_the_defaults();
   a_newer_caller_is_served_until_it_sets_a_new_field();
   return failures;

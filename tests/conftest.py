@@ -112,10 +112,12 @@ def _same_start(monkeypatch):
 
 
 @pytest.fixture(autouse=True)
-def _shared_memory_limit(request, monkeypatch):
+def _simulated_gpu(request, monkeypatch):
     """For the whole test, because autograd runs the backward pass after the call has returned, on another thread."""
     if limit := getattr(backend_of(request.node), "shared_kib", ""):
         monkeypatch.setenv("BLOCKSIEVE_SHARED_KIB", limit)
+    if has_fp8 := getattr(backend_of(request.node), "fp8", ""):
+        monkeypatch.setenv("BLOCKSIEVE_FP8", has_fp8)
 
 
 def pytest_runtest_teardown(item):

@@ -145,6 +145,9 @@ class Formula:
             d_bias = reference.gradient_formula(torch.ones_like(q[..., :1]), bias.mT, *others, 1, dtype, Changes())[1]
         return [d.to(dtype).double() for d in torch.autograd.grad(extended, leaves, [*d_extended, d_bias.mT])]
 
+    def exact_inputs(self):
+        return self._extended(*(x.double() for x in self.inputs))
+
     def _leaves(self, dtype):
         return [x.detach().to(torch.promote_types(dtype, torch.float32)).requires_grad_() for x in self.inputs]
 

@@ -1,0 +1,77 @@
+"""video_attention in 8 bits gives its formula, on the choice that it reports."""
+
+import pytest
+import torch
+
+import blocksieve as bs
+from blocksieve._video_calls import Staged
+from eight_bit_reference import assert_near, no_falling_back, offset_keys, on_each_kernel  # noqa: F401
+from layouts import LAYOUTS
+from problems import assert_same, hide_past, soil_free_memory
+from video_problems import GRID, arrays_of, clustered_qkv, tokens_of
+from video_reference import Formula, assert_best, assert_lawful, relative_error
+
+pytestmark = [on_each_kernel, pytest.mark.usefixtures("no_falling_back")]
+
+
+def attend(backend, q, k, v, grid=GRID, density=0.3, precision="8bit", **options):
+    options.update(precision=precision, backend=backend.name)
+    return bs.video_attention(q, k, v, grid, density, return_choice=True, **options)
+
+
+def check_video(backend, q, k, v, grid=GRID, density=0.3, *, rows=None, **options):
+    soil_free_memory(q)
+    out, choice = attend(backend, q, k, v, grid, density, **options)
+    assert (out.shape, out.dtype) == (q.shape, q.dtype)
+    assert_lawful(choice, [density])
+    formula = Formula(q, k, v, choice, options.get("scale"), options.get("tail", True), rows)
+    *inputs, bias = formula.exact_inputs()
+    assert_near(out[:, :, formula.rows], *inputs, formula.visible, formula.scale, bias)
+    return out, choice
+
+
+@pytest.mark.parametrize("tail", [True, False], ids=["tail", "no tail"])
+@pytest.mark.parametrize("dim", [20, 64, 128])
+def test_the_formula(backend, dim, tail):
+    q, k, v = clustered_qkv(backend.device, backend.dtype(dim // 64 + tail), dim=dim)
+    offset_keys(k)
+    check_video(backend, q, k, v + 2, tail=tail)
+
+
+def test_the_choice_is_as_good_as_in_full_precision_and_the_result_differs(backend):
+    q, k, v = clustered_qkv(backend.device, torch.float16)
+    v = torch.randn_like(v)
+    out, choice = attend(backend, q, k, v)
+    full_out, full_choice = attend(backend, q, k, v, precision="full")
+    assert_same((choice.q_order, choice.k_order), (full_choice.q_order, full_choice.k_order))
+    assert_best(choice, q, k, 0.3, by_top_p=False)
+    assert relative_error(out, full_out) > 0.003
+    assert_same(arrays_of(*attend(backend, q, k, v)), arrays_of(out, choice))
+
+
+@pytest.mark.parametrize("grid", [(1, 5, 7), (2, 8, 8), (5, 29, 29)], ids=str)
+def test_grids(backend, grid):
+    """The last has 66 blocks, and so a tail of two chunks."""
+    tokens = tokens_of(grid)
+    inputs = clustered_qkv(backend.device, tokens=tokens, dim=128)
+    check_video(backend, *inputs, grid, 0.05, rows=range(0, tokens, 1 + tokens // 200))
+
+
+@pytest.mark.parametrize("grid_start", [0, 77])
+def test_text_lengths_and_grouped_heads(backend, grid_start):
+    q, k, v = clustered_qkv(backend.device, tokens=tokens_of(GRID, 77), batch=4, heads=4, kv_heads=2)
+    options = {"grid_start": grid_start, "scale": -0.125}
+    lengths = [740, 690, 300, 0]
+    expected, _ = attend(backend, q, k, v, key_lengths=lengths, **options)
+    assert_same(check_video(backend, q, k, v, key_lengths=hide_past(lengths, k, v), **options)[0], expected)
+
+
+@pytest.mark.parametrize("layout", ["tokens-before-heads", "unaligned"])
+def test_layouts(backend, layout):
+    check_video(backend, *map(LAYOUTS[layout], clustered_qkv(backend.device)))
+
+
+def test_stages_that_run_apart_give_the_whole_call(backend):
+    inputs = clustered_qkv(backend.device)
+    staged = Staged(*inputs, GRID, 0.3, backend=backend.name, precision="8bit")
+    assert_same(staged.out, attend(backend, *inputs)[0])
