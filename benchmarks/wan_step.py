@@ -56,7 +56,7 @@ def execute(options: argparse.Namespace) -> int:
 
     @contextmanager
     def applied() -> Iterator[None]:
-        with bs.apply(model, options.density, dense_steps=0) as handle:
+        with bs.apply(model, options.density, dense_steps=0, precision=options.precision) as handle:
             handles.append(handle)
             yield
 
@@ -84,6 +84,7 @@ def execute(options: argparse.Namespace) -> int:
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = terminal.Parser(description=__doc__)
     parser.add_argument("--density", type=terminal.density_option, default=0.17, help="default: %(default)s")
+    parser.add_argument("--precision", choices=("full", "8bit"), default="full", help="default: %(default)s")
     parser.add_argument("--compile", action="store_true", help="compile the blocks, for both")
     parser.add_argument("--rehearse", action="store_true", help="run a tiny model on the CPU, whose times mean nothing")
     return terminal.execute(parser, execute, arguments)

@@ -98,6 +98,8 @@ def pytest_runtest_setup(item):
     name = getattr(backend, "name", backend)
     if name == "sm90" and torch.cuda.is_available() and torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("sm90 needs a GPU of compute capability 9.0")
+    if getattr(backend, "fp8", "") == "1" and torch.cuda.is_available() and torch.cuda.get_device_capability() < (8, 9):
+        pytest.skip("FP8 needs a GPU of compute capability 8.9 or later")
     if reason := why_no_gpu(name):
         if item.config.getoption("--require-gpu"):
             pytest.fail(f"needs a GPU: {reason}", pytrace=False)

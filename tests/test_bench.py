@@ -16,6 +16,7 @@ from blocksieve.cli.benchmark import cases, runner, torch_platform, workloads
 from blocksieve.cli.benchmark.cases import Case, Kernel, Measure
 from blocksieve.cli.benchmark.masks import Pattern, make_blocks, real_density
 from blocksieve.cli.benchmark.workloads import Workload
+from checkout import script
 
 TINY = Workload("tiny", 2, 1, 500, 500, dim=64, dtype="float32", on_gpu=False)
 SPEEDUP = Case(TINY, Pattern(0.25), Measure.SPEEDUP, must=3, goal=5)
@@ -276,6 +277,46 @@ def test_a_wrong_video_is_not_timed(command, monkeypatch, fault):
     assert (status, row["wrong_result"], row["seconds"], row["must_met"]) == (1, True, None, False)
 
 
+@pytest.mark.usefixtures("_fixed_times")
+@pytest.mark.parametrize(("factor", "is_wrong"), [(1.05, False), (1.1, True)])
+@pytest.mark.parametrize("name", ["attention", "video_attention"])
+def test_8_bits_have_a_bound_of_their_own(command, monkeypatch, name, factor, is_wrong):
+    function = getattr(bs, name)
+
+    def attend(q, k, v, *arguments, precision, **options):
+        return function(q, k, v * (factor if precision == "8bit" else 1), *arguments, **options)
+
+    monkeypatch.setattr(bs, name, attend)
+    case, kernel = (SPEEDUP, Kernel.EIGHT_BIT) if name == "attention" else (VIDEO[0], Kernel.VIDEO_EIGHT_BIT)
+    _, report, _ = command([replace(case, kernel=kernel, measure=Measure.SPEEDUP_OVER_TWIN)], "--json")
+    _, twin, row = report["workloads"][0]["cases"]
+    assert (twin["kernel"], twin["wrong_result"]) == (kernel.twin.value, False)
+    assert (row["wrong_result"], row["value"]) == (is_wrong, None if is_wrong else 1)
+
+
+@pytest.mark.usefixtures("_fixed_times")
+@pytest.mark.filterwarnings("ignore:blocksieve is computing in full precision")
+def test_a_saved_report_is_plotted(command, tmp_path, capsys):
+    plot, report, picture = script("plot_speedup"), tmp_path / "bench.json", tmp_path / "speedup.png"
+    clip = replace(CLIP, dtype="bfloat16")
+    chosen = [
+        *(Case(clip, Pattern(0.5), kernel=kernel) for kernel in (Kernel.OURS, Kernel.EIGHT_BIT)),
+        Case(clip, None),
+        Case(clip, Pattern(0.25, (64, 64))),
+        *cases.video_cases(clip, GRID),
+    ]
+    command(chosen, "--out", str(report))
+    curves = plot.speedups(plot.forward_groups(json.loads(report.read_text()), "tiny"))
+    found = {kernel: list(points.values()) for kernel, points in curves.items()}
+    assert found == {Kernel.OURS: [4, 1], Kernel.EIGHT_BIT: [4], Kernel.VIDEO: [4]}
+    assert plot.main([str(report), str(picture), "--workload", "tiny"]) == 0
+    assert picture.read_bytes().startswith(b"\x89PNG")
+    assert plot.main([str(report), str(picture)]) == plot.main([__file__, str(picture)]) == 2
+    first, second = capsys.readouterr().err.splitlines()
+    assert "has no forward times of wan-720p" in first
+    assert "is not a report" in second
+
+
 def test_the_grids_and_the_text_fill_their_workloads():
     videos = {case.workload for case in cases.CASES if case.workload.grid}
     assert {video.name for video in videos} == {"wan-480p", "wan-720p", "hunyuan-720p", "cpu"}
@@ -337,6 +378,7 @@ def test_every_measure_on_a_gpu(command, options):
     grouped = Workload("tiny", 4, 2, 1000, 1000, causal=True)
     unlike = {
         Measure.SPEEDUP_WITH_SELECT: {"kernel": Kernel.SELECT},
+        Measure.SPEEDUP_OVER_TWIN: {"kernel": Kernel.PORTABLE_EIGHT_BIT},
         # torch's memory-efficient kernel takes no grouped heads.
         Measure.SPEEDUP_OVER_EFFICIENT: {"workload": replace(grouped, kv_heads=4)},
     }
@@ -352,6 +394,7 @@ def test_every_measure_on_a_gpu(command, options):
 @pytest.mark.parametrize("options", [[], ["--no-torch"]], ids=["torch", "no-torch"])
 def test_a_video_on_a_gpu(command, options):
     chosen = cases.video_cases(replace(CLIP, dim=128, dtype="bfloat16", on_gpu=True), GRID)
+    chosen.append(replace(chosen[0], kernel=Kernel.VIDEO_EIGHT_BIT))
     status, report, _ = command(chosen, "--json", *options)
     assert status == 0, report
     notes = [row["note"] for row in report["workloads"][0]["cases"] if row["value"] is None]
@@ -361,7 +404,8 @@ def test_a_video_on_a_gpu(command, options):
 @pytest.mark.gpu
 def test_every_backward_kernel_on_a_gpu(command):
     workload = Workload("tiny", 4, 2, 1000, 1000, causal=True, backward=True)
-    chosen = [Case(workload, Pattern(0.5), kernel=kernel) for kernel in Kernel if kernel.is_our_attention]
+    kernels = [kernel for kernel in Kernel if kernel.is_our_attention and kernel.precision == "full"]
+    chosen = [Case(workload, Pattern(0.5), kernel=kernel) for kernel in kernels]
     status, report, _ = command([*chosen, Case(workload, None, kernel=Kernel.FLASH2)], "--json")
     assert status == 0, report
     assert [row["note"] for row in report["workloads"][0]["cases"]] == [None] * 6

@@ -1,6 +1,5 @@
 """The scripts for real input, on a generated clip and a tiny model with random weights."""
 
-import importlib.util
 import json
 
 import cv2
@@ -11,16 +10,9 @@ import torch
 import transformers
 
 from blocksieve.cli import inputs
-from checkout import ROOT
+from checkout import script
 
 SMALL = "--frames", "3", "--step", "2", "--size", "28", "42", "--layers", "0", "1"
-
-
-def script(name):
-    spec = importlib.util.spec_from_file_location(name, ROOT / "benchmarks" / f"{name}.py")
-    module = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module
 
 
 capture, real_input = script("capture"), script("real_input")
@@ -116,3 +108,19 @@ def test_real_input_finds_planted_blocks(device, tmp_path, capsys):
     assert (sparse["speedup_over_cudnn"] is None) == (device == "cpu")
     assert report["summary"]["means"][0]["band_error"] == sparse["band_error"]
     assert "Of 4 cases" in capsys.readouterr().out
+
+
+def test_the_error_of_8_bits(device, tmp_path, capsys):
+    file, eight_bit_error = str(tmp_path / "normal.safetensors"), script("eight_bit_error")
+    tensors = dict(zip("qkv", np.random.default_rng(0).standard_normal((3, 1, 2, 640, 64)).astype(np.float16)))
+    safetensors.numpy.save_file(tensors, file, {"grid": "[2, 16, 20]"})
+    status = eight_bit_error.main([file, "--device", device, "--json"])
+    printed = capsys.readouterr()
+    if device == "cpu":
+        assert (status, "no 8-bit kernel" in printed.err) == (2, True)
+        return
+    errors = json.loads(printed.out)[file]
+    assert errors.pop("16 bits") < 0.001
+    assert errors.pop("video, 8 bits") == pytest.approx(errors.pop("video, 16 bits"), rel=0.05)
+    assert all(0.005 < error < 0.06 for error in errors.values())
+    assert errors["sm80, 8-bit scores"] < errors["sm80, 8 bits"]

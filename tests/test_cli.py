@@ -374,6 +374,17 @@ def test_a_plot_without_matplotlib(refusal, tensors, monkeypatch):
     assert "blocksieve[plot]" in refusal(save(tensors), "--plot", "plot.png")
 
 
+@pytest.mark.parametrize("grid", ["none", "3,10,10"])
+def test_8_bits_run_on_a_gpu_and_get_a_note_on_the_cpu(run, tensors, device, grid):
+    report = run(save(tensors), "--precision", "8bit", "--density", "1", "--grid", grid, device=device)
+    if device == "cpu":
+        assert (report["precision"], report["relative_error"] < 1e-5) == ("full", True)
+        assert "it has no 8-bit kernel" in report["notes"][-1]
+    else:
+        assert report["precision"] == "8bit"
+        assert 0.007 < report["relative_error"] < 0.06
+
+
 def test_a_gpu_that_cannot_be_used(run, refusal, tensors, monkeypatch):
     def no_gpu():
         raise _native.UnsupportedError("no driver")

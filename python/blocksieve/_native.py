@@ -150,12 +150,12 @@ def backend_names() -> list[str]:
 BACKENDS = {name: ctypes.create_string_buffer(name.encode()) for name in backend_names()}
 
 
-def objection(dtype: int, device: int, dim: int, backend: str | None = None) -> str:
+def objection(dtype: int, device: int, dim: int, backend: str | None = None, eight_bit: bool = False) -> str:
     """Why this back end, or every one, cannot attend on such tensors. Empty if it can."""
     no_tokens = TENSOR.pack(0, dtype, device, 1, 1, 0, dim, 0, 0, 0, 1)
     name = 0 if backend is None else ctypes.addressof(BACKENDS[backend])
     args = ATTENTION_ARGS.pack(
-        ATTENTION_ARGS.size, *[no_tokens] * 4, *[ABSENT] * 3, 0.0, 0, 0, name, *[ABSENT] * 5, 0, 0
+        ATTENTION_ARGS.size, *[no_tokens] * 4, *[ABSENT] * 3, 0.0, 0, 0, name, *[ABSENT] * 5, 0, eight_bit
     )
     try:
         check(library.blocksieve_attention_query(args, None, None))

@@ -121,6 +121,7 @@ def test_a_step_on_the_start_is_sparse_and_one_on_the_end_is_dense(shift):
         ((0.2, 0.5, 0.5, 1), "start_percent is 0.5 and end_percent is 0.5"),
         ((0.2, 20, 100, 1), "end_percent <= 1"),
         ((0.2, 0, 1, -1), "dense_layers is -1"),
+        ((0.2, 0, 1, 1, "fp8"), "precision is 'fp8'"),
     ],
 )
 def test_bad_inputs(inputs, message):
@@ -136,7 +137,7 @@ def test_another_model_is_refused():
 def test_the_workflow_samples_the_nodes_model_at_its_defaults():
     workflow = json.loads(WORKFLOW.read_text())
     nodes = {node["type"]: node for node in workflow["nodes"]}
-    node, inputs = nodes["BlocksieveAttention"], NODE.INPUT_TYPES()["required"]
+    node, inputs = nodes["BlocksieveAttention"], NODE.INPUT_TYPES()["required"] | NODE.INPUT_TYPES()["optional"]
     assert [entry["name"] for entry in node["inputs"]] == ["model"]
     assert node["widgets_values"] == [options["default"] for _, options in list(inputs.values())[1:]]
     assert [node["id"], 0, nodes["KSampler"]["id"], 0, *NODE.RETURN_TYPES] in [link[1:] for link in workflow["links"]]

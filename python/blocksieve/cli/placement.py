@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import argparse
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from blocksieve import _gpu, _native
 from blocksieve._native import UnsupportedError
 from blocksieve.cli.devices import DTYPES, Cpu, Device, Gpu, rehearse
 from blocksieve.cli.inputs import Inputs
@@ -20,6 +21,14 @@ class Placement:
     dtype: str
     backend: str
     notes: list[str]  # for the report: why not the GPU, and any cast
+    precision: str = "full"
+
+    def in_8_bits(self, dim: int) -> Placement:
+        """If the device has a kernel for that; or else with a note."""
+        device = _gpu.DEVICE if isinstance(self.device, Gpu) else _native.CPU
+        if objection := _native.objection(_native.DTYPES[self.dtype], device, dim, self.backend, eight_bit=True):
+            return replace(self, notes=[*self.notes, f"Ran in full precision: in 8 bits, {objection}."])
+        return replace(self, precision="8bit")
 
     def cast(self, inputs: Inputs) -> list[NDArray[Any]]:
         """q, k and v in this dtype, still on the host."""

@@ -50,14 +50,13 @@ def run_trial(inputs: Inputs, placement: Placement, method: Method, progress: Pr
     q, k, v = (device.upload(values) for values in placement.cast(inputs))
     stopwatch = _Stopwatch(device, progress)
     if grid:
-        attend = partial(
-            blocksieve.video_attention, q, k, v, grid.sizes, method.density, grid.start, return_choice=True
-        )
-        out, chosen = stopwatch.run("sparse", attend)
+        attend = partial(blocksieve.video_attention, q, k, v, grid.sizes, method.density, grid.start)
+        out, chosen = stopwatch.run("sparse", partial(attend, return_choice=True, precision=placement.precision))
         mask, orders = chosen.mask, [device.download(order) for order in (chosen.q_order, chosen.k_order)]
     else:
         mask = stopwatch.run("select", partial(blocksieve.select, q, k, method.density, block, causal))
-        out = stopwatch.run("sparse", partial(blocksieve.attention, q, k, v, mask, causal))
+        attend = partial(blocksieve.attention, q, k, v, mask, causal, precision=placement.precision)
+        out = stopwatch.run("sparse", attend)
         orders = [np.broadcast_to(np.arange(tokens.shape[2]), tokens.shape[:3]) for tokens in (q, k)]
     out = device.download(out)
     dense = device.download(stopwatch.run("dense", partial(blocksieve.attention, q, k, v, None, causal)))
@@ -72,6 +71,7 @@ def run_trial(inputs: Inputs, placement: Placement, method: Method, progress: Pr
         "kv_heads": k.shape[1],
         "kv_tokens": k.shape[2],
         "dtype": placement.dtype,
+        "precision": placement.precision,
         "causal": causal,
         "device": device.describe(),
         "backend": placement.backend,

@@ -11,6 +11,7 @@ from typing import Any, Callable
 
 from rich.table import Column, Table
 
+from blocksieve._options import PRECISIONS
 from blocksieve._select import DEFAULT_DENSITY
 from blocksieve.cli import grids, method, outputs, placement, tensor_files, terminal
 from blocksieve.cli.devices import device_text
@@ -33,6 +34,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default="128x64",
         metavar="QxK",
         help="queries and keys in a block (default: %(default)s; any other means select)",
+    )
+    parser.add_argument(
+        "--precision",
+        type=str.lower,
+        choices=PRECISIONS,
+        default="full",
+        help="of the sparse attention; the dense one stays in full (default: %(default)s)",
     )
     parser.add_argument(
         "--out",
@@ -64,6 +72,8 @@ def execute(
         inputs = get_inputs()
         how = method.choose(options, inputs, causal)
         where = placement.choose(inputs, options.device, how.block, video=how.grid is not None)
+        if options.precision == "8bit":
+            where = where.in_8_bits(inputs.q.shape[3])
         trial = run_trial(inputs, where, how, terminal.progress)
         if out_file:
             metadata = {"density": str(trial.report["density"]), "backend": where.backend}
@@ -94,7 +104,7 @@ def _show(report: dict[str, Any], written: Sequence[Path]) -> None:
         *([("", report["description"])] if report["description"] else []),
         ("Shape", f"batch {report['batch']}, {terminal.shape_text(report)}"),
         ("Back end", f"{report['backend']} on {device_text(report['device'])}"),
-        ("Method", _method_text(report)),
+        ("Method", _method_text(report) + "; in 8 bits" * (report["precision"] == "8bit")),
         ("Density", "{:.1%} of the query-key pairs, in {} x {} blocks".format(report["density"], *report["block"])),
         ("Time", f"{times} ({timings})"),
         ("Speed-up", speedup),

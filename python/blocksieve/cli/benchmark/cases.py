@@ -27,11 +27,14 @@ Targets = tuple[Optional[float], Optional[float]]  # must, goal
 
 class Kernel(Enum):
     OURS = "blocksieve"
+    EIGHT_BIT = "blocksieve, 8 bits"
     PORTABLE = "blocksieve, sm80"
+    PORTABLE_EIGHT_BIT = "blocksieve, sm80, 8 bits"
     DETERMINISTIC = "blocksieve, sm80, deterministic"
     PLAIN_TORCH = "blocksieve, torch"
     SELECT = "select"
     VIDEO = "video_attention"
+    VIDEO_EIGHT_BIT = "video_attention, 8 bits"
     CUDNN = "cuDNN"
     FLASH2 = "FlashAttention-2"
     FLEX = "FlexAttention"
@@ -41,11 +44,24 @@ class Kernel(Enum):
     @property
     def backend(self) -> str | None:
         """The back end of ours that it forces."""
-        return {Kernel.PORTABLE: "sm80", Kernel.DETERMINISTIC: "sm80", Kernel.PLAIN_TORCH: "torch"}.get(self)
+        return {Kernel.PORTABLE: "sm80", Kernel.DETERMINISTIC: "sm80", Kernel.PLAIN_TORCH: "torch"}.get(self.twin)
+
+    @property
+    def twin(self) -> Kernel:
+        """The same in full precision."""
+        return {
+            Kernel.EIGHT_BIT: Kernel.OURS,
+            Kernel.PORTABLE_EIGHT_BIT: Kernel.PORTABLE,
+            Kernel.VIDEO_EIGHT_BIT: Kernel.VIDEO,
+        }.get(self, self)
+
+    @property
+    def precision(self) -> str:
+        return "full" if self is self.twin else "8bit"
 
     @property
     def is_our_attention(self) -> bool:
-        return self is Kernel.OURS or self.backend is not None
+        return self.twin is Kernel.OURS or self.backend is not None
 
 
 class Measure(Enum):
@@ -55,6 +71,7 @@ class Measure(Enum):
     AGAINST_UNIFORM = "rate / uniform"  # FLOP/s, over ours on a uniform mask of equal density
     SPEEDUP = "speed-up"  # over the dense kernel, with launches queued
     SPEEDUP_OVER_EFFICIENT = "speed-up / mem-eff."  # over torch's memory-efficient attention, which older GPUs have
+    SPEEDUP_OVER_TWIN = "speed-up / 16 bits"  # of an 8-bit kernel, over the same back end in full precision
     SPEEDUP_WITH_SELECT = "speed-up, selecting"  # of select and attention together
     WALL_SPEEDUP = "speed-up, wall clock"  # with from_dense, and a wait after each call
     HOST_MICROSECONDS = "host time, us"
@@ -136,9 +153,12 @@ def video_cases(
     return cases
 
 
+_VIDEO_720P = video_cases(WAN_720P, (21, 45, 80), speedup=(5, 6), memory=(1.1, 0.55))
+
 CASES = (
     *_wan(WAN_480P, must=1.00, goal=1.18, must_64x64=0.82),
     Case(WAN_480P, Pattern(0.2), must=0.48, goal=0.58, kernel=Kernel.PORTABLE),
+    Case(WAN_480P, Pattern(0.2), Measure.SPEEDUP_OVER_TWIN, must=1, kernel=Kernel.PORTABLE_EIGHT_BIT),
     Case(
         replace(WAN_480P, dtype="float16"),
         Pattern(0.1, _SQUARE),
@@ -149,6 +169,9 @@ CASES = (
     ),
     Case(replace(WAN_480P, dim=64), Pattern(0.2), must=0.85, goal=1.05),
     *_wan(WAN_720P, must=1.08, goal=1.22, must_64x64=0.72),
+    Case(WAN_720P, Pattern(0.1), kernel=Kernel.EIGHT_BIT),
+    *(Case(WAN_720P, Pattern(density), must=1.40, goal=1.80, kernel=Kernel.EIGHT_BIT) for density in (0.2, 0.5)),
+    Case(WAN_720P, Pattern(0.2), Measure.EXTRA_OVER_INPUTS, must=0.55, goal=0.35, kernel=Kernel.EIGHT_BIT),
     Case(HUNYUAN_720P, Pattern(0.2)),
     Case(FLASHVSR, Pattern(0.125, _SQUARE, "uneven"), Measure.AGAINST_UNIFORM, must=0.93, goal=0.98),
     Case(FLASHVSR, Pattern(0.5, _SQUARE, "uneven"), Measure.AGAINST_UNIFORM, must=0.93, goal=0.98),
@@ -164,7 +187,9 @@ CASES = (
     Case(replace(CPU, dtype="bfloat16"), Pattern(0.1), Measure.SPEEDUP, must=7, goal=11),
     *_backward(),
     *video_cases(WAN_480P, (21, 30, 52)),
-    *video_cases(WAN_720P, (21, 45, 80), speedup=(5, 6), memory=(1.1, 0.55)),
+    *_VIDEO_720P,
+    replace(_VIDEO_720P[0], must=6, goal=9, kernel=Kernel.VIDEO_EIGHT_BIT),
+    replace(_VIDEO_720P[-1], kernel=Kernel.VIDEO_EIGHT_BIT),
     *video_cases(HUNYUAN_720P, (33, 45, 80)),
     *video_cases(CPU, (8, 32, 32)),
 )

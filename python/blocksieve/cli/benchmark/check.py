@@ -15,6 +15,7 @@ from blocksieve.cli.devices import DTYPES, Device
 
 # Of a row's relative error on normal random input: a few times what rounding the weights and the result gives.
 TOLERANCE = {"bfloat16": 1e-2, "float16": 2e-3, "float32": 1e-4}
+_EIGHT_BIT_TOLERANCE = 0.08  # twice what a row errs by in the mean
 _GRADIENT_TOLERANCES = 2
 
 _RANDOM_ROWS = 22
@@ -68,12 +69,12 @@ class Reference:
             weights = weights * blocks[0, head, self.rows // block[0]].repeat(block[1], -1)[:, : weights.shape[1]]
         return np.asarray(weights / (weights.sum(-1, keepdims=True) + _TINY))
 
-    def check(self, out: Array, mask: Mask = None) -> float:
+    def check(self, out: Array, mask: Mask = None, precision: str = "full") -> float:
         """The largest relative error of a sampled row. Raises WrongResultError if it is too large, or NaN."""
         errors = []
         for index, head in self.heads.items():
             found, exact = self.device.download_head(out, index)[self.rows], self.weights(index, mask) @ head.values
-            errors.append(worst_error(found, exact, f"row {{}} of head {index}", self.rows))
+            errors.append(worst_error(found, exact, f"row {{}} of head {index}", self.rows, precision=precision))
         return max(errors)
 
 
@@ -118,10 +119,15 @@ def _sample(count: int, draws: int) -> NDArray[np.int64]:
 
 
 def worst_error(
-    found: NDArray[Any], exact: Floats, where: str, tokens: NDArray[np.int64], is_gradient: bool = False
+    found: NDArray[Any],
+    exact: Floats,
+    where: str,
+    tokens: NDArray[np.int64],
+    is_gradient: bool = False,
+    precision: str = "full",
 ) -> float:
     """The largest relative error along the first axis, whose entries start at `tokens`."""
-    tolerance = TOLERANCE[found.dtype.name]
+    tolerance = TOLERANCE[found.dtype.name] if precision == "full" else _EIGHT_BIT_TOLERANCE
     distances, sizes = (
         np.linalg.norm(values.reshape(len(tokens), -1), axis=1) for values in (found.astype(np.float64) - exact, exact)
     )

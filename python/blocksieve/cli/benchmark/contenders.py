@@ -80,10 +80,10 @@ class Bench:
     def prepare(self, entry: Entry) -> Prepared:
         """Raises WrongResultError or UnavailableError."""
         pattern = entry.pattern
-        if pattern and self.workload.grid and entry.kernel is Kernel.VIDEO:
+        if pattern and self.workload.grid and entry.kernel.twin is Kernel.VIDEO:
             if entry.stage:
                 return self._video_stage(self.workload.grid, pattern, entry.stage)
-            return self._video(self.workload.grid, pattern)
+            return self._video(self.workload.grid, pattern, entry.kernel.precision)
         if pattern and entry.kernel is Kernel.SELECT:
             select = partial(blocksieve.select, *self.inputs[:2], pattern.density, pattern.block, self.workload.causal)
             density = real_density(self.workload, pattern, self.device.download(select().to_dense()))
@@ -92,7 +92,7 @@ class Bench:
         density = 1.0 if pattern is None else real_density(self.workload, pattern, self.blocks(pattern))
         contender = self._attention(entry)
         out = contender.result()
-        error = self.reference.check(out, mask)
+        error = self.reference.check(out, mask, entry.kernel.precision)
         if self.workload.backward:
             error = self._gradients.check(
                 self.platform.backward(out, self.inputs, self._gradients.d_out).result(), mask
@@ -100,10 +100,10 @@ class Bench:
             contender = self.platform.backward(out, self.inputs, self._d_out)
         return Prepared(self._watched(contender, entry.watch), density, error)
 
-    def _video(self, grid: Sizes, pattern: Pattern) -> Prepared:
-        attend = partial(blocksieve.video_attention, *self.inputs, grid, pattern.density)
+    def _video(self, grid: Sizes, pattern: Pattern, precision: str) -> Prepared:
+        attend = partial(blocksieve.video_attention, *self.inputs, grid, pattern.density, precision=precision)
         out, choice = attend(return_choice=True)
-        error = self._video_reference.check(out, choice)
+        error = self._video_reference.check(out, choice, precision)
         return Prepared(Contender(attend, self.device.seconds), choice.density(), error)
 
     def _video_stage(self, grid: Sizes, pattern: Pattern, stage: str) -> Prepared:
@@ -123,6 +123,7 @@ class Bench:
             blocksieve.attention,
             *self.inputs,
             causal=self.workload.causal,
+            precision=entry.kernel.precision,
             backend=entry.kernel.backend,
             deterministic=entry.kernel is Kernel.DETERMINISTIC,
         )

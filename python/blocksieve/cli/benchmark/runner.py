@@ -16,6 +16,7 @@ from blocksieve.cli.terminal import Progress, silence
 from blocksieve.cli.timing import BURST_SECONDS, Timing, time_bursts
 
 _WATCHES = {Measure.WALL_SPEEDUP: Watch.WALL, Measure.HOST_MICROSECONDS: Watch.HOST}
+_AGAINST_OURSELVES = Measure.AGAINST_UNIFORM, Measure.SPEEDUP_OVER_TWIN
 
 
 def run_cases(
@@ -67,6 +68,8 @@ class _Run:
             return [own, Entry(Kernel.OURS, replace(case.pattern, kind="uniform"))]
         if case.measure is Measure.SPEEDUP_OVER_EFFICIENT:
             return [own, Entry(Kernel.EFFICIENT)]
+        if case.measure is Measure.SPEEDUP_OVER_TWIN:
+            return [own, own._replace(kernel=case.kernel.twin)]
         if case.measure is Measure.SPEEDUP_WITH_SELECT:
             return [own, dense, Entry(Kernel.OURS, case.pattern)]
         return [own, dense]
@@ -85,7 +88,7 @@ class _Run:
 
     def row(self, case: Case) -> dict[str, Any]:
         entries = self.entries(case)
-        selects = case.kernel in (Kernel.SELECT, Kernel.VIDEO)
+        selects = case.kernel.twin in (Kernel.SELECT, Kernel.VIDEO)
         row: dict[str, Any] = {
             "kernel": case.kernel.value,
             "stage": case.stage,
@@ -94,7 +97,7 @@ class _Run:
             "measure": case.measure.value,
             "must": case.must,
             "goal": case.goal,
-            "wrong_result": (case.kernel.is_our_attention or case.kernel is Kernel.VIDEO)
+            "wrong_result": (case.kernel.is_our_attention or case.kernel.twin is Kernel.VIDEO)
             and isinstance(self.failures.get(entries[0]), WrongResultError),
             **dict.fromkeys(
                 ("density", "error", "seconds", "spread", "tflops", "value", "must_met", "goal_met", "note")
@@ -113,7 +116,7 @@ class _Run:
             row["note"] = f"{case.measure.value}: {error}"
             return row
         # The other targets are set against torch's kernels, or for a call from torch.
-        if self.bench.platform.dense_kernel is not Kernel.OURS or case.measure is Measure.AGAINST_UNIFORM:
+        if self.bench.platform.dense_kernel is not Kernel.OURS or case.measure in _AGAINST_OURSELVES:
             for name, target in ("must_met", case.must), ("goal_met", case.goal):
                 row[name] = None if target is None else case.measure.meets(row["value"], target)
         return row

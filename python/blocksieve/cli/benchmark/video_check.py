@@ -31,7 +31,7 @@ class VideoReference:
         # Pooling is most of a check's time, and the same order comes again.
         self._tails: dict[tuple[int, bytes, bytes], _Tail] = {}
 
-    def check(self, out: Array, choice: VideoChoice | Chosen) -> float:
+    def check(self, out: Array, choice: VideoChoice | Chosen, precision: str = "full") -> float:
         """As Reference.check."""
         download, rows = self._reference.device.download_head, self._reference.rows
         blocks, errors = choice.mask.to_dense(), []
@@ -50,7 +50,8 @@ class VideoReference:
             )
             exact = weights @ head.values + tail_weights @ tail.values
             exact /= (weights.sum(1) + tail_weights.sum(1))[:, None]
-            errors.append(worst_error(download(out, index)[rows], exact, f"row {{}} of head {index}", rows))
+            found = download(out, index)[rows]
+            errors.append(worst_error(found, exact, f"row {{}} of head {index}", rows, precision=precision))
         return max(errors)
 
     def _tail(self, head: SampledHead, k_order: NDArray[Any], probe: NDArray[Any]) -> _Tail:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from blocksieve._options import PRECISIONS
 from blocksieve._select import DEFAULT_DENSITY
 from blocksieve.integrations.comfyui.layout import check_supported
 from blocksieve.integrations.comfyui.sampling import Sampling, StepRange
@@ -36,13 +37,25 @@ class BlocksieveAttention:
                     "INT",
                     {"default": 1, "min": 0, "max": 1000, "tooltip": "How many of the first layers stay dense."},
                 ),
-            }
+            },
+            "optional": {
+                "precision": (
+                    list(PRECISIONS),
+                    {"default": "full", "tooltip": "Of the sparse calls. 8bit is faster, and adds a small error."},
+                ),
+            },
         }
 
     def patch(
-        self, model: Any, density: float, start_percent: float, end_percent: float, dense_layers: int
+        self,
+        model: Any,
+        density: float,
+        start_percent: float,
+        end_percent: float,
+        dense_layers: int,
+        precision: str = "full",
     ) -> tuple[Any]:
-        settings = Settings.checked(density, dense_steps=0, dense_layers=dense_layers)
+        settings = Settings.checked(density, dense_steps=0, dense_layers=dense_layers, precision=precision)
         sampling = Sampling(settings, StepRange.checked(start_percent, end_percent))
         check_supported(model.get_model_object("diffusion_model"))
         patched = model.clone()
