@@ -73,7 +73,7 @@ def exact_attention(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.
     """Head by head, since the scores of all would not fit a small GPU."""
     attend, group = torch.nn.functional.scaled_dot_product_attention, q.shape[1] // k.shape[1]
     heads = [(q[:, head], k[:, head // group], v[:, head // group]) for head in range(q.shape[1])]
-    return torch.stack([attend(*(tensor.double() for tensor in head)) for head in heads], 1)
+    return torch.stack([attend(queries.double(), keys.double(), values.double()) for queries, keys, values in heads], 1)
 
 
 def show(report: dict[str, dict[str, float]]) -> None:
