@@ -53,8 +53,6 @@ def test_a_bad_entry_is_named(tmp_path, change, cause):
 
 
 def test_a_job_gives_a_wheel_that_the_index_takes_and_the_next_plan_skips(tmp_path, monkeypatch):
-    pytest.importorskip("pip", reason="needs pip")
-    pytest.importorskip("wheel", minversion="0.48", reason="needs wheel 0.48")
     monkeypatch.setenv("PIP_NO_INDEX", "1")
     source = tmp_path / "source"
     source.mkdir()

@@ -59,10 +59,9 @@ jobs:
         with:
           name: blocksieve-${{ matrix.runner }}
           path: dist
-      - run: tools/test-wheel dist/*.whl --numprocesses 2
+      - run: tools/test-wheel dist/*.whl
         env:
           MATRIX: ${{ matrix.versions }}
-          OMP_WAIT_POLICY: passive
           # The runner has no GPU, and little disk.
           UV_TORCH_BACKEND: cpu
 
