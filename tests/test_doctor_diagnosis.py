@@ -6,7 +6,7 @@ import json
 import pytest
 
 from blocksieve.cli import doctor
-from blocksieve.cli.checkup import diagnosis, driver, probes
+from blocksieve.cli.checkup import choice, diagnosis, driver, probes
 from blocksieve.cli.checkup.facts import Facts
 
 ON_CPU = {"sm90": "the tensors are on the CPU", "sm80": "the tensors are on the CPU", "cpu": ""}
@@ -157,7 +157,7 @@ def test_which_gpus_torch_has_code_for(target, served, unserved):
     ],
 )
 def test_the_back_end_of_a_gpu_and_why_not_another(facts, backend, other, reason):
-    on_cpu, on_gpu, *_ = diagnosis.choices(facts)
+    on_cpu, on_gpu, *_ = choice.choices(facts)
     assert (on_cpu.backend, on_gpu.device, on_gpu.backend) == ("cpu", "cuda:0", backend)
     assert on_gpu.others[other] == reason
     assert {backend, *on_gpu.others} >= {"sm90", "sm80", "cpu", "torch"}

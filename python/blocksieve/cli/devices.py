@@ -17,6 +17,7 @@ from blocksieve import _gpu, _native
 from blocksieve.arrays import Array
 from blocksieve.arrays.gpu_array import GpuArray
 from blocksieve.arrays.numpy_kind import NUMPY_DTYPES
+from blocksieve.cli.checkup.driver import cuda_version
 
 DTYPES = {name: NUMPY_DTYPES[name] for name in ("bfloat16", "float16", "float32")}
 
@@ -93,7 +94,7 @@ class Gpu(Device):
 
     def describe(self) -> dict[str, Any]:
         cuda = {"CUDA runtime": self._info.runtime_version, "CUDA driver": self._info.driver_version}
-        versions = {name: f"{number // 1000}.{number % 1000 // 10}" for name, number in cuda.items()}
+        versions = {name: cuda_version(number) for name, number in cuda.items()}
         name = self._info.name.decode(errors="replace")
         return {"name": name, "versions": {"blocksieve": blocksieve.__version__, **versions}}
 

@@ -9,7 +9,7 @@ from dataclasses import asdict
 from rich.table import Table
 
 from blocksieve.cli import terminal
-from blocksieve.cli.checkup import diagnosis
+from blocksieve.cli.checkup import choice, diagnosis
 from blocksieve.cli.checkup.facts import Facts, gather
 
 
@@ -24,7 +24,7 @@ def execute(options: argparse.Namespace) -> int:
 
 
 def show(facts: Facts, as_json: bool) -> None:
-    choices, problems = diagnosis.choices(facts), diagnosis.problems(facts)
+    choices, problems = choice.choices(facts), diagnosis.problems(facts)
     if as_json:
         judged = {"backends": [*map(asdict, choices)], "problems": [*map(asdict, problems)]}
         print(terminal.json_text({"passed": facts.passed, **judged, **asdict(facts)}), end="")
@@ -71,10 +71,10 @@ def _torch(facts: Facts) -> str:
     return f"{facts.torch['version']} " + (f"for CUDA {facts.torch['cuda']}" if facts.torch["cuda"] else "without CUDA")
 
 
-def _backends(choices: list[diagnosis.Choice]) -> Iterator[tuple[str, str]]:
-    for choice in choices:
-        yield "Back end", f"on {choice.device}: {choice.backend or 'none'}"
-        for name, reason in choice.others.items():
+def _backends(choices: list[choice.Choice]) -> Iterator[tuple[str, str]]:
+    for chosen in choices:
+        yield "Back end", f"on {chosen.device}: {chosen.backend or 'none'}"
+        for name, reason in chosen.others.items():
             yield "", f"  not {name}: {reason}"
 
 

@@ -1,16 +1,15 @@
-"""Judges the facts: what will run on each device, what is wrong, and how to mend it. It looks at no machine."""
+"""Says from the facts what is wrong, and how to mend it. It looks at no machine."""
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from blocksieve.cli.checkup.driver import NO_DEVICE
+from _blocksieve_launcher import REINSTALL
+from blocksieve.cli.checkup.choice import GPU_BACKENDS, has_code
+from blocksieve.cli.checkup.driver import NO_DEVICE, version_numbers
 from blocksieve.cli.checkup.facts import Facts
-from blocksieve.cli.checkup.probes import Torch
 
-_GPU_BACKENDS = "sm90", "sm80"
 _OLDEST_GPU = 8, 0
 _OLDEST_TORCH = 2, 4
 _OLDEST_CUDA = 12
@@ -23,7 +22,6 @@ _DRIVER_REMEDIES = {
     802: "Start nvidia-fabricmanager, of the same version as the driver.",
     804: "Remove the cuda-compat package, which does not serve this GPU, or take its folder out of LD_LIBRARY_PATH.",
 }
-_REINSTALL = "`pip install --force-reinstall --no-deps` on the Blocksieve wheel or source that you installed"
 _GET_KERNELS = "Install the release wheel, or build again on this machine with nvcc on the PATH"
 
 
@@ -34,58 +32,11 @@ class Problem:
     remedy: str
 
 
-@dataclass(frozen=True)
-class Choice:
-    device: str
-    backend: str | None
-    others: dict[str, str]  # why each of them will not run
-
-
-def choices(facts: Facts) -> list[Choice]:
-    torch_devices = facts.torch["devices"] if facts.torch else {}
-    nvidia = [f"cuda:{index}" for index in range(len(facts.driver["gpus"]))]
-    return [_choice(facts, device) for device in dict.fromkeys(["cpu", *nvidia, *torch_devices])]
-
-
-def _choice(facts: Facts, device: str) -> Choice:
-    is_nvidia = device.startswith("cuda") and bool(facts.driver["gpus"])
-    unusable = facts.gpu_refusal if is_nvidia and facts.gpu_refusal else "it does not serve this kind of GPU"
-    reasons = dict.fromkeys(_GPU_BACKENDS, "this build is CPU-only")
-    reasons.update(facts.objections.get(device) or dict.fromkeys(facts.built_backends, unusable))
-    if device != "cpu":
-        reasons["cpu"] = "the tensors are on a GPU"
-    for test in facts.self_tests:
-        # Only a launch tells that a build has no kernel for a GPU.
-        if test["device"] == device and test["backend"] and (test["failure"] or "").startswith("UnsupportedError"):
-            reasons[test["backend"]] = str(test["failure"]).partition(": ")[2]
-    reasons["torch"] = _torch_objection(facts, device)
-    chosen = next((name for name, reason in reasons.items() if not reason), None)
-    others = {name: reason or f"{chosen} is faster" for name, reason in reasons.items() if name != chosen}
-    return Choice(device, chosen, others)
-
-
-def _torch_objection(facts: Facts, device: str) -> str:
-    if facts.torch is None:
-        return "torch is not installed"
-    if facts.torch["error"]:
-        return "torch is broken"
-    if device != "cpu" and device not in facts.torch["devices"]:
-        return "torch cannot use this GPU"
-    capabilities = {f"cuda:{index}": gpu["capability"] for index, gpu in enumerate(facts.driver["gpus"])}
-    if device in capabilities and not _has_code(facts.torch, capabilities[device]):
-        return "torch has no code for this GPU"
-    return ""
-
-
 def problems(facts: Facts) -> list[Problem]:
     found = [*_driver(facts), *_build(facts), *_torch(facts), *_packages(facts)]
     if facts.cpu_error:
         found.append(Problem("bad-setting", facts.cpu_error, "Unset that variable, or correct it."))
     return [*found, *_self_tests(facts, explained={problem.code for problem in found})]
-
-
-def _numbers(version: str) -> tuple[int, ...]:
-    return tuple(map(int, re.findall("[0-9]+", version)[:2]))
 
 
 def _driver_for(cuda: int) -> str:
@@ -104,8 +55,8 @@ def _driver(facts: Facts) -> Iterator[Problem]:
     elif driver["error"]:
         remedy = _DRIVER_REMEDIES.get(driver["status"], _RESTART)
         yield Problem("driver-broken", f"The NVIDIA driver does not start: {driver['error']}.", remedy)
-    elif driver["cuda"] and any(_numbers(gpu["capability"]) >= _OLDEST_GPU for gpu in driver["gpus"]):
-        major, refusal = _numbers(driver["cuda"])[0], facts.gpu_refusal or ""
+    elif driver["cuda"] and any(version_numbers(gpu["capability"]) >= _OLDEST_GPU for gpu in driver["gpus"]):
+        major, refusal = version_numbers(driver["cuda"])[0], facts.gpu_refusal or ""
         problem = f"The NVIDIA driver, for CUDA {driver['cuda']}, is too old for Blocksieve's kernels."
         if major < _OLDEST_CUDA:
             yield Problem("driver-too-old", problem, f"Update it to {_driver_for(_OLDEST_CUDA)}.")
@@ -117,12 +68,12 @@ def _driver(facts: Facts) -> Iterator[Problem]:
 
 
 def _has_kernels(facts: Facts) -> bool:
-    return not set(_GPU_BACKENDS).isdisjoint(facts.built_backends)
+    return not set(GPU_BACKENDS).isdisjoint(facts.built_backends)
 
 
 def _build(facts: Facts) -> Iterator[Problem]:
     for name, capability in _models(facts):
-        if _numbers(capability) < _OLDEST_GPU:
+        if version_numbers(capability) < _OLDEST_GPU:
             problem = f"The {name} has compute capability {capability}, and the fast kernels need 8.0."
             yield Problem("gpu-too-old", problem, "Pass torch tensors: the slower back end 'torch' serves this GPU.")
         elif not _has_kernels(facts):
@@ -143,7 +94,7 @@ def _torch(facts: Facts) -> Iterator[Problem]:
         yield Problem("torch-broken", f"torch is installed but does not load: {torch['error']}", remedy)
         return
     this = f"torch {torch['version']}"
-    if _numbers(torch["version"]) < _OLDEST_TORCH:
+    if version_numbers(torch["version"]) < _OLDEST_TORCH:
         yield Problem("torch-too-old", f"{this} is too old.", "Install torch {}.{} or later.".format(*_OLDEST_TORCH))
     if not (models := _models(facts)):
         return
@@ -153,11 +104,11 @@ def _torch(facts: Facts) -> Iterator[Problem]:
         yield Problem("torch-without-cuda", f"{this} was built without CUDA, so it cannot use the {name}.", remedy)
     elif torch["devices"]:
         for name, capability in models:
-            if not _has_code(torch, capability):
+            if not has_code(torch, capability):
                 built = " ".join(torch["architectures"])
                 problem = f"{this} has no code for the {name}, of compute capability {capability}; it has {built}."
                 yield Problem("torch-without-code", problem, _torch_remedy(facts, capability))
-    elif (needed := _numbers(torch["cuda"])[0]) > _numbers(facts.driver["cuda"] or "0")[0]:
+    elif (needed := version_numbers(torch["cuda"])[0]) > version_numbers(facts.driver["cuda"] or "0")[0]:
         problem = f"The NVIDIA driver, for CUDA {facts.driver['cuda']}, is too old for {this} (CUDA {torch['cuda']})."
         yield Problem("driver-too-old-for-torch", problem, f"Update it to {_driver_for(needed)}. Or: {remedy}")
     else:
@@ -165,25 +116,13 @@ def _torch(facts: Facts) -> Iterator[Problem]:
 
 
 def _torch_remedy(facts: Facts, capability: str) -> str:
-    if _numbers(capability) >= (10, 0):
+    if version_numbers(capability) >= (10, 0):
         cuda = "12.8 or later"
-    elif _numbers(capability) < (7, 5):
+    elif version_numbers(capability) < (7, 5):
         cuda = "12.6 or earlier"  # Later builds leave these GPUs out.
     else:
-        cuda = f"{_numbers(facts.driver['cuda'] or '12')[0]}.x"
+        cuda = f"{version_numbers(facts.driver['cuda'] or '12')[0]}.x"
     return f"Run `pip uninstall torch`, and install a build for CUDA {cuda} from PyTorch's own index."
-
-
-def _has_code(torch: Torch, capability: str) -> bool:
-    """Machine code serves later GPUs of its major version, and PTX all later ones, unless its name ends in a or f."""
-    gpu = _numbers(capability)
-    targets = re.findall(r"\b(sm|compute)_([0-9]+)([0-9])([af]?)\b", " ".join(torch["architectures"]))
-    for kind, major, minor, suffix in targets:
-        target = int(major), int(minor)
-        in_reach = target[0] == gpu[0] or (kind == "compute" and not suffix)
-        if target == gpu or (target < gpu and in_reach and suffix != "a"):
-            return True
-    return not targets
 
 
 def _packages(facts: Facts) -> Iterator[Problem]:
@@ -202,13 +141,13 @@ def _packages(facts: Facts) -> Iterator[Problem]:
     for owner, names in owned.items():
         problem = f"The distribution {owner} also owns {' and '.join(names)}, so an import may load its code."
         remedy = (
-            f"Run `pip uninstall {owner}`, which may delete files of both, and then {_REINSTALL}. "
+            f"Run `pip uninstall {owner}`, which may delete files of both, and then {REINSTALL}. "
             "If you need both, give each its own environment."
         )
         yield Problem("package-conflict", problem, remedy)
     if missing:
         problem = f"Blocksieve's {' and '.join(missing)} cannot be found, as when an earlier owner was uninstalled."
-        yield Problem("package-missing", problem, f"Run {_REINSTALL}.")
+        yield Problem("package-missing", problem, f"Run {REINSTALL}.")
 
 
 def _self_tests(facts: Facts, explained: set[str]) -> Iterator[Problem]:
@@ -228,6 +167,6 @@ def _self_tests(facts: Facts, explained: set[str]) -> Iterator[Problem]:
         elif test["arrays"] == "torch" and "numpy" in failure.lower():
             remedy = "Install a torch and a NumPy that were made for each other."
         else:
-            remedy = f"Run {_REINSTALL}. If it fails again, report it with the output of `blocksieve doctor --json`."
+            remedy = f"Run {REINSTALL}. If it fails again, report it with the output of `blocksieve doctor --json`."
         where = f"{test['device']} with {test['arrays']} arrays" + (f" ({test['backend']})" if test["backend"] else "")
         yield Problem("self-test-failed", f"The self-test failed on {where}: {failure}", remedy)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import re
 import sys
 from typing import TypedDict
 
@@ -32,6 +33,16 @@ class _DriverError(Exception):
     pass
 
 
+def cuda_version(number: int) -> str:
+    """CUDA gives 12.4 as 12040."""
+    return f"{number // 1000}.{number % 1000 // 10}"
+
+
+def version_numbers(version: str) -> tuple[int, ...]:
+    """The major and the minor number of a version, or of a compute capability."""
+    return tuple(map(int, re.findall("[0-9]+", version)[:2]))
+
+
 def absent(error: str | None = None, installed: bool = False) -> Driver:
     return Driver(installed=installed, release=None, cuda=None, status=0, error=error, gpus=[])
 
@@ -44,8 +55,7 @@ def describe() -> Driver:
     driver = absent(installed=True)
     driver["release"] = _release()
     try:
-        version = _integer(library, "cuDriverGetVersion")
-        driver["cuda"] = f"{version // 1000}.{version % 1000 // 10}"
+        driver["cuda"] = cuda_version(_integer(library, "cuDriverGetVersion"))
         _call(library, "cuInit", 0)
         driver["gpus"] = [_gpu(library, index) for index in range(_integer(library, "cuDeviceGetCount"))]
     except _DriverError as error:

@@ -45,7 +45,3 @@ def serve(request: str, results: str) -> None:
     with Path(results).open("w") as file:
         for result in getattr(importlib.import_module(module), name)(*arguments):
             print(json.dumps(result), file=file, flush=True)
-
-
-def error_text(error: Exception) -> str:
-    return f"{type(error).__name__}: {' '.join(str(error).split())}"

@@ -10,12 +10,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 import blocksieve
+from _blocksieve_launcher import error_text
 from blocksieve import _native
 from blocksieve.arrays import Array
 from blocksieve.arrays.gpu_array import GpuArray
 from blocksieve.cli.benchmark.check import Reference
 from blocksieve.cli.checkup import driver
-from blocksieve.cli.checkup.isolation import error_text
 from blocksieve.cli.devices import Cpu
 
 HEAD_SIZE = 128

@@ -7,6 +7,8 @@ from collections import Counter
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from blocksieve.cli.checkup.driver import version_numbers
+
 _LARGEST_BYTES = 1 << 20
 # Each with the lowest compute capability that it serves.
 _NVIDIA_PROFILES = {"RTX_50": (10, 0), "RTX_40": (8, 9), "RTX_30": (8, 0), "RTX_20": (7, 5), "GTX_10": (0, 0)}
@@ -58,7 +60,7 @@ def profile_for(config: Config, architecture: str) -> str:
     """The key of the profile for a compute capability such as "8.6", or for a gfx name."""
     if architecture.startswith("gfx"):
         return find_profile(config, f"AMD_{architecture.upper()}", f"AMD_{architecture[:-1].upper()}X")
-    capability = tuple(map(int, architecture.split(".")))
+    capability = version_numbers(architecture)
     return find_profile(config, next(key for key, lowest in _NVIDIA_PROFILES.items() if capability >= lowest))
 
 
