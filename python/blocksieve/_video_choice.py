@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Callable
 
 import numpy as np
 
@@ -33,17 +34,12 @@ class VideoChoice:
 
     def density(self) -> float:
         """The share of the pairs of a query and a visible key that were computed exactly. Waits for the GPU."""
-        batch, heads, tokens = self.q_order.shape
-        (q_blocks, kv_blocks), (block_queries, block_keys) = self.mask.shape[2:], self.mask.block
-        queries = np.minimum(tokens - block_queries * np.arange(q_blocks), block_queries)
-        lengths = np.clip(self._host_lengths(), 0, tokens).astype(np.int64)
-        keys = np.clip(lengths[:, None] - block_keys * np.arange(kv_blocks), 0, block_keys)
         words = kind_of(self.mask._bits, "mask").to_numpy(self.mask._bits)
-        exact_pairs = sum(
-            int(queries @ np.unpackbits(words[at].view(np.uint8), 1, kv_blocks, "little") @ keys[at[0]])
-            for at in np.ndindex(batch, heads)
-        )
-        return exact_pairs / max(int(heads * tokens) * int(lengths.sum()), 1)
+        batch, heads, q_blocks, kv_blocks = self.mask.shape
+        heads_that_keep = np.zeros((batch, q_blocks, kv_blocks), np.int32)
+        for sequence, head in np.ndindex(batch, heads):
+            heads_that_keep[sequence] += np.unpackbits(words[sequence, head].view(np.uint8), 1, kv_blocks, "little")
+        return float(exact_share(self, heads_that_keep, self._host_lengths().astype(np.int64), np.arange))
 
     def _host_lengths(self) -> Array:
         if self.key_lengths is None:
@@ -51,3 +47,14 @@ class VideoChoice:
         if isinstance(self.key_lengths, (list, tuple)):
             return np.array(self.key_lengths)
         return kind_of(self.key_lengths, "key_lengths").to_numpy(self.key_lengths)
+
+
+def exact_share(choice: VideoChoice, heads_that_keep: Array, lengths: Array, arange: Callable[[int], Array]) -> Array:
+    """The density, from counts [batch, q_blocks, kv_blocks] and int64 lengths: NumPy's arrays, or else torch's."""
+    _, heads, tokens = choice.q_order.shape
+    (q_blocks, kv_blocks), (block_queries, block_keys) = choice.mask.shape[2:], choice.mask.block
+    lengths = lengths.clip(0, tokens)
+    queries = (tokens - block_queries * arange(q_blocks)).clip(0, block_queries)
+    keys = (lengths[:, None] - block_keys * arange(kv_blocks)).clip(0, block_keys)
+    exact_pairs = ((heads_that_keep * keys[:, None]).sum(2) * queries).sum()
+    return exact_pairs / (heads * tokens * lengths.sum()).clip(1)

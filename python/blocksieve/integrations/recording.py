@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import time
 from collections import deque
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from blocksieve._video_choice import VideoChoice
+from blocksieve._video_choice import VideoChoice, exact_share
 from blocksieve.integrations.report import Call
 
 MOST_CALLS = 32_768  # 50 guided steps of 60 layers are 6,000. Only a loop that never starts a new video gets here.
@@ -45,18 +46,14 @@ class Stopwatch:
 
 def density_on_device(choice: VideoChoice) -> Tensor:
     """What `choice.density()` gives, as a tensor of one element."""
-    batch, heads, tokens = choice.q_order.shape
-    device = choice.q_order.device
-    (q_blocks, kv_blocks), (block_queries, block_keys) = choice.mask.shape[2:], choice.mask.block
+    (batch, _, tokens), device = choice.q_order.shape, choice.q_order.device
     if choice.key_lengths is None:
         lengths = torch.full((batch,), tokens, device=device)
     else:
-        lengths = torch.as_tensor(choice.key_lengths).to(device, non_blocking=True).clamp(0, tokens)
-    queries = (tokens - block_queries * torch.arange(q_blocks, device=device)).clamp(max=block_queries)
-    keys = (lengths[:, None] - block_keys * torch.arange(kv_blocks, device=device)).clamp(0, block_keys)
+        lengths = torch.as_tensor(choice.key_lengths).to(device, torch.int64, non_blocking=True)
     heads_that_keep = choice.mask.to_dense().sum(1, dtype=torch.int16)
-    exact_pairs = ((heads_that_keep * keys[:, None]).sum(2) * queries).sum()
-    return torch.div(exact_pairs, (heads * tokens * lengths.sum()).clamp(min=1))
+    density: Tensor = exact_share(choice, heads_that_keep, lengths, partial(torch.arange, device=device))
+    return density
 
 
 class Record(NamedTuple):

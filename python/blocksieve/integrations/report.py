@@ -68,7 +68,7 @@ class Report:
         return {
             "videos": self.videos,
             "forgotten_calls": self.forgotten_calls,
-            "total": _sum(self.calls),
+            "total": sums_of(self.calls),
             "steps": _sums_by("step", self.calls),
             "layers": _sums_by("layer", self.calls),
         }
@@ -78,10 +78,10 @@ def _sums_by(axis: str, calls: Sequence[Call]) -> list[dict[str, Any]]:
     groups = defaultdict(list)
     for call in calls:
         groups[getattr(call, axis)].append(call)
-    return [{axis: index, **_sum(group)} for index, group in sorted(groups.items())]
+    return [{axis: index, **sums_of(group)} for index, group in sorted(groups.items())]
 
 
-def _sum(calls: Sequence[Call]) -> dict[str, Any]:
+def sums_of(calls: Sequence[Call]) -> dict[str, Any]:
     sparse = [call for call in calls if call.dense_reason is None]
     dense = [call for call in calls if call.dense_reason is not None]
     return {

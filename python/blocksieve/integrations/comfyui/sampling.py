@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections import Counter
 from collections.abc import Sequence
-from statistics import fmean
 from typing import Any, Callable, NamedTuple
 
 from torch import Tensor
@@ -14,7 +12,7 @@ from blocksieve import _arguments
 from blocksieve.integrations.comfyui.layout import layout_of
 from blocksieve.integrations.comfyui.override import ForwardPass
 from blocksieve.integrations.controller import Controller
-from blocksieve.integrations.report import Call
+from blocksieve.integrations.report import Call, sums_of
 from blocksieve.integrations.schedule import EARLY_STEP
 from blocksieve.integrations.settings import Settings
 
@@ -95,11 +93,10 @@ class Sampling:
 
 
 def _log(calls: Sequence[Call]) -> None:
-    densities = [call.density for call in calls if call.dense_reason is None]
-    reasons = Counter(call.dense_reason for call in calls if call.dense_reason is not None)
-    message = f"Blocksieve: {len(densities)} of {len(calls)} self-attention calls were sparse"
-    if densities:
-        message += f", at a mean density of {fmean(densities):.2f}"
-    if reasons:
-        message += ". Dense: " + ", ".join(f"{count} ({reason})" for reason, count in reasons.items())
-    _logger.log(logging.INFO if densities else logging.WARNING, message)
+    sums = sums_of(calls)
+    message = f"Blocksieve: {sums['sparse_calls']} of {len(calls)} self-attention calls were sparse"
+    if sums["sparse_calls"]:
+        message += f", at a mean density of {sums['sparse_density']:.2f}"
+    if sums["dense_calls"]:
+        message += ". Dense: " + ", ".join(f"{count} ({reason})" for reason, count in sums["dense_reasons"].items())
+    _logger.log(logging.INFO if sums["sparse_calls"] else logging.WARNING, message)
