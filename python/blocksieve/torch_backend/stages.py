@@ -11,7 +11,7 @@ from torch import Tensor
 from blocksieve._native import WORD_BITS
 from blocksieve.torch_backend.bits import pack_blocks
 from blocksieve.torch_backend.problem import plain_arithmetic
-from blocksieve.torch_backend.selection import _ATTENTION_OF_BEST, _LARGEST_SCORE
+from blocksieve.torch_backend.ranking import Ranking, finite
 from blocksieve.torch_backend.tiling import ceil_div, row_slices, slices
 
 # The most elements of tokens that are held in float32 at once, unless one head has more.
@@ -77,19 +77,11 @@ def rank(scores: Tensor, share: float | Tensor, by_top_p: bool) -> Tensor:
     bits = scores.new_empty((batch, heads, q_blocks, ceil_div(kv_blocks, WORD_BITS)), dtype=torch.int32)
     if bits.numel() == 0:
         return bits
-    # Other devices may have no float64, and may then round a share that ends in a half the other way.
-    exact = torch.float64 if scores.is_cpu or scores.is_cuda else torch.float32
-    shares = share.to(exact).view(-1, 1, 1) if isinstance(share, Tensor) else scores.new_full((), share, dtype=exact)
+    budget = share.view(-1, 1, 1) if isinstance(share, Tensor) else share
+    every_block = scores.new_ones(kv_blocks, dtype=torch.bool)
     with plain_arithmetic(scores.device):
         for rows in row_slices(q_blocks, batch * heads * kv_blocks):
             # Adding zero makes the two zeros one value, which a sort by bits would tell apart.
-            finite = scores[:, :, rows].nan_to_num(-_LARGEST_SCORE).clamp(-_LARGEST_SCORE, _LARGEST_SCORE) + 0.0
-            falling, order = finite.sort(dim=3, descending=True, stable=True)
-            weights = torch.ones_like(order)
-            if by_top_p:
-                weights += ((falling - falling[..., :1]).exp() * _ATTENTION_OF_BEST).long()
-            wanted = weights.sum(3, keepdim=True).to(exact) * shares.nan_to_num(0).clamp(0, 1)
-            target = (wanted.ceil() if by_top_p else (wanted + 0.5).floor()).long().clamp(min=1)
-            is_taken = (weights.cumsum(3) - weights < target) | (shares >= 1)
-            bits[:, :, rows] = pack_blocks(torch.zeros_like(is_taken).scatter_(3, order, is_taken))
+            some = finite(scores[:, :, rows]) + 0.0
+            bits[:, :, rows] = pack_blocks(Ranking(some, every_block, ~every_block, budget, by_top_p).best(some))
     return bits

@@ -8,7 +8,8 @@ from torch import Tensor
 from blocksieve._native import WORD_BITS
 from blocksieve._video_options import BLOCK
 from blocksieve.torch_backend.bits import pack_blocks
-from blocksieve.torch_backend.selection import _LARGEST_SCORE, _block_means, _Choice
+from blocksieve.torch_backend.ranking import Ranking, finite
+from blocksieve.torch_backend.selection import block_means
 from blocksieve.torch_backend.tiling import ceil_div, row_slices
 from blocksieve.torch_backend.video_pooling import Pooling
 
@@ -37,30 +38,25 @@ def choose_blocks(
     bits = q.new_empty((batch, heads, q_blocks, ceil_div(kv_blocks, WORD_BITS)), dtype=torch.int32)
     if bits.numel() == 0:
         return bits
-    q_means = _block_means(q, BLOCK_QUERIES, None)[0].to(q.dtype).float()
+    q_means = block_means(q, BLOCK_QUERIES, None)[0].to(q.dtype).float()
     key_counts = pooling.key_counts[:, :, None]
     is_candidate, is_rival = key_counts > 0, (key_counts == BLOCK_KEYS) & _is_in_grid(grid, BLOCK_KEYS, q)
     may_skip = _is_in_grid(grid, BLOCK_QUERIES, q)[:, None]
     spread_bonus = 2 * (pooling.spreads() + _LEAST_SPREAD).log()
-    # This back end waits for the device in any case.
-    shares = share.nan_to_num(0).clamp(0, 1).tolist() if isinstance(share, Tensor) else [share] * heads
-    for head, head_share in enumerate(shares):
+    for head in range(heads):
+        head_share = share[head] if isinstance(share, Tensor) else share
         kv_head = head // (heads // kv_heads)
         keys, bias = pooling.keys[:, kv_head, None], pooling.bias[:, kv_head, None, None]
         for rows in row_slices(q_blocks, batch * kv_blocks):
-            scores = _finite((q_means[:, head, None, rows] @ keys.mT) * scale + bias)
+            scores = finite((q_means[:, head, None, rows] @ keys.mT) * scale + bias)
             is_own = torch.zeros_like(scores, dtype=torch.bool).scatter_(3, own[:, head, None, rows], True)
-            choice = _Choice(scores, is_candidate, is_candidate & ~(is_rival & may_skip[rows]), head_share, by_top_p)
+            ranking = Ranking(scores, is_candidate, is_candidate & ~(is_rival & may_skip[rows]), head_share, by_top_p)
             if by_top_p:
-                is_kept = choice.best(scores) | (is_own & is_candidate)
+                is_kept = ranking.best(scores) | (is_own & is_candidate)
             else:
-                is_kept = choice.best(_finite(scores + spread_bonus[:, kv_head, None, None] + _OWN_BONUS * is_own))
+                is_kept = ranking.best(finite(scores + spread_bonus[:, kv_head, None, None] + _OWN_BONUS * is_own))
             bits[:, head, rows] = pack_blocks(is_kept[:, 0])
     return bits
-
-
-def _finite(scores: Tensor) -> Tensor:
-    return scores.nan_to_num(-_LARGEST_SCORE).clamp(-_LARGEST_SCORE, _LARGEST_SCORE)
 
 
 def _is_in_grid(grid: range, size: int, q: Tensor) -> Tensor:
