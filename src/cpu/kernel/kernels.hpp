@@ -16,6 +16,7 @@
 #include "cpu/kernel/panel.hpp"
 #include "cpu/kernel/attend.hpp"
 #include "cpu/kernel/gradient.hpp"
+#include "cpu/kernel/survey.hpp"
 #include "cpu/kernel/query_gradient.hpp"
 #include "cpu/kernel/key_gradients.hpp"
 // clang-format on
