@@ -10,6 +10,7 @@ import diffusers_hosts as hosts
 import pytest
 import torch
 import torch.distributed as dist
+from checkouts import error
 from diffusers_hosts import expected_places, forward, places
 
 import blocksieve as bs
@@ -36,7 +37,7 @@ def all_gather_of_any_sizes(tensors, tensor, group=None):
 
 
 def linear_in_float64(x, weight, bias=None):
-    """A float32 product's rounding depends on its number of rows, and a last bit can move a token to another block."""
+    """A product's rounding depends on its number of rows, and a last bit can move a token to another block."""
     return (x.double() @ weight.double().T + (0 if bias is None else bias)).to(x.dtype)
 
 
@@ -50,18 +51,24 @@ def check_model(device, ranks, heads, grid, apply_first, **config):
     stock = forward(alone, grid=grid)
     bs.apply(alone, 0.3, dense_steps=0)
     sparse = forward(alone, grid=grid)
-    tolerance = 1e-5 if device == "cpu" else 0.1
-    assert device != "cpu" or (sparse - stock).abs().max() > 100 * tolerance
+
+    def check(expected):
+        """Far nearer to it than the sparse and the dense result are to each other."""
+        result = forward(model, grid=grid)
+        assert error(result.float(), expected) < error(sparse.float(), stock) / 4
+        if device == "cpu":
+            torch.testing.assert_close(result, expected, rtol=0, atol=1e-5)
+            assert (sparse - stock).abs().max() > 1e-3
 
     if not apply_first:
         parallelise(model, device, ulysses_degree=ranks, **config)
     handle = bs.apply(model, 0.3, dense_steps=0)
     if apply_first:
         parallelise(model, device, ulysses_degree=ranks, **config)
-    torch.testing.assert_close(forward(model, grid=grid), sparse, rtol=0, atol=tolerance)
+    check(sparse)
     assert places(handle.report()) == expected_places(1, 1, 0)
     handle.remove()
-    torch.testing.assert_close(forward(model, grid=grid), stock, rtol=0, atol=tolerance)
+    check(stock)
 
 
 def check_pipeline(ranks):
@@ -97,7 +104,8 @@ def main(rank, ranks, folder, device):
     if device == "cuda":
         torch.cuda.set_device(rank)
     else:
-        dist.all_gather, torch.nn.functional.linear = all_gather_of_any_sizes, linear_in_float64
+        dist.all_gather = all_gather_of_any_sizes
+    torch.nn.functional.linear = linear_in_float64
     backend = "cpu:gloo" if device == "cpu" else "cpu:gloo,cuda:nccl"
     dist.init_process_group(backend, (folder / f"store{ranks}").as_uri(), rank=rank, world_size=ranks)
     check_model(device, ranks, 4, EVEN_GRID, apply_first=True)
