@@ -15,18 +15,12 @@ import torch
 import reference
 from backend_table import EIGHT_BIT_BACKENDS
 from blocksieve import _dispatch
-from problems import attend, soil_free_memory
+from problems import attend, each_of, soil_free_memory
 
 OF_ALL_ROWS = 0.06
 LSE_BOUND, MEAN_LSE_BOUND = 0.1, 0.025
 
-on_each_kernel = pytest.mark.parametrize(
-    "backend",
-    [
-        pytest.param(backend, id=backend.label, marks=[pytest.mark.gpu] * (backend.device == "cuda"))
-        for backend in EIGHT_BIT_BACKENDS
-    ],
-)
+on_each_kernel = each_of(EIGHT_BIT_BACKENDS)
 
 
 @pytest.fixture

@@ -5,10 +5,12 @@ Values are drawn on the CPU, so that every device is given the same ones, unless
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import math
 import os
 
+import ml_dtypes
 import pytest
 import torch
 
@@ -24,14 +26,18 @@ each_tile_height = pytest.mark.parametrize("block", [(128, 64), (64, 64)], ids=s
 each_tuned_dim = pytest.mark.parametrize("dim", [64, 128])
 full_and_causal = pytest.mark.parametrize("causal", [False, True], ids=["full", "causal"])
 each_index_type = pytest.mark.parametrize("index_type", [torch.int32, torch.int64], ids=["int32", "int64"])
-each_modifying_backend = pytest.mark.parametrize(
-    "backend",
-    [
-        pytest.param(backend, id=backend.label, marks=[pytest.mark.gpu] * (backend.device == "cuda"))
-        for backend in BACKENDS
-        if backend.modifies_weights
-    ],
-)
+
+
+def each_of(backends):
+    """For a test that takes `backend`, and suits only some."""
+    cases = [pytest.param(one, id=one.label, marks=[pytest.mark.gpu] * (one.device == "cuda")) for one in backends]
+    return pytest.mark.parametrize("backend", cases)
+
+
+each_modifying_backend = each_of(backend for backend in BACKENDS if backend.modifies_weights)
+each_native_backend = each_of(backend for backend in BACKENDS if backend.name != "torch")
+# The back end torch waits for the GPU.
+each_native_gpu_backend = each_of(one for one in BACKENDS if one.name != "torch" and one.device == "cuda")
 
 
 def random_values(shape, dtype, device):
@@ -121,6 +127,35 @@ def soil_free_memory(q, *others):
     """The allocator is likely to hand these bytes out next, so an element that a kernel leaves unwritten is NaN."""
     like_lse = q.new_full(q.shape[:3], math.nan, dtype=torch.float32)
     return like_lse, *(torch.full_like(tensor, math.nan) for tensor in (q, *others))
+
+
+@contextlib.contextmanager
+def busy_side_stream(device):
+    """Work that strays to another stream overtakes its own inputs."""
+    if device == "cpu":
+        yield
+        return
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(200_000_000)
+        yield
+    torch.cuda.synchronize()
+
+
+def to_numpy(tensor):
+    if tensor.dtype == torch.bfloat16:
+        return tensor.cpu().view(torch.int16).numpy().view(ml_dtypes.bfloat16)
+    return tensor.cpu().numpy()
+
+
+@contextlib.contextmanager
+def threads(count):
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
 
 
 def need_memory(device, gigabytes):

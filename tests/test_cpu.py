@@ -1,14 +1,9 @@
-"""What only the CPU back end has: instruction sets and a pool of threads."""
+"""The CPU's kernels, in each instruction set that this processor has."""
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 import math
-import os
-import subprocess
-import sys
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -26,6 +21,7 @@ from problems import (
     random_d_results,
     random_qkv,
     random_slopes,
+    threads,
 )
 
 CPU = next(backend for backend in BACKENDS if backend.name == "cpu")
@@ -55,33 +51,9 @@ def isa(request, monkeypatch):
     return request.param
 
 
-@contextlib.contextmanager
-def threads(count):
-    before = torch.get_num_threads()
-    torch.set_num_threads(count)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(before)
-
-
 def modifier_options(names, q):
     options = {"dropout": bs.Dropout(0.3, 11), "alibi_slopes": random_slopes(q, *q.shape[:2])}
     return {name: options[name] for name in names}
-
-
-def run_alone(program):
-    """Runs in a fresh process, whose pool has not started, and gives the words that it printed."""
-    setup = """
-import os, signal, threading
-import numpy as np
-import blocksieve as bs
-
-q = np.random.default_rng(0).standard_normal((1, 4, 512, 64), np.float32)
-"""
-    result = subprocess.run([sys.executable, "-c", setup + program], capture_output=True, text=True, check=False)
-    assert result.returncode == 0, result.stderr
-    return result.stdout.split()
 
 
 def test_the_variable_caps_the_instruction_set(monkeypatch):
@@ -300,69 +272,3 @@ def test_the_number_of_threads_changes_no_bit_of_a_gradient(isa, modifiers, rule
     alone = results(1)
     for count in 2, 3, 16:
         assert_same(results(count), alone)
-
-
-def test_helpers_flush_denormals_as_the_caller_does():
-    q, k, v = random_qkv("cpu", torch.float32, heads=8, queries=512)
-    v = v.abs() * 1e-40
-    with threads(4):
-        assert bs.attention(q, k, v).all()
-        if not torch.set_flush_denormal(True):
-            pytest.skip("needs a processor that can flush denormals")
-        try:
-            flushed = bs.attention(q, k, v)
-        finally:
-            torch.set_flush_denormal(False)
-        assert not flushed.any()
-        assert bs.attention(q, k, v).all()
-
-
-def test_calls_from_several_threads_equal_calls_made_alone():
-    problems = [random_qkv("cpu", torch.float32, queries=200 + 50 * index, dim=24 + 8 * index) for index in range(6)]
-
-    def attend(problem):
-        q, k, v = problem
-        return bs.attention(q, k, v, bs.select(q, k, density=0.6))
-
-    with threads(4), ThreadPoolExecutor(len(problems)) as callers:
-        alone = [attend(problem) for problem in problems]
-        together = list(callers.map(attend, problems * 10))
-    assert_same(together, alone * 10)
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
-def test_threads_start_only_for_work_that_needs_them():
-    program = """
-before = len(os.listdir("/proc/self/task"))
-for tensor in q[:, :1, :8], q, q:
-    bs.attention(tensor, tensor, tensor)
-    print(len(os.listdir("/proc/self/task")) - before)
-"""
-    after_small, after_large, after_repeat = map(int, run_alone(program))
-    cores = len(os.sched_getaffinity(0))
-    assert after_small == 0
-    assert min(cores - 1, 1) <= after_large <= cores - 1
-    assert after_repeat == after_large
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="needs fork and /proc")
-def test_a_child_forked_during_a_call_starts_a_pool_of_its_own():
-    program = """
-wanted = bs.attention(q, q, q)
-
-def keep_the_pool_busy():
-    while not finished.is_set():
-        bs.attention(q, q, q)
-
-finished = threading.Event()
-threading.Thread(target=keep_the_pool_busy).start()
-for _ in range(10):
-    if os.fork() == 0:
-        signal.alarm(120)  # A child that hangs must not outlive the test.
-        is_right = np.array_equal(bs.attention(q, q, q), wanted)
-        has_pool = len(os.listdir("/proc/self/task")) >= min(len(os.sched_getaffinity(0)), 2)
-        os._exit(0 if is_right and has_pool else 1)
-    print(os.wait()[1])
-finished.set()
-"""
-    assert run_alone(program) == ["0"] * 10

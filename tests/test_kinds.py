@@ -1,6 +1,5 @@
 """NumPy, CuPy and bare GPU arrays give what torch tensors give, and each back end is offered where it can run."""
 
-import ml_dtypes
 import numpy as np
 import pytest
 import torch
@@ -8,13 +7,7 @@ import torch
 import blocksieve as bs
 from backend_table import BACKENDS
 from blocksieve.arrays.gpu_array import GpuArray
-from problems import assert_same, random_packed, random_qkv
-
-
-def to_numpy(tensor):
-    if tensor.dtype == torch.bfloat16:
-        return tensor.cpu().view(torch.int16).numpy().view(ml_dtypes.bfloat16)
-    return tensor.cpu().numpy()
+from problems import assert_same, random_packed, random_qkv, to_numpy
 
 
 def inputs_of_every_function(device, dtype):

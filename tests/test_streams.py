@@ -1,45 +1,23 @@
 """Calls share no state, run on the caller's stream, and never wait for the GPU."""
 
-import contextlib
 import random
 
 import pytest
 import torch
 
 import blocksieve as bs
-from backend_table import BACKENDS
 from problems import (
     TUNED_BLOCKS,
     add_to_scores,
     assert_same,
+    busy_side_stream,
     differentiate,
+    each_native_gpu_backend,
     each_tile_height,
     random_blocks,
     random_d_results,
     random_qkv,
 )
-
-each_native_gpu_backend = pytest.mark.parametrize(
-    "backend",
-    [
-        pytest.param(backend, id=backend.label, marks=pytest.mark.gpu)
-        for backend in BACKENDS
-        if backend.device == "cuda" and backend.name != "torch"  # which waits for the GPU
-    ],
-)
-
-
-@contextlib.contextmanager
-def busy_side_stream(device):
-    """Work that strays to another stream overtakes its own inputs."""
-    if device == "cpu":
-        yield
-        return
-    torch.cuda.synchronize()
-    with torch.cuda.stream(torch.cuda.Stream()):
-        torch.cuda._sleep(200_000_000)
-        yield
-    torch.cuda.synchronize()
 
 
 def changing_calls(backend, count):

@@ -5,28 +5,16 @@ import pytest
 import torch
 
 import blocksieve as bs
-from backend_table import BACKENDS
 from blocksieve import _dispatch
 from blocksieve._video_calls import Staged
 from blocksieve.arrays.gpu_array import GpuArray
 from checkout import run_python
 from foreign import on_foreign_device
 from layouts import LAYOUTS
-from problems import assert_same
+from problems import assert_same, busy_side_stream, each_native_backend, each_native_gpu_backend, to_numpy
 from test_compile import OperatorCalls, check_both_passes, compiled, with_gradient
 from test_fallback import FALLING, warnings_of
-from test_kinds import to_numpy
-from test_streams import busy_side_stream, each_native_gpu_backend
 from video_problems import GRID, arrays_of, clustered_qkv, differentiate_video, tokens_of
-
-each_native_backend = pytest.mark.parametrize(
-    "backend",
-    [
-        pytest.param(backend, id=backend.label, marks=[pytest.mark.gpu] * (backend.device == "cuda"))
-        for backend in BACKENDS
-        if backend.name != "torch"
-    ],
-)
 
 
 @pytest.fixture(autouse=True)

@@ -13,15 +13,19 @@ def checkout(variable, repository):
     return Path(os.environ[variable]).resolve(strict=True)
 
 
+def noise(*shape, seed=0, device="cpu"):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed)).to(device)
+
+
 def randomised(model):
     """The hosts start some layers at zero, or leave them uninitialised, and either would hide attention."""
     generator = torch.Generator().manual_seed(0)
     for name, weight in model.named_parameters():
-        noise = torch.randn(weight.shape, generator=generator)
+        draw = torch.randn(weight.shape, generator=generator)
         if weight.ndim == 1:
-            weight.data = (0.1 * noise + (not name.endswith("bias"))).to(weight)
+            weight.data = (0.1 * draw + (not name.endswith("bias"))).to(weight)
         else:
-            weight.data = (noise * weight[0].numel() ** -0.5).to(weight)
+            weight.data = (draw * weight[0].numel() ** -0.5).to(weight)
     return model.eval().requires_grad_(False)
 
 

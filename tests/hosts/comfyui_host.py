@@ -8,7 +8,7 @@ import sys
 
 import pytest
 import torch
-from checkouts import checkout, randomised
+from checkouts import checkout, noise, randomised
 
 from checkout import ROOT
 
@@ -71,10 +71,6 @@ def build(kind, **config):
     model = description.get_model({})
     randomised(model.diffusion_model)
     return comfy.model_patcher.ModelPatcher(model, torch.device("cpu"), torch.device("cpu"))
-
-
-def noise(*shape):
-    return torch.randn(shape, generator=torch.Generator().manual_seed(0))
 
 
 def sample(model, steps=2, sampler="euler", size=LATENTS, prompt_tokens=24, conditions=None, **options):

@@ -12,7 +12,7 @@ from types import SimpleNamespace
 from unittest.mock import patch
 
 import torch
-from checkouts import checkout, randomised
+from checkouts import checkout, noise, randomised
 from torch.overrides import TorchFunctionMode
 
 LAYERS = 3
@@ -73,10 +73,6 @@ def float64_attention(package, device="cpu"):
                 if name in vars(file):
                     stack.enter_context(patch.object(file, name, formula))
         yield
-
-
-def noise(*shape, seed=0, device="cpu"):
-    return torch.randn(shape, generator=torch.Generator().manual_seed(seed)).to(device)
 
 
 class WanHost:

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 import torch
-from checkouts import error, sparse_places
-from comfyui_host import LATENTS, LAYERS, build, noise, sample, start, workflow_as_prompt
+from checkouts import error, noise, sparse_places
+from comfyui_host import LATENTS, LAYERS, build, sample, start, workflow_as_prompt
 
 from blocksieve.integrations.controller import Controller
 

@@ -9,8 +9,8 @@ from types import MethodType, SimpleNamespace
 import pytest
 import torch
 import torch.distributed as dist
-from checkouts import error, randomised, sparse_places
-from original_hosts import LATENTS, LAYERS, HunyuanHost, float64_attention, noise, wan, wan_host
+from checkouts import error, noise, randomised, sparse_places
+from original_hosts import LATENTS, LAYERS, HunyuanHost, float64_attention, wan, wan_host
 
 import blocksieve as bs
 
