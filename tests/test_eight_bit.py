@@ -115,7 +115,7 @@ def test_scales(backend, scale):
 
 
 def test_keys_past_a_length_have_no_influence(backend):
-    q, k, v = random_qkv(backend.device, batch=5, kv_heads=1, queries=130, dim=128)
+    q, k, v = random_qkv(backend.device, batch=5, kv_heads=1, queries=130, keys=300, dim=128)
     lengths = [300, 0, 1, 128, 199]
     expected = attend_in_8_bits(backend, q, k, v, key_lengths=lengths)
     assert_same(check_attention(backend, q, k, v, key_lengths=hide_past(lengths, k, v)), expected)
