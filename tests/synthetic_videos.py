@@ -15,13 +15,16 @@ def clip(frames=5, width=48, height=32, noise=0, seed=0):
     return (waves + noise * np.random.default_rng(seed).standard_normal(waves.shape)).clip(0, 255).astype(np.uint8)
 
 
-def save(name, frames, codec="ffv1", pixel_format="bgr0", rotation=0):
+def save(name, frames, codec="ffv1", pixel_format="bgr0", rotation=0, title=None):
     """Without loss, by default."""
     path = Path(name)
     path.parent.mkdir(exist_ok=True)
     with path.open("wb") as file, av.open(file, "w") as container:
         stream = container.add_stream(codec, rate=16)
-        stream.height, stream.width, stream.pix_fmt = *frames[0].shape[:2], pixel_format
+        encoder = stream.codec_context
+        encoder.height, encoder.width, encoder.pix_fmt = *frames[0].shape[:2], pixel_format
+        if title:
+            container.metadata["title"] = title
         if rotation:
             stream.set_display_rotation(rotation)
         for frame in frames:

@@ -112,6 +112,13 @@ def test_a_rotated_video_is_compared_upright(compare):
     assert compare(save("a.mkv", clip()), stored)["videos"][0]["identical_frames"] == 5
 
 
+def test_a_title_that_is_not_utf_8(compare):
+    path = Path(save("b.mov", clip(), "png", "rgb24", title="Cafe"))
+    assert b"Cafe" in path.read_bytes()
+    path.write_bytes(path.read_bytes().replace(b"Cafe", "Café".encode("latin-1")))
+    assert compare(save("a.mkv", clip()), "b.mov")["videos"][0]["identical_frames"] == 5
+
+
 def test_only_a_few_frames_are_in_memory_at_once(compare, monkeypatch):
     decode, alive, counts = videos.frame_pairs, weakref.WeakValueDictionary(), []
 

@@ -6,16 +6,19 @@ from collections.abc import Generator, Iterator
 from contextlib import closing, contextmanager
 from itertools import zip_longest
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import av
 import numpy as np
 from numpy.typing import NDArray
+from packaging.version import Version
 
 Frame = NDArray[np.uint8]  # [rows, columns, RGB]
 
 _SUFFIXES = ".avi", ".gif", ".m4v", ".mkv", ".mov", ".mp4", ".mpeg", ".mpg", ".webm", ".y4m"
 _MOST_PIXELS = 8192 * 8192  # SSIM takes over 100 bytes for each.
+# A title need not be UTF-8. PyAV takes any from version 19 on, and refuses this option.
+_ANY_TAGS: dict[str, Any] = {"metadata_errors": "replace"} if Version(av.__version__).major < 19 else {}
 
 
 class Pair(NamedTuple):
@@ -107,16 +110,15 @@ def _opened(path: Path) -> Iterator[tuple[av.container.InputContainer, av.VideoS
     # FFmpeg would read a name as a URL or a pattern, and a playlist may name any address. So it gets one open file.
     with path.open("rb") as file:
         try:
-            with av.open(file, "r", container_options={"protocol_whitelist": "none"}, metadata_errors="replace") as box:
+            with av.open(file, "r", container_options={"protocol_whitelist": "none"}, **_ANY_TAGS) as box:
                 stream = box.streams.best("video")
                 if not isinstance(stream, av.VideoStream) or stream.codec_context is None:
                     raise ValueError(f"{path} has no video stream that can be decoded")
                 if box.format.name == "tty":  # FFmpeg would film it scrolling by.
                     raise ValueError(f"{path} is text, expected a video")
-                if stream.width * stream.height > _MOST_PIXELS:
-                    raise ValueError(
-                        f"{path} is {stream.width}x{stream.height}, expected at most {_MOST_PIXELS:,} pixels"
-                    )
+                width, height = stream.codec_context.width, stream.codec_context.height
+                if width * height > _MOST_PIXELS:
+                    raise ValueError(f"{path} is {width}x{height}, expected at most {_MOST_PIXELS:,} pixels")
                 yield box, stream
         except (av.FFmpegError, OSError) as error:
             raise ValueError(f"cannot read {path} as a video: {error.strerror}") from error
