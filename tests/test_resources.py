@@ -112,9 +112,18 @@ def launches(shared_bytes):
     return [Launch(backend, *demangled([symbol]), *sizes) for backend, symbol, *sizes in sorted(found)]
 
 
+def has_fp8(name):
+    """Of the kernels on mma.sync, those that have targets of their own."""
+    return "Fp8Values" in name
+
+
+def can_launch(launch, capability):
+    return capability == 90 if launch.backend == "sm90" else capability >= 89 or not has_fp8(launch.config)
+
+
 def kernels_for(capability):
     kernels = [kernel for kernel in compiled_kernels() if kernel.runs_on(capability)]
-    if all(kernel.target.endswith("a") for kernel in kernels):
+    if all(kernel.target.endswith("a") or has_fp8(kernel.name) for kernel in kernels):
         pytest.skip(f"this build has no machine code for compute capability {capability / 10}")
     return kernels
 
@@ -142,13 +151,29 @@ def test_every_kernel_fits_as_it_was_compiled(capability):
 @pytest.mark.parametrize("capability", SHARED_BYTES)
 def test_attention_kernels_fit_as_they_are_launched(capability):
     kernels = kernels_for(capability)
-    wanted = [launch for launch in launches(SHARED_BYTES[capability]) if launch.backend != "sm90" or capability == 90]
+    wanted = [launch for launch in launches(SHARED_BYTES[capability]) if can_launch(launch, capability)]
     assert wanted
     for launch in wanted:
         matches = [kernel for kernel in kernels if launch.config in kernel.name]
         assert matches, f"no kernel was compiled for {launch.config}"
         for kernel in matches:
             assert excesses(kernel, launch.threads, launch.shared_bytes, capability) == []
+
+
+def test_two_portable_forward_ctas_share_the_smallest_multiprocessor():
+    """One CTA of four warps leaves the tensor cores idle during its softmax."""
+    least = min(SHARED_BYTES.values())
+    forward = [
+        launch
+        for launch in launches(least)
+        if launch.backend == "sm80" and re.search("(Forward|EightBit)Config", launch.config)
+    ]
+    if _native.backend_names() == ["cpu"]:
+        pytest.skip("the library is CPU-only")
+    assert forward
+    room = least + RESERVED_SHARED_BYTES
+    alone = [launch.config for launch in forward if 2 * (launch.shared_bytes + RESERVED_SHARED_BYTES) > room]
+    assert [config for config in alone if ", 256," not in config] == []
 
 
 def test_every_attention_kernel_is_listed_under_some_limit():

@@ -23,9 +23,17 @@ target_sources(blocksieve PRIVATE
   sm80/backend.cpp
   sm80/backward.cu
   sm80/forward.cu
+  sm80/int8.cu
+  sm80/tile_order.cu
   sm90/backend.cpp
   sm90/tensor_map.cpp)
 target_link_libraries(blocksieve PRIVATE ${CMAKE_DL_LIBS})
+
+blocksieve_fp8_architectures(fp8_architectures "${architectures}")
+add_library(blocksieve_fp8 OBJECT sm80/fp8.cu)
+set_target_properties(blocksieve_fp8 PROPERTIES CUDA_ARCHITECTURES "${fp8_architectures}" POSITION_INDEPENDENT_CODE ON)
+target_include_directories(blocksieve_fp8 PRIVATE ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src)
+target_sources(blocksieve PRIVATE $<TARGET_OBJECTS:blocksieve_fp8>)
 
 add_library(blocksieve_hopper OBJECT sm90/backward.cu sm90/forward.cu sm90/plan.cu)
 set_target_properties(blocksieve_hopper PROPERTIES CUDA_ARCHITECTURES 90a-real POSITION_INDEPENDENT_CODE ON)
@@ -34,7 +42,7 @@ target_sources(blocksieve PRIVATE $<TARGET_OBJECTS:blocksieve_hopper>)
 
 # The compiler's own headers and runtime: where two toolkits are installed, FindCUDAToolkit may mix them.
 target_include_directories(blocksieve SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
-foreach(target blocksieve blocksieve_hopper)
+foreach(target blocksieve blocksieve_fp8 blocksieve_hopper)
   # The core calls std::min and its kin on the device.
   target_compile_options(${target} PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr>)
 endforeach()
@@ -42,6 +50,8 @@ endforeach()
 if(BLOCKSIEVE_STRICT)
   set_source_files_properties(sm80/backward.cu sm80/forward.cu sm90/backward.cu sm90/forward.cu
     TARGET_DIRECTORY blocksieve blocksieve_hopper PROPERTIES COMPILE_OPTIONS -Xptxas=-v)
-  set_target_properties(blocksieve blocksieve_hopper PROPERTIES
+  set_source_files_properties(sm80/fp8.cu sm80/int8.cu
+    TARGET_DIRECTORY blocksieve blocksieve_fp8 PROPERTIES COMPILE_OPTIONS -Xptxas=-v)
+  set_target_properties(blocksieve blocksieve_fp8 blocksieve_hopper PROPERTIES
     CUDA_COMPILER_LAUNCHER "${CMAKE_COMMAND};-P;${PROJECT_SOURCE_DIR}/cmake/check_ptxas.cmake;--")
 endif()

@@ -142,20 +142,22 @@ class RunningMaximum {
  public:
   // Turns a stage's scores into weights, and gives the factors by which the output so far must shrink to match them.
   template <int kKeys>
-  BLOCKSIEVE_DEVICE void take(Sums<kKeys>& scores, float scale, Operand<Element, kKeys>& weights, float (&factor)[2]) {
+  BLOCKSIEVE_DEVICE void take(Sums<kKeys>& scores, float scale, Operand<Element, kKeys>& weights, float (&factor)[2],
+                              bool wants_lse = true) {
     const float old_top[2] = {top_[0], top_[1]};
     raise_to_row_maxima(top_, scores);
 #pragma unroll
-    for (int side = 0; side < 2; ++side) {
-      factor[side] = fast_exp2((old_top[side] - top_[side]) * scale);
-      exact_sum_[side] *= factor[side];
-    }
+    for (int side = 0; side < 2; ++side) factor[side] = fast_exp2((old_top[side] - top_[side]) * scale);
 #pragma unroll
     for (int i = 0; i < scores.kSize; ++i) {
       // Subtracting before scaling is exact for the scores that matter, however large they are.
       scores.at[i] = fast_exp2(fmaf(scores.at[i] - top_[scores.side(i)], scale, kTopExponent));
     }
-    scores.add_rows_to(exact_sum_);
+    if (wants_lse) {
+#pragma unroll
+      for (int side = 0; side < 2; ++side) exact_sum_[side] *= factor[side];
+      scores.add_rows_to(exact_sum_);
+    }
     weights.round_from(scores);
   }
 

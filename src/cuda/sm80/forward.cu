@@ -1,179 +1,178 @@
-// Attention on mma.sync, ldmatrix and cp.async, which every GPU from compute capability 8.0 on has.
-//
-// A CTA takes one tile of queries, with one buffer for keys and one for values: the values load under the first
-// product and the softmax, and the next keys under the second product.
-#include "cuda/common/attention.hpp"
-#include "cuda/common/chunk_note.cuh"
-#include "cuda/common/edge.cuh"
-#include "cuda/common/launch.cuh"
-#include "cuda/sm80/guide.cuh"
-#include "cuda/sm80/kernels.hpp"
+// Attention in 16 bits on mma.sync, ldmatrix and cp.async, which every GPU from compute capability 8.0 on has.
+#include "cuda/sm80/forward.cuh"
 #include "cuda/sm80/modifiers.cuh"
-#include "cuda/sm80/products.cuh"
 
 namespace blocksieve::sm80 {
 
-template <typename ElementType, int kHeadDim, int kWarps, int kWarpBands>
-struct ForwardConfig {
-  using Element = ElementType;
-  static constexpr int kDim = kHeadDim;
-  static constexpr int kBands = kWarpBands;
-  static constexpr int kThreads = kWarps * gpu::kWarp;
-  static constexpr int kRows = kWarps * kBands * gpu::kWarpRows;
+// A chunk's keys, and then its values, pass through the buffers in panels of kPanelDim channels.
+template <typename Element, int kDim, int kRows, int kPanelDim>
+struct ForwardConfig : ForwardShape<Element, kDim, kRows> {
+  static constexpr int kPanel = kPanelDim;
+  static constexpr int kPanels = kDim / kPanel;
   static constexpr bool kModifies = kRows == kChunk;
 
   struct SharedMemory {
     Tile<kRows, kDim> queries;  // and at the end the output
-    Tile<kChunk, kDim> keys;
-    Tile<kChunk, kDim> values;
-    Guide<Side::kQueries, kChunk, 2> guide;
-    gpu::ChunkNote notes[2];  // of the stops, if there are rules for chunks
+    Tile<kChunk, kPanel> buffers[2];
+    Tokens keys_and_values[2];
+    Itinerary<ForwardConfig::kThreads> itinerary;
   };
   static_assert(sizeof(SharedMemory) <= kLeastSharedBytes);
 };
 
 namespace {
 
-struct Arguments {
-  Tensor q;
-  Tensor k;
-  Tensor v;
-  Tensor out;
-  Tensor lse;
-  gpu::Sweep sweep;
-  gpu::Scale scale;
-  Modifiers modifiers;
-  ChunkRules chunks;
-};
-
-template <typename SharedMemory>
-BLOCKSIEVE_DEVICE void find_stop(const Arguments& args, SharedMemory& shared, int turn) {
-  if (threadIdx.x != 0) return;
-  auto& guide = shared.guide;
-  guide.find_stop(turn, args.sweep, args.k, args.v);
-  Stop& stop = guide.stops[turn];
-  if (args.chunks.any() && stop.exists()) [[unlikely]] {
-    const gpu::Run keys = guide.route.columns(0, 0);
-    stop.on_edge |=
-        shared.notes[turn].take(args.chunks, keys.slab, keys.head, guide.route.walk(), stop.first / kChunk, 0);
-  }
-}
-
+// A thread's part of a tile.
 template <typename Config>
-__global__ void __launch_bounds__(Config::kThreads, 1) attend(const __grid_constant__ Arguments args) {
-  using Scores = gpu::Sums<kChunk>;
+class Attention {
   using Element = Config::Element;
-  constexpr int kBands = Config::kBands;
-  extern __shared__ __align__(128) std::byte memory[];
-  auto& shared = *reinterpret_cast<Config::SharedMemory*>(memory);
+  static constexpr int kBands = Config::kBands;
+  static constexpr int kPanels = Config::kPanels;
 
-  auto& guide = shared.guide;
-  const bool has_bias = Config::kModifies && is_given(args.modifiers.slopes);
-  // A bias is added to scores that are already scaled.
-  const gpu::Scale scale = has_bias ? gpu::Scale{1, 1} : args.scale;
-  const int first_row = static_cast<int>(threadIdx.x / gpu::kWarp) * kBands * gpu::kWarpRows;
-  const auto start_loading = [](auto& tile, const Tokens& tokens) {
-    tile.template start_loading<Config::kThreads>(tokens);
-  };
-
-  if (!guide.start(args.sweep)) return;
-  find_stop(args, shared, 0);
-  __syncthreads();
-  if (const auto& first = guide.stops[0]; first.exists()) {
-    start_loading(shared.queries, Tokens::of(args.q, guide.rows()));
-    start_loading(shared.keys, first.tokens[0]);
+ public:
+  BLOCKSIEVE_DEVICE Attention(const ForwardArguments& args, Config::SharedMemory& shared)
+      : args_(args), shared_(shared) {
+#pragma unroll
+    for (int band = 0; band < kBands; ++band) out_[band].clear();
   }
 
-  gpu::RunningMaximum<Element> softmax[kBands];
-  gpu::Sums<Config::kDim + gpu::kSumColumns> out[kBands];
+  // Steps count a visit's panels, and the one after its last is the next visit's first.
+  BLOCKSIEVE_DEVICE void start_loading(int turn, int step) {
+    const Visit visit = shared_.itinerary[turn + step / (2 * kPanels)];
+    if (step % (2 * kPanels) == 0 && !visit.exists()) return;
+    shared_.buffers[step % 2].template start_loading<Config::kThreads>(
+        starting_at(shared_.keys_and_values[step / kPanels % 2], visit.first_key(), step % kPanels * Config::kPanel),
+        fresh_thread_index());
+  }
+
+  BLOCKSIEVE_DEVICE void visit(int turn) {
+    shared_.itinerary.prepare_mask(turn, args_.chunks);
+    gpu::Sums<kChunk> scores[kBands];
 #pragma unroll
-  for (int band = 0; band < kBands; ++band) out[band].clear();
-  for (int turn = 0; guide.stops[turn].exists(); turn ^= 1) {
-    const auto& stop = guide.stops[turn];
-    await_tiles();
-    start_loading(shared.values, stop.tokens[1]);
-    find_stop(args, shared, turn ^ 1);
-    Scores scores[kBands];
-    score<Element>(scores, shared.queries, first_row, shared.keys);
-    const auto place = [&] {
-      return Place<Side::kQueries>{guide.route, guide.route.query_head(), first_row, stop.first};
-    };
-    if (has_bias) place().add_bias(scores[0], args.scale.magnitude * args.scale.sign, args.modifiers);
+    for (int band = 0; band < kBands; ++band) scores[band].clear();
+#pragma unroll
+    for (int step = 0; step < kPanels; ++step) {
+      await_tiles();
+      start_loading(turn, step + 1);
+      const int lane = fresh_lane_index();
+      add_scores<Element, Config::kPanel>(scores, shared_.queries.by_columns(lane).from(Config::first_row(0)), 0,
+                                          step * Config::kPanel, shared_.buffers[step % 2].by_rows(lane));
+    }
+
     gpu::Operand<Element, kChunk> weights[kBands];
     float factors[kBands][2];
+    take_softmax(turn, scores, weights, factors);
+
+#pragma unroll
+    for (int step = kPanels; step < 2 * kPanels; ++step) {
+      await_tiles();
+      start_loading(turn, step + 1);
+      weigh(out_, factors, weights, shared_.buffers[step % 2], step % kPanels * Config::kPanel,
+            static_cast<int>(args_.v.shape[3]));
+    }
+  }
+
+  BLOCKSIEVE_DEVICE void store() {
+#pragma unroll
+    for (int band = 0; band < kBands; ++band) {
+      const int row = Config::first_row(band);
+      const gpu::RowTotals totals = softmax_[band].finish(out_[band], scale().magnitude);
+      gpu::Operand<Element, Config::kDim> rows;
+      if (Config::kModifies) out_[band].scale_rows({args_.modifiers.kept_factor, args_.modifiers.kept_factor});
+      totals.normalise(out_[band], rows);
+      shared_.queries.store(row, rows, Tokens::of(args_.out, shared_.itinerary.queries()));
+      totals.store_lse(args_.lse, shared_.itinerary.queries().from(row));
+    }
+  }
+
+ private:
+  [[nodiscard]] BLOCKSIEVE_DEVICE bool has_bias() const {
+    return Config::kModifies && is_given(args_.modifiers.slopes);
+  }
+
+  // A bias is added to scores that are already scaled.
+  [[nodiscard]] BLOCKSIEVE_DEVICE gpu::Scale scale() const { return has_bias() ? gpu::Scale{1, 1} : args_.scale; }
+
+  BLOCKSIEVE_DEVICE void take_softmax(int turn, gpu::Sums<kChunk> (&scores)[kBands],
+                                      gpu::Operand<Element, kChunk> (&weights)[kBands], float (&factors)[kBands][2]) {
+    const auto& itinerary = shared_.itinerary;
+    const auto place = [&] {
+      const auto& route = itinerary.route();
+      return Place<Side::kQueries>{route, route.query_head(), Config::first_row(0), itinerary[turn].first_key()};
+    };
+    if (has_bias()) place().add_bias(scores[0], args_.scale.magnitude * args_.scale.sign, args_.modifiers);
 #pragma unroll
     for (int band = 0; band < kBands; ++band) {
       // This branch also keeps ptxas from starting on both bands at once, and spilling.
-      if (scale.sign <= 0 || stop.on_edge) [[unlikely]] {
-        scores[band].scale_rows({static_cast<float>(scale.sign), static_cast<float>(scale.sign)});
-        if (args.chunks.any()) shared.notes[turn].apply(scores[band], args.scale.inverse);
-        gpu::hide<kChunk>(scores[band], guide.route.range(),
-                          guide.route.tile().first + first_row + band * gpu::kWarpRows, {stop.first}, -INFINITY);
+      if (scale().sign <= 0 || itinerary[turn].on_edge()) [[unlikely]] {
+        scores[band].scale_rows({static_cast<float>(scale().sign), static_cast<float>(scale().sign)});
+        itinerary.mask(scores[band], turn, Config::first_row(band), args_.chunks, args_.scale.inverse);
       }
-      softmax[band].take(scores[band], scale.magnitude, weights[band], factors[band]);
+      softmax_[band].take(scores[band], scale().magnitude, weights[band], factors[band], is_given(args_.lse));
     }
-    sum_weights(out, factors, weights);
-    if (Config::kModifies && args.modifiers.drops()) {
-      place().drop(scores[0], 1, args.modifiers);
+    sum_weights(out_, factors, weights);
+    if (Config::kModifies && args_.modifiers.drops()) {
+      place().drop(scores[0], 1, args_.modifiers);
       weights[0].round_from(scores[0]);
     }
-
-    await_tiles();
-    if (const auto& next = guide.stops[turn ^ 1]; next.exists()) {
-      start_loading(shared.keys, next.tokens[0]);
-    }
-    weigh(out, factors, weights, shared.values, static_cast<int>(args.v.shape[3]));
   }
 
-#pragma unroll
-  for (int band = 0; band < kBands; ++band) {
-    const int row = first_row + band * gpu::kWarpRows;
-    const gpu::RowTotals totals = softmax[band].finish(out[band], scale.magnitude);
-    gpu::Operand<Element, Config::kDim> rows;
-    if constexpr (Config::kModifies) out[band].scale_rows({args.modifiers.kept_factor, args.modifiers.kept_factor});
-    totals.normalise(out[band], rows);
-    shared.queries.store(row, rows, Tokens::of(args.out, guide.rows()));
-    totals.store_lse(args.lse, guide.rows().from(row));
+  const ForwardArguments& args_;
+  Config::SharedMemory& shared_;
+  gpu::RunningMaximum<Element> softmax_[kBands];
+  gpu::Sums<Config::kDim + gpu::kSumColumns> out_[kBands];
+};
+
+template <typename Config>
+__global__ void __launch_bounds__(Config::kThreads, Config::kCtas)
+    attend(const __grid_constant__ ForwardArguments args) {
+  extern __shared__ __align__(128) std::byte memory[];
+  auto& shared = *reinterpret_cast<Config::SharedMemory*>(memory);
+  auto& itinerary = shared.itinerary;
+
+  const gpu::Tiling::Tile tile = args.order.tile(static_cast<int>(blockIdx.x));
+  if (tile.rows == 0) return;
+  if (threadIdx.x == 0) {
+    itinerary.start(args.order.sweep, tile);
+    shared.keys_and_values[0] = Tokens::of(args.k, itinerary.keys());
+    shared.keys_and_values[1] = Tokens::of(args.v, itinerary.keys());
   }
+  __syncthreads();
+  shared.queries.template start_loading<Config::kThreads>(Tokens::of(args.q, itinerary.queries()));
+
+  Attention<Config> attention(args, shared);
+  while (itinerary.fill(args.chunks)) {
+    attention.start_loading(0, 0);
+    for (int turn = 0; itinerary[turn].exists(); ++turn) attention.visit(turn);
+  }
+  await_tiles();  // for the queries, if there was no visit
+  attention.store();
 }
 
-using Kernel = gpu::Kernel<Arguments>;
-
-template <typename Element, int kDim, int kWarps, int kBands>
-Kernel kernel_of() {
-  using Config = ForwardConfig<Element, kDim, kWarps, kBands>;
-  return Kernel::of<Config>(attend<Config>);
+template <typename Element, int kDim, int kRows, int kPanel = kDim>
+ForwardKernel kernel_of() {
+  using Config = ForwardConfig<Element, kDim, kRows, kPanel>;
+  return ForwardKernel::of<Config>(attend<Config>);
 }
 
 template <typename Element>
-Kernel choose_shape(int dim, int rows, int shared_bytes) {
-  if (dim > 128) return kernel_of<Element, 256, 4, 1>();
-  if (dim <= 64) return rows == 64 ? kernel_of<Element, 64, 4, 1>() : kernel_of<Element, 64, 4, 2>();
-  if (rows == 64) return kernel_of<Element, 128, 4, 1>();
-  // Two bands halve a warp's reads of shared memory, but four warps keep an SM busy only if it holds two such CTAs.
-  const Kernel two_bands = kernel_of<Element, 128, 4, 2>();
-  return 2 * two_bands.needs.shared_bytes < shared_bytes ? two_bands : kernel_of<Element, 128, 8, 1>();
+ForwardKernel choose_shape(int dim, int rows, int shared_bytes) {
+  if (dim > 128) return kernel_of<Element, 256, 64>();
+  if (dim <= 64) return rows == 64 ? kernel_of<Element, 64, 64>() : kernel_of<Element, 64, 128>();
+  if (rows == 64) return kernel_of<Element, 128, 64>();
+  // Four warps keep a multiprocessor busy only if it holds two such CTAs.
+  const ForwardKernel whole = kernel_of<Element, 128, 128>();
+  return 2 * whole.needs.shared_bytes < shared_bytes ? whole : kernel_of<Element, 128, 128, 64>();
 }
 
-Kernel choose_kernel(int32_t dtype, int dim, int rows, int shared_bytes) {
+ForwardKernel choose_kernel(int32_t dtype, int dim, int rows, int shared_bytes) {
   return (dtype == BLOCKSIEVE_FLOAT16 ? choose_shape<__half> : choose_shape<__nv_bfloat16>)(dim, rows, shared_bytes);
 }
 
 }  // namespace
 
-void launch_forward(const Problem& problem, int shared_bytes, const Context& context) {
-  const int rows = problem.modifiers.any() ? kChunk : gpu::tile_rows(problem, Side::kQueries);
-  const Kernel kernel = choose_kernel(problem.q.dtype, problem.dim, rows, shared_bytes);
-  const Arguments arguments{.q = problem.q,
-                            .k = problem.k,
-                            .v = problem.v,
-                            .out = problem.out,
-                            .lse = problem.lse,
-                            .sweep = gpu::Sweep::of_queries(problem, kernel.rows),
-                            .scale = gpu::Scale::of(problem),
-                            .modifiers = problem.modifiers,
-                            .chunks = problem.chunks};
-  gpu::launch(kernel, arguments.sweep.tiling.count(), context, arguments);
+void launch_forward(const Problem& problem, const TileOrder& order, int shared_bytes, const Context& context) {
+  launch(choose_kernel(problem.q.dtype, problem.dim, order.sweep.tiling.rows(), shared_bytes), problem, order, context);
 }
 
 void list_forward(std::vector<KernelNeeds>& kernels, int shared_bytes) {

@@ -31,27 +31,35 @@ BLOCKSIEVE_DEVICE void multiply_add_twice(gpu::Sums<kColumns>& sums, int column,
 // Beside skipping padding, a branch on this keeps ptxas from starting on all columns at once, and spilling.
 BLOCKSIEVE_DEVICE bool is_padding(int channel, int dim) { return channel % 32 == 0 && channel >= dim; }
 
+// scores += rows of `left`, from `first_channel` on, times the transpose of `right`, which has kPanel channels. Both
+// are a tile's Squares: by columns, and by rows.
+template <typename Element, int kPanel, int kBands, int kColumns, typename Left, typename Right>
+BLOCKSIEVE_DEVICE void add_scores(gpu::Sums<kColumns> (&scores)[kBands], Left left, int first_row, int first_channel,
+                                  Right right) {
+#pragma unroll
+  for (int channel = 0; channel < kPanel; channel += 16) {
+    uint32_t rows[kBands][4];
+#pragma unroll
+    for (int band = 0; band < kBands; ++band) {
+      left.template read<false>(first_row + band * gpu::kWarpRows, first_channel + channel, rows[band]);
+    }
+#pragma unroll
+    for (int column = 0; column < kColumns; column += 16) {
+      uint32_t columns[4];
+      right.template read<false>(column, channel, columns);
+#pragma unroll
+      for (int band = 0; band < kBands; ++band) multiply_add_twice<Element>(scores[band], column, rows[band], columns);
+    }
+  }
+}
+
 // scores = rows of `left` times the transpose of `right`
 template <typename Element, int kBands, int kRows, int kColumns, int kDim>
 BLOCKSIEVE_DEVICE void score(gpu::Sums<kColumns> (&scores)[kBands], const Tile<kRows, kDim>& left, int first_row,
                              const Tile<kColumns, kDim>& right) {
 #pragma unroll
   for (int band = 0; band < kBands; ++band) scores[band].clear();
-#pragma unroll
-  for (int channel = 0; channel < kDim; channel += 16) {
-    uint32_t rows[kBands][4];
-#pragma unroll
-    for (int band = 0; band < kBands; ++band) {
-      left.template read_by_columns<false>(first_row + band * gpu::kWarpRows, channel, rows[band]);
-    }
-#pragma unroll
-    for (int column = 0; column < kColumns; column += 16) {
-      uint32_t columns[4];
-      right.template read_by_rows<false>(column, channel, columns);
-#pragma unroll
-      for (int band = 0; band < kBands; ++band) multiply_add_twice<Element>(scores[band], column, rows[band], columns);
-    }
-  }
+  add_scores<Element, kDim>(scores, left.by_columns(gpu::lane_index()), first_row, 0, right.by_rows(gpu::lane_index()));
 }
 
 // sums += weights times `right`
@@ -129,17 +137,17 @@ BLOCKSIEVE_DEVICE void weigh_columns(gpu::Sums<kAllColumns> (&out)[kBands], int 
   }
 }
 
-// For the columns that are the values.
-template <typename Element, int kBands, int kDim>
-BLOCKSIEVE_DEVICE void weigh(gpu::Sums<kDim + gpu::kSumColumns> (&out)[kBands], const float (&factors)[kBands][2],
-                             const gpu::Operand<Element, kChunk> (&weights)[kBands], const Tile<kChunk, kDim>& values,
-                             int dim) {
+// For the columns that are a panel of the values, which starts at `first_channel` of `dim`.
+template <typename Element, int kBands, int kColumns, int kPanel>
+BLOCKSIEVE_DEVICE void weigh(gpu::Sums<kColumns> (&out)[kBands], const float (&factors)[kBands][2],
+                             const gpu::Operand<Element, kChunk> (&weights)[kBands], const Tile<kChunk, kPanel>& values,
+                             int first_channel, int dim) {
+  const auto squares = values.by_columns(fresh_lane_index());
 #pragma unroll
-  for (int channel = 0; channel < kDim; channel += 16) {
-    if (is_padding(channel, dim)) break;
-    weigh_columns<16>(out, channel, factors, weights, [&](int key, uint32_t (&words)[4]) {
-      values.template read_by_columns<true>(key, channel, words);
-    });
+  for (int channel = 0; channel < kPanel; channel += 16) {
+    if (is_padding(first_channel + channel, dim)) break;
+    weigh_columns<16>(out, first_channel + channel, factors, weights,
+                      [&](int key, uint32_t (&words)[4]) { squares.template read<true>(key, channel, words); });
   }
 }
 

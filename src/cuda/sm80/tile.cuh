@@ -9,6 +9,15 @@ namespace blocksieve::sm80 {
 
 using gpu::Tokens;
 
+// threadIdx.x, in such a way that the compiler keeps nothing that follows from it in registers between two calls.
+BLOCKSIEVE_DEVICE uint32_t fresh_thread_index() {
+  uint32_t thread;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(thread));
+  return thread;
+}
+
+BLOCKSIEVE_DEVICE int fresh_lane_index() { return static_cast<int>(fresh_thread_index() % gpu::kWarp); }
+
 // Of 16 bytes, or of zeros in their place.
 BLOCKSIEVE_DEVICE void start_copy(uint32_t to, const void* from, bool exists) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
@@ -27,11 +36,11 @@ class alignas(128) Tile {
  public:
   // Starts a copy, by all kThreads of the CTA. What the tokens do not cover becomes zeros, and is not read.
   template <int kThreads>
-  BLOCKSIEVE_DEVICE void start_loading(const Tokens tokens) {
+  BLOCKSIEVE_DEVICE void start_loading(const Tokens tokens, uint32_t thread = threadIdx.x) {
     constexpr int kStep = kThreads / kPieces;
     static_assert(kRows % kStep == 0);
-    const auto row = static_cast<int>(threadIdx.x / kPieces);
-    const auto piece = static_cast<int>(threadIdx.x % kPieces);
+    const auto row = static_cast<int>(thread / kPieces);
+    const auto piece = static_cast<int>(thread % kPieces);
     const int rows_left = piece * kPieceChannels < tokens.dim ? tokens.count - row : 0;
     const uint16_t* from = tokens.first + row * tokens.stride + piece * kPieceChannels;
 #pragma unroll
@@ -40,21 +49,35 @@ class alignas(128) Tile {
     }
   }
 
-  // The 16 x 16 elements at a row and a channel that are multiples of 16, as the left operand of a product, or
-  // transposed, as the right operands of two.
-  template <bool kTransposed>
-  BLOCKSIEVE_DEVICE void read_by_columns(int first_row, int first_channel, uint32_t (&words)[4]) const {
-    const int lane = gpu::lane_index();
-    gpu::read_matrices<kTransposed>(words, moved(address(lane % 16, lane / 16), first_row, first_channel));
+  // A lane's place in the tile's squares of 16 x 16 elements.
+  struct Squares {
+    uint32_t first;
+
+    // The one at a row and a channel that are multiples of 16.
+    template <bool kTransposed>
+    BLOCKSIEVE_DEVICE void read(int first_row, int first_channel, uint32_t (&words)[4]) const {
+      gpu::read_matrices<kTransposed>(words, moved(first, first_row, first_channel));
+    }
+    [[nodiscard]] BLOCKSIEVE_DEVICE Squares from(int row) const { return {first + row * kRowBytes}; }
+  };
+
+  // A square is the left operand of a product, or transposed, the right operands of two.
+  [[nodiscard]] BLOCKSIEVE_DEVICE Squares by_columns(int lane) const { return {address(lane % 16, lane / 16)}; }
+
+  // A square is the right operands of two products with the transpose of the tile, or transposed, the left operand of
+  // one.
+  [[nodiscard]] BLOCKSIEVE_DEVICE Squares by_rows(int lane) const {
+    return {address(lane % 8 + lane / 16 * 8, lane / 8 % 2)};
   }
 
-  // The same elements, as the right operands of two products with the transpose of the tile, or transposed, as the left
-  // operand of one.
+  template <bool kTransposed>
+  BLOCKSIEVE_DEVICE void read_by_columns(int first_row, int first_channel, uint32_t (&words)[4]) const {
+    by_columns(gpu::lane_index()).template read<kTransposed>(first_row, first_channel, words);
+  }
+
   template <bool kTransposed>
   BLOCKSIEVE_DEVICE void read_by_rows(int first_row, int first_channel, uint32_t (&words)[4]) const {
-    const int lane = gpu::lane_index();
-    gpu::read_matrices<kTransposed>(words,
-                                    moved(address(lane % 8 + lane / 16 * 8, lane / 8 % 2), first_row, first_channel));
+    by_rows(gpu::lane_index()).template read<kTransposed>(first_row, first_channel, words);
   }
 
   // These two move a warp's 16 rows.
