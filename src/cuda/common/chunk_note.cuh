@@ -21,35 +21,36 @@ struct ChunkNote {
     return rules.is_pooled(chunk) || ~keys != 0;
   }
 
-  // To the chunk whose scores start at column kOffset.
+  // To the chunk whose scores start at column kOffset. Absent keys have finite scores, so an addition hides them.
+  //
+  // Each lane finds the terms of two columns, and shuffles spread them. Lanes that load their own 16 have registers for
+  // only one load at a time.
   template <int kOffset = 0, int kAllColumns>
   BLOCKSIEVE_DEVICE void apply(Sums<kAllColumns>& scores, float inverse_scale) const {
-    apply_half<kOffset, 0>(scores, inverse_scale);
-    apply_half<kOffset, kHalf>(scores, inverse_scale);
-  }
-
- private:
-  static constexpr int kHalf = kChunk / 2;
-
-  // A branch for each half of the columns keeps ptxas from starting more loads than it has registers for. Absent keys
-  // have finite scores, so an addition hides them.
-  template <int kOffset, int kFirst, int kAllColumns>
-  BLOCKSIEVE_DEVICE void apply_half(Sums<kAllColumns>& scores, float inverse_scale) const {
-    const auto keys = static_cast<uint32_t>(present >> kFirst);
-    if (!any_lane(biases != nullptr || ~keys != 0)) return;
-    const uint32_t own = keys >> scores.column(0);
+    if (!any_lane(biases != nullptr || ~present != 0)) return;
+    const float2 pair = biases == nullptr ? float2{} : __ldg(reinterpret_cast<const float2*>(biases) + lane_index());
+    const auto own = static_cast<uint32_t>(present >> 2 * lane_index());
+    const float held[2] = {(own & 1) != 0 ? pair.x : -INFINITY, (own & 2) != 0 ? pair.y : -INFINITY};
 #pragma unroll
-    for (int step = 0; step < kHalf / 8; ++step) {
-      const int column = kFirst + scores.column(4 * step);
-      const float2 pair = biases == nullptr ? float2{} : __ldg(reinterpret_cast<const float2*>(biases + column));
-      const float terms[2] = {(own >> 8 * step & 1) != 0 ? pair.x : -INFINITY,
-                              (own >> 8 * step & 2) != 0 ? pair.y : -INFINITY};
+    for (int step = 0; step < kChunk / 8; ++step) {
+      const float terms[2] = {from_quad(step, held[0]), from_quad(step, held[1])};
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        float& score = scores.at[(kOffset + kFirst) / 2 + 4 * step + i];
+        float& score = scores.at[kOffset / 2 + 4 * step + i];
         score = fmaf(terms[i % 2], inverse_scale, score);
       }
     }
+  }
+
+ private:
+  // The value of the lane that has this lane's place in another quad. The segment mask keeps that place, where
+  // __shfl_sync would need a register for each quad.
+  static BLOCKSIEVE_DEVICE float from_quad(int quad, float value) {
+    constexpr int kSegmentMaskAndLastLane = (kQuad - 1) << 8 | (kWarp - 1);
+    asm volatile("shfl.sync.idx.b32 %0, %0, %1, %2, 0xffffffff;"
+                 : "+f"(value)
+                 : "r"(quad * kQuad), "n"(kSegmentMaskAndLastLane));
+    return value;
   }
 };
 
