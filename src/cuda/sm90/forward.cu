@@ -1,6 +1,7 @@
 #include "cuda/common/launch.cuh"
 #include "cuda/sm90/consumer.cuh"
 #include "cuda/sm90/producer.cuh"
+#include "cuda/sm90/scout.cuh"
 #include "cuda/sm90/shapes.cuh"
 #include "cuda/sm90/tensor_map.hpp"
 
@@ -17,8 +18,11 @@ __global__ void __launch_bounds__(kThreads, 1) attend(const __grid_constant__ Ar
   const int warp = gpu::warp_index();
   if (warp < kConsumerWarps) {
     Budget::give();
-    if (warp < Config::kPipelines && is_elected()) {
-      Producer<Config>(arguments, shared, Config::kPipelines == 1 ? 0 : warp).run();
+    const int pipeline = Config::kPipelines == 1 ? 0 : warp % Config::kPipelines;
+    if (warp < Config::kPipelines) {
+      if (is_elected()) Producer<Config>(arguments, shared, pipeline).run();
+    } else if (warp < 2 * Config::kPipelines) {
+      if (is_elected()) Scout<Config>(arguments, shared, pipeline).run();
     }
   } else {
     Budget::take();
@@ -49,7 +53,8 @@ void launch_forward(const Problem& problem, const Plan& plan, const Context& con
                             .plan = plan,
                             .scale = gpu::Scale::of(problem),
                             .chunks = problem.chunks,
-                            .staggered = rows == kConsumerRows && sees_whole_rows && 2 * head_bytes > device.l2_bytes};
+                            .staggered = rows == kConsumerRows && sees_whole_rows && 2 * head_bytes > device.l2_bytes,
+                            .most_workers = pipelines_for(rows) * device.multiprocessors};
   gpu::launch(choose_kernel(problem.q.dtype, problem.dim, rows), plan.ctas, context, arguments,
               device.driver_version >= kFirstDriverForEarlyStart);
 }

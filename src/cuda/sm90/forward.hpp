@@ -18,7 +18,8 @@ struct alignas(kMapAlignment) Arguments {
   Plan plan;
   gpu::Scale scale;
   ChunkRules chunks;
-  bool staggered;  // see Producer::first_chunk
+  bool staggered;        // see Scout::first_chunk
+  int most_workers = 1;  // of any plan on this device
 };
 
 // Queues the kernel, right behind the one that fills the plan. The problem's tensors have vector rows.

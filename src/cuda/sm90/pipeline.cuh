@@ -1,4 +1,4 @@
-// What a producer and its consumers share in the forward pass.
+// What a scout, a producer and their consumers share in the forward pass.
 //
 // Tasks come one at a time, each with its queries. Keys and values come through one ring, in the order of their use,
 // with the keys a stage ahead: K0 K1 V0 K2 V1 V2. When a task is chained to the one before, that lead carries over:
@@ -8,6 +8,7 @@
 #include "cuda/common/chunk_note.cuh"
 #include "cuda/common/edge.cuh"
 #include "cuda/sm90/arena.cuh"
+#include "cuda/sm90/mailbox.cuh"
 #include "cuda/sm90/plan.hpp"
 #include "cuda/sm90/sync.cuh"
 
@@ -38,6 +39,7 @@ struct Progress {
   int source;
   int job;
   int jobs;
+  int chunks_left;  // of the job
 };
 
 // What is needed to hide single keys of a stage.
@@ -50,8 +52,20 @@ struct Edge {
   gpu::ChunkNote notes[kChunks];
 };
 
+// As the scout tells it to the producer. An Edge follows for each stage.
+struct FoundTask {
+  Task task;  // but for `chained`
+  KeyRange range;
+  gpu::Run keys;  // all of the sequence
+};
+
+inline constexpr int kScoutedStages = 12;
+
 template <typename Config>
 struct Signals {
+  Mailbox<FoundTask, 1> next_task;
+  Mailbox<Edge<Config::kStageChunks>, kScoutedStages> next_stages;
+
   Handover slots[Arena<Config>::kSlots];
   Edge<Config::kStageChunks> edges[Arena<Config>::kSlots];
   // Hands over a task and its queries. A warp releases it when it has read those and stored the task before, so that
@@ -61,9 +75,7 @@ struct Signals {
   KeyRange ranges[2];  // of the tasks
   int first_failed;
 
-  // Only the producer's, who is short of registers.
-  Progress progress;
-  Stage<Config::kStageChunks> owed;  // its keys are on their way, and its values are not
+  Progress progress;  // only the scout's, who is short of registers
 };
 
 template <typename Config>
@@ -77,6 +89,8 @@ struct ForwardMemory {
     for (Arena<Config>& arena : arenas) arena.fill_ones();
     if (threadIdx.x == 0) {
       for (Signals<Config>& pipeline : signals) {
+        pipeline.next_task.init();
+        pipeline.next_stages.init();
         for (Handover& slot : pipeline.slots) slot.init(Config::kSharers * kConsumerWarps);
         pipeline.task.init(Config::kSharers * kConsumerWarps);
         pipeline.first_failed = kNoJob;
