@@ -20,7 +20,7 @@ from hypothesis import HealthCheck, settings
 
 import blocksieve as bs
 from backend_table import BACKENDS
-from blocksieve import _gpu, _native
+from blocksieve import _gpu, _native, _repeats
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=40, suppress_health_check=list(HealthCheck)
@@ -110,6 +110,7 @@ def pytest_runtest_setup(item):
 def _same_start(monkeypatch):
     """No test depends on which ran before it, or on the caller's BLOCKSIEVE_CHECK."""
     torch.manual_seed(0)
+    _repeats._kept.clear()
     monkeypatch.delenv("BLOCKSIEVE_CHECK", raising=False)
 
 

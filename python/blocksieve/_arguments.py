@@ -62,8 +62,8 @@ def is_array(value: object) -> bool:
 def block_size(block: Sequence[int], name: str = "block") -> tuple[int, int]:
     if not isinstance(block, (tuple, list)) or len(block) != 2:
         raise TypeError(f"{name} is {block!r}, expected a pair (queries, keys)")
-    queries, keys = (integer(side, f"a side of {name}", _native.BLOCK_UNIT, _native.MAX_TOKENS) for side in block)
-    return queries, keys
+    name, least, most = f"a side of {name}", _native.BLOCK_UNIT, _native.MAX_TOKENS
+    return integer(block[0], name, least, most), integer(block[1], name, least, most)
 
 
 def block_count(kv_blocks: object) -> int:

@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from blocksieve import _arguments, _dispatch
+from blocksieve import _arguments, _calls, _dispatch
 from blocksieve._mask import BlockMask
 from blocksieve._modifiers import Dropout, checked_modifiers
-from blocksieve._options import Options, Packing, Streaming, checked_options
+from blocksieve._native import UnsupportedError
+from blocksieve._options import TORCH, Options, Packing, Streaming, checked_options
 from blocksieve.arrays import Array, check_axes, is_cast_or_differentiated, is_tensor, is_traced, kind_of
 
 PACKED_Q_AXES = ("total_q", "heads", "dim")
@@ -122,8 +123,13 @@ def varlen_attention(
     options = checked_options(
         mask, causal, scale, key_lengths, precision, backend, window, streaming, deterministic, packing, modifiers
     )
-    batches = [array.swapaxes(0, 1)[None] for array in (q, k, v)]
-    result = _attend(batches[0], batches[1], batches[2], options, return_lse)
+    if options.backend != TORCH and not (is_traced(type(q), type(k), type(v)) or is_cast_or_differentiated(q, k, v)):
+        try:
+            results = _calls.packed_forward(q, k, v, options, return_lse)
+            return results if return_lse else results[0]
+        except UnsupportedError:
+            pass  # The way below falls back, or raises it again.
+    result = _attend(_calls.batch_view(q), _calls.batch_view(k), _calls.batch_view(v), options, return_lse)
     out = (result[0] if return_lse else result).squeeze(0).swapaxes(0, 1)
     return (out, result[1].squeeze(0)) if return_lse else out
 
@@ -153,7 +159,8 @@ def _check_packed(q: Array, k: Array, v: Array) -> None:
         if not is_tensor(array):  # torch.compile cannot follow the cache of kinds.
             kind_of(array, name)
         check_axes(array, name, axes)
-    wanted = [k.shape[0], k.shape[1], q.shape[2]]
-    for array, name in (k, "k"), (v, "v"):
-        if list(array.shape) != wanted:
-            raise ValueError(f"{name} has shape {list(array.shape)}, expected {wanted} ({', '.join(PACKED_KV_AXES)})")
+    k_shape = k.shape
+    wanted = [k_shape[0], k_shape[1], q.shape[2]]
+    for shape, name in (k_shape, "k"), (v.shape, "v"):
+        if list(shape) != wanted:
+            raise ValueError(f"{name} has shape {list(shape)}, expected {wanted} ({', '.join(PACKED_KV_AXES)})")

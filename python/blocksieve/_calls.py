@@ -5,13 +5,13 @@ from __future__ import annotations
 import ctypes
 from typing import Any
 
-from blocksieve import _arguments, _native
+from blocksieve import _arguments, _native, _repeats
 from blocksieve._arguments import KV_AXES, Q_AXES
 from blocksieve._mask import BlockMask, mask_shape
 from blocksieve._modifiers import SEED, Dropout
 from blocksieve._native import ABSENT, check, library
 from blocksieve._options import Choice, Options, Packing, Streaming, upload_lists
-from blocksieve.arrays import Array, describe, kind_of
+from blocksieve.arrays import Array, Kind, describe, kind_of
 
 LSE_AXES = Q_AXES[:3]
 CHUNK_AXES = ("batch or 1", "kv_heads or 1", "chunks")
@@ -19,6 +19,9 @@ CHUNK_AXES = ("batch or 1", "kv_heads or 1", "chunks")
 
 def forward(q: Array, k: Array, v: Array, options: Options, with_lse: bool) -> tuple[Array, Array]:
     """Each Python call shows in the host time, so a check is called only once it may fail."""
+    signature = _repeats.signature_of(q, k, v, options, with_lse)
+    if signature is not None and (results := _repeats.repeat(signature, q, k, v, options, with_lse)):
+        return results
     inputs = describe(q, "q", Q_AXES), describe(k, "k", KV_AXES), describe(v, "v", KV_AXES)
     if q.shape[2] > _native.MAX_TOKENS:
         _arguments.check_tokens(q, "q", _native.MAX_TOKENS if options.packing is None else _native.MAX_PACKED_TOKENS)
@@ -28,13 +31,30 @@ def forward(q: Array, k: Array, v: Array, options: Options, with_lse: bool) -> t
     out = kind.empty_like(q)
     lse = kind.empty(q, q.shape[:3], "float32") if with_lse else None
     args = attention_args(inputs, kind.describe_new(out), kind.describe_new(lse) if with_lse else ABSENT, options)
-    workspace_bytes = ctypes.c_size_t()
-    if status := library.blocksieve_attention_query(args, None, workspace_bytes):
-        check(status)
-    context, _held_workspace = kind.context(q, workspace_bytes.value)
-    if status := library.blocksieve_attention(args, context):
-        check(status)
+    workspace_bytes = _attend(args, kind, q)
+    if signature is not None:
+        _repeats.keep(signature, args, workspace_bytes)
     return out, lse
+
+
+def packed_forward(q: Array, k: Array, v: Array, options: Options, with_lse: bool) -> tuple[Array, Array]:
+    """`forward` on arrays that are known to be [total, heads, dim], whose views would add half to the host time."""
+    kind, (total, heads, _) = kind_of(q, "q"), q.shape
+    inputs = _as_batch(kind, q, "q"), _as_batch(kind_of(k, "k"), k, "k"), _as_batch(kind_of(v, "v"), v, "v")
+    if total > _native.MAX_PACKED_TOKENS:
+        _arguments.check_tokens(batch_view(q), "q", _native.MAX_PACKED_TOKENS)
+    if options.key_lengths is not None or options.streaming is not None or options.modifiers is not None:
+        options = upload_lists(options, batch_view(k))
+    out = kind.empty_like(q)
+    lse: Array = kind.empty(q, (1, heads, total), "float32") if with_lse else None
+    results = _as_batch(kind, out, "out"), kind.describe_new(lse) if with_lse else ABSENT
+    _attend(attention_args(inputs, *results, options), kind, q)
+    return out, lse[0] if with_lse else None
+
+
+def batch_view(packed: Array) -> Array:
+    """[total, heads, dim] as [1, heads, total, dim]."""
+    return packed.swapaxes(0, 1)[None]
 
 
 def backward(
@@ -125,6 +145,25 @@ def select_args(inputs: tuple[bytes, bytes], result: BlockMask, choice: Choice, 
         choice.by_top_p,
         not choice.spread,
     )
+
+
+def _attend(args: bytes, kind: Kind, q: Array) -> int:
+    """Gives the size of the workspace."""
+    workspace_bytes = ctypes.c_size_t()
+    if status := library.blocksieve_attention_query(args, None, workspace_bytes):
+        check(status)
+    context, _held_workspace = kind.context(q, workspace_bytes.value)
+    if status := library.blocksieve_attention(args, context):
+        check(status)
+    return workspace_bytes.value
+
+
+def _as_batch(kind: Kind, packed: Array, name: str) -> bytes:
+    """Describes its `batch_view`."""
+    address, dtype, device, total, heads, dim, _, by_token, by_head, by_dim, _ = _native.TENSOR.unpack(
+        kind.describe(packed, name)
+    )
+    return _native.TENSOR.pack(address, dtype, device, 1, heads, total, dim, 0, by_head, by_token, by_dim)
 
 
 def _with_chunk_lengths(args: bytes, chunk_lengths: Array) -> bytes:

@@ -20,7 +20,7 @@ LIST_AXES = (*ROW_AXES, "entries")
 
 
 def bits_shape(mask_shape: Sequence[int]) -> tuple[int, ...]:
-    return (*mask_shape[:3], (mask_shape[3] + _native.WORD_BITS - 1) // _native.WORD_BITS)
+    return mask_shape[0], mask_shape[1], mask_shape[2], (mask_shape[3] + _native.WORD_BITS - 1) // _native.WORD_BITS
 
 
 def mask_shape(q: Array, k: Array, block: Sequence[int]) -> tuple[int, int, int, int]:
@@ -38,7 +38,8 @@ class BlockMask:
     def __init__(self, bits: Array, kv_blocks: int, block: tuple[int, int]) -> None:
         """Private: `bits` is contiguous int32 [batch or 1, heads or 1, q_blocks, ceil(kv_blocks / 32)]."""
         self._bits = bits
-        self._shape = (bits.shape[0], bits.shape[1], bits.shape[2], kv_blocks)
+        shape = bits.shape
+        self._shape = (shape[0], shape[1], shape[2], kv_blocks)
         self._block = block
 
     @classmethod
@@ -135,4 +136,5 @@ class BlockMask:
 
     def _describe(self) -> bytes:
         address, device = kind_of(self._bits, "mask").locate(self._bits)
-        return _native.MASK.pack(address, device, 0, *self._shape, *self._block)
+        (batch, heads, q_blocks, kv_blocks), (queries, keys) = self._shape, self._block  # quicker than splicing them
+        return _native.MASK.pack(address, device, 0, batch, heads, q_blocks, kv_blocks, queries, keys)

@@ -67,7 +67,7 @@ class Kind(ABC):
         return False
 
     def workspace(self, like: Array, size: int) -> tuple[int, Array]:
-        """The address of `size` new bytes, and the array that owns them."""
+        """The address of `size` new bytes, and what owns them."""
         array = self.empty(like, (size,), "uint8")
         return self.locate(array)[0], array
 
@@ -83,6 +83,10 @@ def pack_tensor(address: int, dtype: int, device: int, shape: Sequence[int], str
         batch, heads, tokens, dim = shape
         by_batch, by_head, by_token, by_dim = strides
         return _pack(address, dtype, device, batch, heads, tokens, dim, by_batch, by_head, by_token, by_dim)
+    if len(shape) == 1:
+        return _pack(address, dtype, device, shape[0], 0, 0, 0, strides[0], 0, 0, 0)
+    if len(shape) == 3:
+        return _pack(address, dtype, device, shape[0], shape[1], shape[2], 0, strides[0], strides[1], strides[2], 0)
     unused = (0,) * (4 - len(shape))
     return _pack(address, dtype, device, *shape, *unused, *strides, *unused)
 

@@ -70,8 +70,9 @@ class TorchKind(Kind):
         return not (array.is_cpu or (array.is_cuda and _CUDA_IS_NVIDIA and _has_kernels(array.get_device() + 1)))
 
     def workspace(self, like: Array, size: int) -> tuple[int, Array]:
-        array = like.new_empty(size, dtype=torch.uint8)  # torch parses a bare size a microsecond faster than a tuple
-        return array.data_ptr(), array
+        # A microsecond quicker than a tensor.
+        storage = torch.UntypedStorage(size, device=like.device)  # type: ignore[no-untyped-call]
+        return storage.data_ptr(), storage
 
 
 def check_plain(tensor: Array, name: str) -> None:
