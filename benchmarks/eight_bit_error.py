@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import argparse
 import os
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from unittest import mock
@@ -36,7 +37,13 @@ def make_parser() -> terminal.Parser:
 
 
 def execute(options: argparse.Namespace) -> int:
-    report = {str(path): measure(inputs.load(path), options.device) for path in options.files}
+    with warnings.catch_warnings():
+        # Or a figure of full precision would stand under the name of an 8-bit kernel.
+        warnings.filterwarnings("error", "blocksieve is computing in full precision")
+        try:
+            report = {str(path): measure(inputs.load(path), options.device) for path in options.files}
+        except UserWarning as warning:
+            raise ValueError(str(warning)) from None
     if options.json:
         print(terminal.json_text(report), end="")
     else:
