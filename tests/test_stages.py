@@ -100,6 +100,12 @@ def test_each_result_alone(backend, wanted):
     check_gather(backend, tokens, random_order((1, 2), 300, 320, backend.device), 64, [wanted])
 
 
+@pytest.mark.parametrize(("dim", "block"), [(13, 7), (72, 100), (136, 64)])
+def test_cosines_alone(backend, dim, block):
+    tokens = random_values((2, 2, 300, dim), torch.float16, backend.device) + 0.5
+    check_gather(backend, tokens, random_order((1, 2), 300, 330, backend.device), block, ["cosines"])
+
+
 def test_tokens_that_are_zero_repeated_or_unused(backend):
     tokens = -random_values((1, 1, 10, 64), torch.bfloat16, backend.device).abs()
     tokens[:, :, 0], tokens[:, :, 9] = 0, math.nan
@@ -156,6 +162,14 @@ def test_every_count_can_be_asked_for_as_a_share(backend):
     scores = random_values((1, 960, 1, 960), torch.float32, backend.device)
     blocks = _stages.rank(scores, (counts / 960).clamp(max=1), backend=backend.name).to_dense()
     assert_same(blocks.sum(3).flatten(), counts)
+
+
+@pytest.mark.parametrize("columns", [1000, 5000])
+def test_long_rows_of_scores_that_differ_in_their_last_bits(backend, columns):
+    scores = 1 + torch.randint(600, (1, 2, 11, columns)) * torch.finfo(torch.float32).eps
+    places = scores.argsort(dim=3, descending=True, stable=True).argsort(3)
+    blocks = _stages.rank(scores.to(backend.device), 0.3, backend=backend.name).to_dense()
+    assert_same(blocks.cpu(), places < columns * 3 // 10)
 
 
 def test_scores_that_are_not_finite(backend):

@@ -13,6 +13,7 @@ target_sources(blocksieve PRIVATE
   common/runtime.cpp
   common/staging.cu
   common/unowned.cu
+  select/cosines.cu
   select/features.cu
   select/masks.cu
   select/means.cu

@@ -65,7 +65,8 @@ struct Split {
   [[nodiscard]] BLOCKSIEVE_HOST_DEVICE bool exists() const { return places.begin < middle && middle < places.end; }
   [[nodiscard]] BLOCKSIEVE_HOST_DEVICE int samples() const { return std::min(places.size(), int{kSamples}); }
   [[nodiscard]] BLOCKSIEVE_HOST_DEVICE int sampled_place(int index) const {
-    return places.begin + static_cast<int>(static_cast<uint32_t>(index) * places.size() / samples());
+    const auto spaced = static_cast<uint32_t>(index) * std::max(places.size(), int{kSamples}) / kSamples;
+    return places.begin + static_cast<int>(spaced);
   }
 };
 

@@ -69,11 +69,7 @@ class RowRule {
   // Always finite, so that scores have an order whatever the input holds.
   [[nodiscard]] BLOCKSIEVE_HOST_DEVICE float score(int kv_block, float product_of_means) const {
     constexpr float kLimit = 1e38F;
-    const int keys = sequence_.readable(kv_block * block_keys_, block_keys_);
-    // Compared as floats: ptxas 12.9 merges an integer comparison into the clamp before it, and gets it wrong.
-    const float share = static_cast<float>(keys) / static_cast<float>(block_keys_);
-    const float short_block = share < 1 ? logf(share) : 0;
-    const float prior = priors_ != nullptr ? priors_[kv_block] : short_block;
+    const float prior = priors_ != nullptr ? priors_[kv_block] : log_of_visible_share(kv_block);
     return fminf(fmaxf(scale_ * product_of_means + prior, -kLimit), kLimit);
   }
 
@@ -88,6 +84,12 @@ class RowRule {
   }
 
  private:
+  // Not from `readable`: ptxas 12.9 merges an integer comparison into the clamp before it, and gets it wrong.
+  [[nodiscard]] BLOCKSIEVE_HOST_DEVICE float log_of_visible_share(int kv_block) const {
+    const int keys = sequence_.length - kv_block * block_keys_;
+    return keys < block_keys_ ? logf(static_cast<float>(keys) / static_cast<float>(block_keys_)) : 0;
+  }
+
   static BLOCKSIEVE_HOST_DEVICE double share_of(const Budget& budget, int64_t head) {
     return is_given(budget.head_shares) ? fminf(fmaxf(*element_at<float>(budget.head_shares, head), 0), 1)
                                         : budget.share;

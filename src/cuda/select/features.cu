@@ -1,7 +1,7 @@
 // One kernel finds each plane's basis from its samples, and a second projects every token on it.
 #include "cuda/common/launch.cuh"
-#include "cuda/common/token_rows.cuh"
 #include "cuda/select/features.hpp"
+#include "cuda/select/float_product.cuh"
 
 namespace blocksieve::gpu {
 namespace {
@@ -19,6 +19,7 @@ class BasisFinder {
     float slab[kSamples][kSlab + 1];  // of a sample, less its mean. The odd width spreads a column over the banks.
     float by_warp[kFeatures][kWarp];
     float finished_rows[2][kSamples];
+    const Element* samples[2][kSamples];  // by side
   };
 
   BLOCKSIEVE_DEVICE BasisFinder(const Ordering& ordering, SharedMemory& shared, int64_t index)
@@ -30,6 +31,7 @@ class BasisFinder {
         warp_(warp_index()) {}
 
   BLOCKSIEVE_DEVICE void run(const FeatureTable& table) {
+    find_samples();
     float scores[kLaneSamples] = {};
     for (int slab = 0; slab < table.slabs; ++slab) {
       const float mean = load_slab(plane_.side, slab);
@@ -59,18 +61,30 @@ class BasisFinder {
   }
 
  private:
+  BLOCKSIEVE_DEVICE void find_samples() {
+    if (const auto thread = static_cast<int>(threadIdx.x); thread < 2 * kSamples && moving_.size() > 0) {
+      const auto side = static_cast<Side>(thread / kSamples);
+      const RowIndex at = ordering_.sample(plane_, side, moving_, thread % kSamples);
+      shared_.samples[thread / kSamples][thread % kSamples] =
+          element_at<Element>(ordering_.tokens(side), at.batch, at.head, at.row);
+    }
+    __syncthreads();
+  }
+
   // Gives the mean of the lane's channel.
   BLOCKSIEVE_DEVICE float load_slab(Side side, int slab) {
     const int channel = slab * kSlab + lane_index();
     float values[kLaneSamples] = {};
+    if (channel < ordering_.dim && moving_.size() > 0) {
+      const int64_t offset = channel * ordering_.tokens(side).strides[3];
+#pragma unroll
+      for (int i = 0; i < kLaneSamples; ++i) {
+        values[i] = static_cast<float>(shared_.samples[static_cast<int>(side)][i * kFeatures + warp_][offset]);
+      }
+    }
     float part = 0;
 #pragma unroll
-    for (int i = 0; i < kLaneSamples; ++i) {
-      if (channel >= ordering_.dim || moving_.size() == 0) continue;
-      const RowIndex at = ordering_.sample(plane_, side, moving_, i * kFeatures + warp_);
-      values[i] = static_cast<float>(*element_at<Element>(ordering_.tokens(side), at.batch, at.head, at.row, channel));
-      part = fmaf(values[i], 1.0F / kSamples, part);
-    }
+    for (const float value : values) part = fmaf(value, 1.0F / kSamples, part);
     shared_.by_warp[warp_][lane_index()] = part;
     __syncthreads();
     float mean = 0;
@@ -155,20 +169,6 @@ __global__ void __launch_bounds__(kBasisThreads)
   __shared__ typename BasisFinder<Element>::SharedMemory shared;
   BasisFinder<Element>(ordering, shared, blockIdx.x).run(table);
 }
-
-// sums += a b, on 16 x 8 and 8 x 8 floats, of which the tensor cores use the first 10 bits. A lane holds the columns
-// lane % 4 and lane % 4 + 4 of its two rows of a, and those rows of column lane / 4 of b.
-BLOCKSIEVE_DEVICE void multiply_floats(float (&sums)[4], const float (&a)[4], const float (&b)[2]) {
-  asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
-      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
-      : "r"(__float_as_uint(a[0])), "r"(__float_as_uint(a[1])), "r"(__float_as_uint(a[2])), "r"(__float_as_uint(a[3])),
-        "r"(__float_as_uint(b[0])), "r"(__float_as_uint(b[1])));
-}
-
-// A lane's channels of a slab.
-struct alignas(kVectorBytes) Channels {
-  float at[Piece::kChannels];
-};
 
 BLOCKSIEVE_HOST_DEVICE int runs_per_plane(const Ordering& ordering) {
   return ceil_div(ordering.visibility.q_tokens, kWarp);

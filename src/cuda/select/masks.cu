@@ -11,27 +11,60 @@ namespace {
 
 static_assert(kWordBits == kWarp, "a warp stands for a word of the mask, and a lane for a bit");
 
-BLOCKSIEVE_HOST_DEVICE int64_t all_words(const Mask& mask) { return mask_rows(mask) * mask_words(mask); }
+// A warp converts a run of up to as many words of a row as it has lanes.
+BLOCKSIEVE_HOST_DEVICE int runs_per_row(const Mask& mask) { return ceil_div<int>(mask_words(mask), kWarp); }
+BLOCKSIEVE_HOST_DEVICE int64_t all_runs(const Mask& mask) { return mask_rows(mask) * runs_per_row(mask); }
 
-// This lane's block of the word; null past the row's end.
-BLOCKSIEVE_DEVICE uint8_t* dense_block(const Tensor& blocks, const Mask& mask, int64_t word) {
-  const auto [batch, head, row] = RowIndex::of(word / mask_words(mask), mask);
-  const int64_t block = word % mask_words(mask) * kWordBits + lane_index();
-  return block < mask.shape[3] ? element_at<uint8_t>(blocks, batch, head, row, block) : nullptr;
-}
+class Run {
+ public:
+  BLOCKSIEVE_DEVICE Run(const Tensor& blocks, const Mask& mask, int64_t index) : step_(kWordBits * blocks.strides[3]) {
+    const int64_t flat_row = index / runs_per_row(mask);
+    const int word = static_cast<int>(index - flat_row * runs_per_row(mask)) * kWarp;
+    const auto [batch, head, row] = RowIndex::of(flat_row, mask);
+    const int block = word * kWordBits + lane_index();
+    first_block_ = element_at<uint8_t>(blocks, batch, head, row, block);
+    blocks_left_ = static_cast<int>(mask.shape[3]) - block;
+    own_word_ = word + lane_index() < mask_words(mask) ? mask.bits + flat_row * mask_words(mask) + word + lane_index()
+                                                       : nullptr;
+  }
+
+  BLOCKSIEVE_DEVICE void pack() const {
+    uint8_t blocks[kWarp];
+#pragma unroll
+    for (int word = 0; word < kWarp; ++word) blocks[word] = has_block(word) ? first_block_[word * step_] : 0;
+    uint32_t own = 0;
+#pragma unroll
+    for (int word = 0; word < kWarp; ++word) {
+      if (const uint32_t bits = lanes_where(blocks[word] != 0); word == lane_index()) own = bits;
+    }
+    if (own_word_ != nullptr) *own_word_ = own;
+  }
+
+  BLOCKSIEVE_DEVICE void unpack() const {
+    const uint32_t own = own_word_ != nullptr ? *own_word_ : 0;
+#pragma unroll 8
+    for (int word = 0; word < kWarp; ++word) {
+      const uint32_t bits = __shfl_sync(kAllLanes, own, word);
+      if (has_block(word)) first_block_[word * step_] = bits >> lane_index() & 1;
+    }
+  }
+
+ private:
+  [[nodiscard]] BLOCKSIEVE_DEVICE bool has_block(int word) const { return word * kWordBits < blocks_left_; }
+
+  int64_t step_;
+  // The lane's block of the first word, and how many the row has from there on.
+  uint8_t* first_block_;
+  int blocks_left_;
+  uint32_t* own_word_;  // null past the row's end
+};
 
 __global__ void pack_blocks(const Tensor blocks, const Mask mask) {
-  for_each_warp(all_words(mask), [&](int64_t word) {
-    const uint8_t* block = dense_block(blocks, mask, word);
-    const uint32_t bits = lanes_where(block != nullptr && *block != 0);
-    if (lane_index() == 0) mask.bits[word] = bits;
-  });
+  for_each_warp(all_runs(mask), [&](int64_t index) { Run(blocks, mask, index).pack(); });
 }
 
 __global__ void unpack_blocks(const Mask mask, const Tensor blocks) {
-  for_each_warp(all_words(mask), [&](int64_t word) {
-    if (uint8_t* block = dense_block(blocks, mask, word)) *block = mask.bits[word] >> lane_index() & 1;
-  });
+  for_each_warp(all_runs(mask), [&](int64_t index) { Run(blocks, mask, index).unpack(); });
 }
 
 __global__ void set_listed_blocks(const Tensor indices, const Tensor counts, const Mask mask) {
@@ -55,12 +88,12 @@ void list_tail(const Tail& tail, const Context& context) {
 
 void from_dense(const Tensor& blocks, const Mask& mask, const Context& context) {
   const DeviceScope scope(mask.device);
-  launch(pack_blocks, Grid::covering(all_words(mask) * kWarp), context, blocks, mask);
+  launch(pack_blocks, Grid::covering(all_runs(mask) * kWarp), context, blocks, mask);
 }
 
 void to_dense(const Mask& mask, const Tensor& blocks, const Context& context) {
   const DeviceScope scope(mask.device);
-  launch(unpack_blocks, Grid::covering(all_words(mask) * kWarp), context, mask, blocks);
+  launch(unpack_blocks, Grid::covering(all_runs(mask) * kWarp), context, mask, blocks);
 }
 
 void from_indices(const Tensor& indices, const Tensor& counts, const Mask& mask, const Context& context) {

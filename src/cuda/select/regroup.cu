@@ -1,5 +1,6 @@
 // Moves tokens into slots and back, and summarises blocks of slots on the way in.
 #include "cuda/common/launch.cuh"
+#include "cuda/select/cosines.hpp"
 #include "cuda/select/regroup.hpp"
 #include "cuda/select/teams.cuh"
 
@@ -14,10 +15,9 @@ class Summary {
  public:
   BLOCKSIEVE_DEVICE Summary(const Teams& teams, float factor) : teams_(teams), factor_(factor) {
 #pragma unroll
-    for (int i = 0; i < kChannels; ++i) {
-      sum_[i] = directions_[i] = 0;
-      maximum_[i] = -INFINITY;
-      minimum_[i] = INFINITY;
+    for (int i = 0; i < kWords; ++i) {
+      maximum_.words[i] = narrow<Element>(-INFINITY, -INFINITY);
+      minimum_.words[i] = narrow<Element>(INFINITY, INFINITY);
     }
   }
 
@@ -29,15 +29,16 @@ class Summary {
 #pragma unroll
     for (int i = 0; i < kChannels; ++i) sum_[i] = fmaf(values[i], factor_, sum_[i]);
     if constexpr (kWhole) {
-      const float square = teams_.dot(values, values);
+#pragma unroll
+      for (int i = 0; exists && i < kWords; ++i) {
+        as_pair(maximum_.words[i]) = __hmax2(as_pair(maximum_.words[i]), reinterpret_cast<const Pair&>(piece.words[i]));
+        as_pair(minimum_.words[i]) = __hmin2(as_pair(minimum_.words[i]), reinterpret_cast<const Pair&>(piece.words[i]));
+      }
+      const float square = squared_norm(values);
       const float inverse_norm = rsqrtf(square + kLeastSquaredNorm);
       totals_[kOwnCosines] += square * inverse_norm * inverse_norm;
 #pragma unroll
-      for (int i = 0; i < kChannels; ++i) {
-        maximum_[i] = exists ? fmaxf(maximum_[i], values[i]) : maximum_[i];
-        minimum_[i] = exists ? fminf(minimum_[i], values[i]) : minimum_[i];
-        directions_[i] = fmaf(values[i], inverse_norm, directions_[i]);
-      }
+      for (int i = 0; i < kChannels; ++i) directions_[i] = fmaf(values[i], inverse_norm, directions_[i]);
     }
   }
 
@@ -48,12 +49,10 @@ class Summary {
     for (float& sum : sum_) sum /= fmaxf(totals_[kCount], 1) * factor_;
     write_channels(job.mean, at, sum_);
     if constexpr (kWhole) {
-      teams_.join(maximum_, [](float a, float b) { return fmaxf(a, b); });
-      teams_.join(minimum_, [](float a, float b) { return fminf(a, b); });
+      write_extreme(job.maximum, at, maximum_, [](float a, float b) { return fmaxf(a, b); });
+      write_extreme(job.minimum, at, minimum_, [](float a, float b) { return fminf(a, b); });
       teams_.add(directions_);
-      write_channels(job.maximum, at, maximum_);
-      write_channels(job.minimum, at, minimum_);
-      const float cosines = teams_.dot(directions_, directions_) - totals_[kOwnCosines];
+      const float cosines = squared_norm(directions_) - totals_[kOwnCosines];
       if (is_given(job.cosines) && lane_index() == 0) {
         *element_at<float>(job.cosines, at.batch, at.head, at.row) = totals_[kCount] > 1 ? cosines : 0;
       }
@@ -62,6 +61,32 @@ class Summary {
 
  private:
   enum Total : uint8_t { kCount, kOwnCosines };
+  using Pair = Operand<Element, kChannels>::Pair;
+  static constexpr int kWords = kChannels / 2;
+
+  static BLOCKSIEVE_DEVICE Pair& as_pair(uint32_t& word) { return reinterpret_cast<Pair&>(word); }
+
+  // With no branch, so that the shuffles of several tokens overlap.
+  [[nodiscard]] BLOCKSIEVE_DEVICE float squared_norm(const float (&values)[kChannels]) const {
+    float sum = 0;
+#pragma unroll
+    for (const float value : values) sum = fmaf(value, value, sum);
+#pragma unroll
+    for (int distance = 1; distance < kWarp; distance *= 2) {
+      const float other = __shfl_xor_sync(kAllLanes, sum, distance);
+      if (distance < teams_.lanes) sum += other;
+    }
+    return sum;
+  }
+
+  template <typename Join>
+  BLOCKSIEVE_DEVICE void write_extreme(const Tensor& tensor, const RowIndex& at, const Piece& own,
+                                       const Join& join) const {
+    float values[kChannels];
+    own.widen_to<Element>(values);
+    teams_.join(values, join);
+    write_channels(tensor, at, values);
+  }
 
   BLOCKSIEVE_DEVICE void write_channels(const Tensor& tensor, const RowIndex& at,
                                         const float (&values)[kChannels]) const {
@@ -73,10 +98,10 @@ class Summary {
   const Teams& teams_;
   float factor_;
   float totals_[2] = {};
-  float sum_[kChannels];
-  float directions_[kChannels];
-  float maximum_[kChannels];
-  float minimum_[kChannels];
+  float sum_[kChannels] = {};
+  float directions_[kChannels] = {};
+  Piece maximum_;
+  Piece minimum_;
 };
 
 // A warp takes a block.
@@ -125,6 +150,12 @@ __global__ void scatter_runs(const __grid_constant__ Regrouping job, const __gri
 
 void gather(const Gathering& gathering, const Context& context) {
   const DeviceScope scope(gathering.tokens.device);
+  const auto others = {gathering.slots, gathering.mean, gathering.maximum, gathering.minimum};
+  const bool wants_others = std::ranges::any_of(others, [](const Tensor& result) { return is_given(result); });
+  if (is_given(gathering.cosines) && !wants_others && gathering.dim() <= kMaxDimOfCosines) {
+    sum_cosines(gathering, context);
+    return;
+  }
   const auto kernel = with_format({gathering.tokens, gathering.slots}, [&]<typename Format>(Format /*unused*/) {
     return gathering.wants_more_than_mean() ? gather_blocks<Format, true> : gather_blocks<Format, false>;
   });

@@ -1,28 +1,33 @@
-// A warp chooses one row of a mask. It finds the lowest score that is kept one bit at a time, which needs no sort.
+// A warp chooses one row of a mask. It finds the lowest score that is kept by a search, which needs no sort.
 #pragma once
 
-#include "cuda/common/warp.cuh"
+#include "cuda/select/search.cuh"
 #include "select/spread.hpp"
 
 namespace blocksieve::gpu {
 
 class RowChooser {
  public:
+  static constexpr int kDigitBits = 8;
+  using Tally = Search<kDigitBits>::Tally;
+
   // `scores` comes in as products of means. Lane i works on the blocks i, i + 32 and so on.
-  __device__ RowChooser(const Selection& selection, const RowIndex& at, float* scores)
-      : selection_(selection), rule_(selection, at), row_(at.row), scores_(scores) {
-    for (int block = lane_index(); block < rule_.candidates(); block += kWarp) {
-      scores_[block] = rule_.score(block, scores_[block]);
-      best_ = fmaxf(best_, scores_[block]);
-    }
+  __device__ RowChooser(const Selection& selection, const RowIndex& at, float* scores, Tally& tally)
+      : selection_(selection), rule_(selection, at), row_(at.row), scores_(scores), tally_(tally) {
+    for_own_blocks(
+        {0, rule_.candidates()}, [&](int block) { return rule_.score(block, scores_[block]); },
+        [&](int block, float score) {
+          scores_[block] = score;
+          best_ = fmaxf(best_, score);
+        });
     best_ = max_over(kWarp, best_);
   }
 
   __device__ void choose(uint32_t* words) {
     const bool by_top_p = selection_.budget.by_top_p != 0;
     if (selection_.is_video() && !by_top_p) favour_own_blocks();
-    const int64_t total = weight_from(0, {0, rule_.candidates()});
-    const int64_t pinned = total - weight_from(0, rule_.rivals());
+    const int64_t total = by_top_p ? weight_from(0, {0, rule_.candidates()}) : rule_.candidates();
+    const int64_t pinned = total - (by_top_p ? weight_from(0, rule_.rivals()) : rule_.rivals().size());
     const int64_t wanted = static_cast<int64_t>(rule_.target(total)) - pinned;
     if (selection_.spreads && wanted > 0 && wanted < rule_.rivals().size()) spread_scores(wanted);
     for_each_block(wanted, [&](int block, bool kept) {
@@ -36,7 +41,7 @@ class RowChooser {
   // Unpinned blocks above this rank are kept, and the first `ties` at it.
   struct Cut {
     uint32_t rank;
-    int64_t ties;
+    int ties;
   };
 
   // Unsigned integers in the order of the scores.
@@ -50,6 +55,22 @@ class RowChooser {
 
   static BLOCKSIEVE_DEVICE int first_of_lane(const Interval& blocks) {
     return blocks.begin + ((lane_index() - blocks.begin) & (kWarp - 1));
+  }
+
+  // Calls `use(block, read(block))` for the lane's blocks, with several reads in flight.
+  template <typename Read, typename Use>
+  static BLOCKSIEVE_DEVICE void for_own_blocks(const Interval& blocks, const Read& read, const Use& use) {
+    constexpr int kAhead = 4;
+    int first = first_of_lane(blocks);
+    for (; first + (kAhead - 1) * kWarp < blocks.end; first += kAhead * kWarp) {
+      float values[kAhead];
+#pragma unroll
+      for (int i = 0; i < kAhead; ++i) values[i] = read(first + i * kWarp);
+#pragma unroll
+      for (int i = 0; i < kAhead; ++i) use(first + i * kWarp, values[i]);
+    }
+#pragma unroll 1
+    for (; first < blocks.end; first += kWarp) use(first, read(first));
   }
 
   // Lanes that meet in a block all write the same score.
@@ -80,14 +101,6 @@ class RowChooser {
   }
 
   [[nodiscard]] BLOCKSIEVE_DEVICE int64_t weight_from(uint32_t lowest_rank, const Interval blocks) const {
-    if (selection_.budget.by_top_p == 0) {
-      int count = 0;
-#pragma unroll 8
-      for (int block = first_of_lane(blocks); block < blocks.end; block += kWarp) {
-        count += static_cast<int>(rank_of(scores_[block]) >= lowest_rank);
-      }
-      return __reduce_add_sync(kAllLanes, count);
-    }
     uint64_t sum = 0;
 #pragma unroll 4
     for (int block = first_of_lane(blocks); block < blocks.end; block += kWarp) {
@@ -99,6 +112,27 @@ class RowChooser {
   [[nodiscard]] BLOCKSIEVE_DEVICE Cut find_cut(int64_t wanted) const {
     const Interval blocks = rule_.rivals();
     if (wanted <= 0 || blocks.size() == 0) return {~0U, 0};
+    return selection_.budget.by_top_p != 0 ? cut_by_weight(wanted, blocks)
+                                           : cut_by_count(static_cast<int>(wanted), blocks);
+  }
+
+  [[nodiscard]] BLOCKSIEVE_DEVICE Cut cut_by_count(int wanted, const Interval& blocks) const {
+    Search<kDigitBits> search(std::max(blocks.size() - wanted, 0));
+    for (int shift = 32 - kDigitBits; shift >= 0 && search.earlier_matches() > 0; shift -= kDigitBits) {
+      __syncwarp();
+      tally_.clear();
+      __syncwarp();
+      for_own_blocks(
+          blocks, [&](int block) { return scores_[block]; },
+          [&](int /*block*/, float score) { search.count(tally_, shift, rank_of(score)); });
+      __syncwarp();
+      search.narrow(tally_, shift);
+    }
+    return {search.found(), search.matches() - search.earlier_matches()};
+  }
+
+  // One bit at a time, as shared memory has no fast atomic sum of 64 bits.
+  [[nodiscard]] BLOCKSIEVE_DEVICE Cut cut_by_weight(int64_t wanted, const Interval& blocks) const {
     uint32_t rank = 0;
     for (uint32_t bit = 1U << 31; bit != 0; bit >>= 1) {
       const int64_t weight = weight_from(rank | bit, blocks);
@@ -106,7 +140,7 @@ class RowChooser {
       if (weight == wanted) return {rank, blocks.end};
     }
     const auto tie_weight = static_cast<int64_t>(rule_.weight(score_of(rank), best_));
-    return {rank, ceil_div(wanted - weight_from(rank + 1, blocks), tie_weight)};
+    return {rank, static_cast<int>(ceil_div(wanted - weight_from(rank + 1, blocks), tie_weight))};
   }
 
   // All lanes call `visit(block, kept)` together, for each bit of the row's words.
@@ -144,6 +178,7 @@ class RowChooser {
   RowRule rule_;
   int row_;
   float* scores_;
+  Tally& tally_;
   float best_ = -INFINITY;
 };
 

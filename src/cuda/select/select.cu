@@ -1,89 +1,88 @@
 // Chooses blocks by select/rules.hpp. A CTA scores a few rows of the mask at once, so that they share the loads of the
 // mean keys. Then a warp takes each row.
 #include "core/workspace.hpp"
-#include "cuda/common/launch.cuh"
-#include "cuda/select/means.hpp"
+#include "cuda/select/products.cuh"
 #include "cuda/select/row.cuh"
 #include "cuda/select/select.hpp"
+#include "cuda/select/varying_launch.cuh"
 
 namespace blocksieve::gpu {
 namespace {
 
-constexpr int kGroupRows = 8;
-constexpr int kThreads = kGroupRows * kWarp;
 constexpr int kCtasPerSm = 4;
+constexpr int kMostSharedColumns = 2048;
+constexpr int kColumnBytes = kGroupRows * sizeof(float);
 
 BLOCKSIEVE_HOST_DEVICE int64_t groups_per_head(const Mask& mask) {
   return ceil_div<int64_t>(mask.shape[2], kGroupRows);
 }
 
+// Of the products of the blocks' means.
+enum class Source : uint8_t { kGiven, kMeans, kTokens };
+
 struct Scratch {
+  Source source;
   Means q;
   Means k;
   int64_t groups;
+  int shared_bytes;  // for a group's scores, or 0 if they are too many
   int ctas;
-  float* scores;  // [ctas, kGroupRows, kv_blocks]
+  float* scores;  // then [ctas, kGroupRows, kv_blocks]
 
   Scratch(const Selection& selection, Workspace& workspace)
-      : q(take_means(selection, Side::kQueries, selection.heads, workspace)),
+      : source(source_of(selection)),
+        q(take_means(selection, Side::kQueries, selection.heads, workspace)),
         k(take_means(selection, Side::kKeys, selection.kv_heads, workspace)),
         groups(selection.batch * selection.heads * groups_per_head(selection.result)),
-        ctas(static_cast<int>(std::min<int64_t>(groups, kCtasPerSm * facts(selection.result.device).multiprocessors))),
-        scores(workspace.take<float>(int64_t{ctas} * kGroupRows * k.blocks)) {}
+        shared_bytes(k.blocks <= kMostSharedColumns ? k.blocks * kColumnBytes : 0),
+        ctas(static_cast<int>(std::min<int64_t>(
+            groups, shared_bytes > 0 ? INT32_MAX : kCtasPerSm * facts(selection.result.device).multiprocessors))),
+        scores(workspace.take<float>(shared_bytes > 0 ? 0 : int64_t{ctas} * kGroupRows * k.blocks)) {}
 
-  static Means take_means(const Selection& selection, Side side, int64_t heads, Workspace& workspace) {
+  static Source source_of(const Selection& selection) {
+    if (is_given(selection.scores)) return Source::kGiven;
+    // A video's tensors lie in a workspace, so the head size alone tells whether their rows are vectors.
+    return selection.is_video() && selection.dim % Piece::kChannels == 0 ? Source::kTokens : Source::kMeans;
+  }
+
+  Means take_means(const Selection& selection, Side side, int64_t heads, Workspace& workspace) const {
     const int blocks = static_cast<int>(selection.result.shape[2 + static_cast<int>(side)]);
-    return {workspace.take<float>(selection.batch * heads * selection.dim * blocks), blocks,
-            selection.tokens_to_pool(side)};
+    return {workspace.take<float>(source == Source::kMeans ? selection.batch * heads * selection.dim * blocks : 0),
+            blocks, selection.tokens_to_pool(side)};
   }
 };
 
-__global__ __launch_bounds__(kThreads, kCtasPerSm) void choose_blocks(const __grid_constant__ Selection selection,
-                                                                      const Scratch scratch) {
-  __shared__ __align__(16) float queries[kMaxDim][kGroupRows];
+__global__ __launch_bounds__(kGroupThreads, kCtasPerSm) void choose_blocks(const __grid_constant__ Selection selection,
+                                                                           const Scratch scratch) {
+  __shared__ union {
+    GroupProducts::Queries queries;
+    RowChooser::Tally tallies[kGroupRows];
+  } shared;
+  extern __shared__ float shared_scores[];
   const Mask& mask = selection.result;
-  const int dim = selection.dim;
-  const int thread = static_cast<int>(threadIdx.x);
   const int warp = warp_index();
-  float* const scores = scratch.scores + int64_t{blockIdx.x} * kGroupRows * scratch.k.blocks;
+  float* const scores =
+      scratch.shared_bytes > 0 ? shared_scores : scratch.scores + int64_t{blockIdx.x} * kGroupRows * scratch.k.blocks;
 
   for (int64_t flat = blockIdx.x; flat < scratch.groups; flat += gridDim.x) {
-    const auto [batch, head, group] = RowIndex::of(flat, selection.heads, groups_per_head(mask));
-    const int64_t plane = batch * selection.heads + head;
-    const int first_row = group * kGroupRows;
-    const int last_row = std::min(first_row + kGroupRows, scratch.q.blocks) - 1;
-    for (int i = thread; i < dim * kGroupRows; i += kThreads) {
-      const int row = std::min(first_row + i % kGroupRows, last_row);
-      queries[i / kGroupRows][i % kGroupRows] = scratch.q.data[(plane * dim + i / kGroupRows) * scratch.q.blocks + row];
+    auto [batch, head, row] = RowIndex::of(flat, selection.heads, groups_per_head(mask));
+    row *= kGroupRows;
+    const GroupProducts products(selection, {batch, head, row}, scores);
+    if (scratch.source == Source::kGiven) {
+      products.copy_given();
+    } else if (scratch.source == Source::kMeans) {
+      products.multiply_means(scratch.q, scratch.k, shared.queries);
+    } else if (selection.q.dtype == BLOCKSIEVE_FLOAT16) {
+      products.multiply_tokens<__half>(shared.queries);
+    } else {
+      products.multiply_tokens<__nv_bfloat16>(shared.queries);
     }
     __syncthreads();
-
-    const float* keys =
-        scratch.k.data + (batch * selection.kv_heads + selection.kv_head(head)) * dim * scratch.k.blocks;
-    const int candidates = RowRule(selection, {batch, head, last_row}).candidates();
-    for (int block = thread; block < candidates; block += kThreads) {
-      float products[kGroupRows] = {};
-      if (is_given(selection.scores)) {  // then there are no channels
-#pragma unroll
-        for (int row = 0; row < kGroupRows; ++row) {
-          products[row] = *element_at<float>(selection.scores, batch, head, std::min(first_row + row, last_row), block);
-        }
-      }
-#pragma unroll 8
-      for (int channel = 0; channel < dim; ++channel) {
-        const float key = keys[channel * scratch.k.blocks + block];
-#pragma unroll
-        for (int row = 0; row < kGroupRows; ++row) products[row] = fmaf(queries[channel][row], key, products[row]);
-      }
-#pragma unroll
-      for (int row = 0; row < kGroupRows; ++row) scores[row * scratch.k.blocks + block] = products[row];
+    if (row += warp; row < scratch.q.blocks) {
+      RowChooser(selection, {batch, head, row}, scores + warp * scratch.k.blocks, shared.tallies[warp])
+          .choose(mask.bits + ((batch * selection.heads + head) * mask.shape[2] + row) * mask_words(mask));
     }
     __syncthreads();
-
-    if (const int row = first_row + warp; row <= last_row) {
-      RowChooser(selection, {batch, head, row}, scores + warp * scratch.k.blocks)
-          .choose(mask.bits + (plane * mask.shape[2] + row) * mask_words(mask));
-    }
   }
 }
 
@@ -99,12 +98,13 @@ void select(const Selection& selection, const Context& context) {
   const DeviceScope scope(selection.result.device);
   Workspace workspace(context.workspace);
   const Scratch scratch(selection, workspace);
-  if (!is_given(selection.scores)) {
+  if (scratch.source == Source::kMeans) {
     const auto all_of = [](const Tensor& tokens) { return Visibility{.kv_tokens = static_cast<int>(tokens.shape[2])}; };
     find_means(selection.q, all_of(selection.q), scratch.q, context);
     find_means(selection.k, selection.is_video() ? all_of(selection.k) : selection.visibility, scratch.k, context);
   }
-  launch(choose_blocks, {scratch.ctas, kThreads}, context, selection, scratch);
+  launch_varying(choose_blocks, {scratch.ctas, kGroupThreads, scratch.shared_bytes}, kMostSharedColumns * kColumnBytes,
+                 context, selection, scratch);
 }
 
 }  // namespace blocksieve::gpu
