@@ -12,7 +12,7 @@ from contextlib import suppress
 from typing import Any, Callable, TypeVar
 
 from blocksieve import _arguments, _dispatch, _native
-from blocksieve._mask import BLOCK_AXES, BlockMask
+from blocksieve._mask import BLOCK_AXES, BlockMask, bits_shape
 from blocksieve._native import ABSENT, UnsupportedError, check, library
 from blocksieve._options import TORCH, checked_backend, checked_options
 from blocksieve.arrays import Array, check_axes, describe, is_tensor, kind_of, wants_gradient
@@ -56,6 +56,19 @@ def attention(
     _refuse_gradients(q=q, k=k, v=v)
     options = checked_options(mask, False, None, None, backend=backend)._replace(chunk_lengths=chunk_lengths)
     return _dispatch.forward(q, k, v, options, with_lse=False)[0]
+
+
+def words_of(mask: BlockMask) -> Array:
+    """Its own int32 words, not a copy. Bit b of a row's word w stands for key block 32 * w + b."""
+    return mask._bits
+
+
+def mask_of(words: Array, kv_blocks: int, block: tuple[int, int]) -> BlockMask:
+    """The reverse. `words` is contiguous, has `words_shape`, and has no bit past a row's end."""
+    return BlockMask(words, kv_blocks, block)
+
+
+words_shape = bits_shape
 
 
 def _refuse_gradients(**arrays: Array) -> None:

@@ -24,17 +24,16 @@ def attend_dense(q: Tensor, k: Tensor, v: Tensor, key_lengths: Tensor | None = N
     return out.transpose(1, 2).contiguous()
 
 
-def attend_blocks(blocked: Blocked, groups: Sequence[Group], masks: Sequence[Tensor]) -> Tensor:
+def attend_blocks(blocked: Blocked, groups: Sequence[Group], masks: Sequence[bs.BlockMask]) -> Tensor:
     """The result in the queries' slots."""
-    volumes = [(group.scheme.queries.tiling.volume, group.scheme.keys.tiling.volume) for group in groups]
-    block = [math.gcd(*side) for side in zip(*volumes)]
+    block = math.gcd(*(mask.block[0] for mask in masks)), math.gcd(*(mask.block[1] for mask in masks))
     _, heads, q_slots, _ = blocked.q.shape
-    joined = masks[0].new_zeros((1, heads, q_slots // block[0], blocked.k.shape[2] // block[1]))
-    for group, blocks, own_block in zip(groups, masks, volumes):
-        for axis, own, common in zip((2, 3), own_block, block):
-            blocks = blocks if own == common else blocks.repeat_interleave(own // common, axis)
-        joined[:, :, : blocks.shape[2], : blocks.shape[3]].index_copy_(1, group.heads, blocks)
-    mask = bs.BlockMask.from_dense(joined, block)
+    shape = 1, heads, q_slots // block[0], blocked.k.shape[2] // block[1]
+    joined = blocked.q.new_zeros(_stages.words_shape(shape), dtype=torch.int32)
+    for group, own in zip(groups, masks):
+        words = _stages.words_of(own if own.block == block else _in_smaller_blocks(own, block))
+        joined[:, :, : words.shape[2], : words.shape[3]].index_copy_(1, group.heads, words)
+    mask = _stages.mask_of(joined, shape[3], block)
     out: Tensor = _stages.attention(blocked.q, blocked.k, blocked.v, mask, blocked.chunk_lengths)
     return out
 
@@ -44,3 +43,10 @@ def unblock(slots: Tensor, order: Tensor, tokens: int) -> Tensor:
     out = slots.new_empty((1, tokens, slots.shape[1], slots.shape[3]))
     _stages.scatter(slots, order, out.transpose(1, 2))
     return out
+
+
+def _in_smaller_blocks(mask: bs.BlockMask, block: tuple[int, int]) -> bs.BlockMask:
+    blocks = mask.to_dense()
+    for axis, own, common in zip((2, 3), mask.block, block):
+        blocks = blocks.repeat_interleave(own // common, axis)
+    return bs.BlockMask.from_dense(blocks, block)
