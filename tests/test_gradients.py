@@ -5,6 +5,7 @@ import math
 import pytest
 import torch
 
+from backend_table import BACKENDS
 from layouts import LAYOUTS
 from problems import (
     TUNED_BLOCKS,
@@ -14,15 +15,20 @@ from problems import (
     check_gradients,
     checkerboard,
     differentiate,
+    each_native_gpu_backend,
+    each_of,
     each_tile_height,
     each_tuned_block,
     each_tuned_dim,
     full_and_causal,
+    hide_packed_past,
     hide_past,
     mask_shape,
     need_memory,
     random_blocks,
     random_d_results,
+    random_packed,
+    random_packed_blocks,
     random_qkv,
     random_values,
     three_blocks,
@@ -159,6 +165,38 @@ def test_deterministic_gradients_repeat_where_many_tiles_share_a_sum(backend, he
     first = check_gradients(backend, q, k, v, d_results=d_results, deterministic=True)
     for _ in range(10 if backend.device == "cuda" else 2):
         assert_same(differentiate(backend, q, k, v, *d_results, deterministic=True), first)
+
+
+@each_native_gpu_backend
+@pytest.mark.parametrize("dim", [72, 104, 128])
+@pytest.mark.parametrize("rules", [{}, {"causal": True}, {"window": (900, 70)}], ids=["full", "causal", "window"])
+def test_enough_keys_for_hopper_to_sum_dq(backend, dim, rules):
+    """From 2,048 keys on, its tiles of keys add their shares of dq. There are several for each multiprocessor."""
+    sizes = {"batch": 4, "heads": 12, "kv_heads": 6, "queries": 333, "keys": 2100, "dim": dim}
+    q, k, v = random_qkv(backend.device, backend.dtype(dim // 32 + len(rules)), **sizes)
+    blocks = blocks_with_counts(q, k, (64, 128), [0, 1, 2, 9, 1000])
+    lengths = hide_past([2100, 2049, 1221, 0], k, v)
+    check_gradients(backend, q, k, v, blocks, (64, 128), random_d_results(q), key_lengths=lengths, **rules)
+
+
+@each_native_gpu_backend
+@pytest.mark.parametrize("q_lengths", [[129, 1, 300, 64, 0], [5000, 1, 70, 64, 0]], ids=["short", "long"])
+def test_enough_packed_keys_for_hopper_to_sum_dq(backend, q_lengths):
+    sizes = {"margins": (5, 3), "kv_heads": 1, "dim": 128}
+    q, k, v, packing = random_packed(backend.device, torch.float16, q_lengths, [2100, 70, 391, 0, 50], **sizes)
+    options = {"packing": packing, "key_lengths": hide_packed_past([2077, 70, 200, 0, 50], packing, k, v)}
+    check_gradients(backend, q, k, v, **options)
+    check_gradients(backend, q, k, v, random_packed_blocks(q, packing, (128, 128), 0.7), causal=True, **options)
+
+
+@each_of(backend for backend in BACKENDS if backend.shared_kib == "163")
+@both_modes
+@pytest.mark.parametrize("dim", [72, 128])
+def test_the_portable_shapes_for_all_the_shared_memory(backend, monkeypatch, dim, deterministic):
+    """Past 163 KiB, tiles of 64 keys take longer steps."""
+    monkeypatch.delenv("BLOCKSIEVE_SHARED_KIB")
+    inputs, mask, options = uneven_problem(backend, backend.dtype(dim // 128 + deterministic), (128, 64), dim)
+    check_gradients(backend, *inputs, *mask, deterministic=deterministic, **options)
 
 
 @each_tuned_block

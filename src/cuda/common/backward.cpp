@@ -50,6 +50,7 @@ Gradient gradient_of(const Backward& pass, Side side, const Tensor& tensor, floa
                     .chunks = Tiling(pass, side, kChunk, tensor.shape[1] * parts),
                     .parts = parts,
                     .width = ceil_div(pass.dim, Gradient::kWidthUnit) * Gradient::kWidthUnit,
+                    .pads_in_front = false,
                     .sums = nullptr};
   if (has_sums) gradient.sums = workspace.take<float>(static_cast<int64_t>(gradient.sum_count()));
   return gradient;
@@ -87,7 +88,16 @@ BackwardSetup::BackwardSetup(const Backward& given, const BackwardLayout& layout
       dq(gradient_of(pass, Side::kQueries, pass.dq, pass.scale, 1, layout.sums_dq, workspace)),
       dk(gradient_of(pass, Side::kKeys, pass.dk, pass.scale, keys.parts, keys.parts > 1, workspace)),
       dv(gradient_of(pass, Side::kKeys, pass.dv, pass.modifiers.kept_factor, keys.parts, keys.parts > 1, workspace)),
-      scale_in_base_two(pass.scale * std::numbers::log2e_v<float>) {}
+      scale_in_base_two(pass.scale * std::numbers::log2e_v<float>) {
+  dq.pads_in_front = layout.pads_in_front;
+}
+
+bool may_sum_dq(const Backward& pass) {
+  // The sums take whole chunks, which very many short sequences would leave mostly empty.
+  constexpr int64_t kSpareRows = 1 << 16;
+  const int64_t sum_rows = int64_t{kChunk} * Tiling(pass, Side::kQueries, kChunk, pass.heads).count();
+  return !pass.deterministic && sum_rows <= 2 * pass.q.shape[0] * pass.heads * pass.q.shape[2] + kSpareRows;
+}
 
 size_t setup_bytes(const Backward& pass, const BackwardLayout& layout) {
   if (!has_pairs(pass)) return 0;

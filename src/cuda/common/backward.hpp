@@ -39,8 +39,9 @@ struct Gradient {
   float factor;
   Tiling chunks;  // each part of each head counts as a head
   int parts;
-  int width;    // of a row of sums
-  float* sums;  // or null. Each run of 16 rows lies as a warp holds it: element by element, and in that lane by lane.
+  int width;           // of a row of sums
+  bool pads_in_front;  // of a short chunk of sums
+  float* sums;         // or null. Each run of 16 rows lies as a warp holds it; see gradient.cuh.
 
   [[nodiscard]] size_t sum_count() const { return size_t{kChunk} * chunks.count() * width; }
 };
@@ -67,6 +68,9 @@ struct BackwardSetup {
 
 // If not, all gradients are zeros.
 inline bool has_pairs(const Backward& pass) { return pass.batch > 0 && pass.has_queries() && pass.has_keys(); }
+
+// Whether tiles of keys may add their shares of dq to sums, in any order.
+bool may_sum_dq(const Backward& pass);
 
 // The workspace of a back end that needs none beyond the setup's.
 size_t setup_bytes(const Backward& pass, const BackwardLayout& layout);

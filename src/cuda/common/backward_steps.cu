@@ -74,6 +74,18 @@ __global__ void transpose_squares(const Mask mask, const Mask transposed) {
   });
 }
 
+// The first sum of any row of a chunk, in this lane's columns.
+__device__ const float* row_sums(const Gradient& gradient, int chunk_number, int row) {
+  const int holder = row % 8 * kQuad + lane_index() % kQuad;
+  return band_sums(gradient, chunk_number, row / kWarpRows * kWarpRows, 0) + holder * kSumRun +
+         sum_offset(row / 8 % 2 * 2);
+}
+
+__device__ float2 load_pair(const float* sums) {
+  if constexpr (kSumRun > 1) return __ldg(reinterpret_cast<const float2*>(sums));
+  return {__ldg(sums), __ldg(sums + sum_offset(1))};
+}
+
 // A warp takes 16 rows of a head's first part.
 template <typename Element>
 __global__ void round_bands(const __grid_constant__ Gradient gradient, Side side,
@@ -90,14 +102,23 @@ __global__ void round_bands(const __grid_constant__ Gradient gradient, Side side
     const int start = (side == Side::kKeys ? sequence.keys : sequence.queries).start + tile.first + row;
     const Tokens tokens = Tokens::of(
         gradient.tensor, {static_cast<int>(sequence.slab), tile.head / gradient.parts, start, tile.rows - row});
-#pragma unroll 2
+    const int padding = gradient.pads_in_front ? kChunk - tile.rows : 0;
+    const float* rows[2];
+#pragma unroll
+    for (int own = 0; own < 2; ++own)
+      rows[own] = row_sums(gradient, number, (row + row_in_warp(own) + padding) % kChunk);
+#pragma unroll 4
     for (int channel = 0; channel < gradient.width; channel += 16) {
       Sums<16> total;
       total.clear();
-      const float* part = lane_sums(gradient, number, row, channel);
-      for (int count = 0; count < gradient.parts; ++count, part += part_floats) {
+      for (int part = 0; part < gradient.parts; ++part) {
 #pragma unroll
-        for (int i = 0; i < Sums<16>::kSize; ++i) total.at[i] += __ldcs(part + i * kWarp);
+        for (int i = 0; i < Sums<16>::kSize; i += 2) {
+          const float2 pair =
+              load_pair(rows[Sums<16>::side(i)] + part * part_floats + channel * kWarpRows + sum_offset(i / 4 * 4));
+          total.at[i] += pair.x;
+          total.at[i + 1] += pair.y;
+        }
       }
       store_rounded<Element>(total, gradient.factor, tokens, channel);
     }

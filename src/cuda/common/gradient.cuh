@@ -81,9 +81,36 @@ BLOCKSIEVE_DEVICE void differentiate(Operand<Element, kColumns>& weights, const 
   }
 }
 
-// A lane's first sum of the 16 rows from `row` on, counted from the start of a chunk. Its next are kWarp apart.
+// The sums of 16 rows lie as a warp holds them: a run of elements from each lane, and then the next run. A run is what
+// one atomic instruction can add.
+#if __CUDA_ARCH__ >= 900
+inline constexpr int kSumRun = 4;
+#else
+inline constexpr int kSumRun = 1;
+#endif
+
+// Of a lane's element `i`, from its first.
+BLOCKSIEVE_DEVICE constexpr int sum_offset(int i) { return i / kSumRun * kSumRun * kWarp + i % kSumRun; }
+
+// The first sum of the 16 rows from `row` on, counted from the start of a chunk.
+BLOCKSIEVE_DEVICE float* band_sums(const Gradient& gradient, int chunk_number, int row, int channel) {
+  return gradient.sums + (int64_t{chunk_number} * kChunk + row) * gradient.width + channel * kWarpRows;
+}
+
+// The lane's first of those.
 BLOCKSIEVE_DEVICE float* lane_sums(const Gradient& gradient, int chunk_number, int row, int channel) {
-  return gradient.sums + (int64_t{chunk_number} * kChunk + row) * gradient.width + (channel * kWarpRows + lane_index());
+  return band_sums(gradient, chunk_number, row, channel) + lane_index() * kSumRun;
+}
+
+// Adds a run of elements atomically.
+BLOCKSIEVE_DEVICE void add_run(float* sums, const float* run) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};"
+               :
+               : "l"(sums), "f"(run[0]), "f"(run[1]), "f"(run[2]), "f"(run[3]));
+#else
+  asm volatile("red.global.add.f32 [%0], %1;" : : "l"(sums), "f"(run[0]));
+#endif
 }
 
 template <typename Element, int kColumns>
@@ -109,7 +136,7 @@ BLOCKSIEVE_DEVICE void store_gradient(const Gradient& gradient, const Tiling::Ti
       lane_sums(gradient, gradient.chunks.first_tile(tile.batch, tile.head, start), tile.first + row, 0);
 #pragma unroll
   for (int i = 0; i < sums.kSize; ++i) {
-    if (2 * i / Gradient::kWidthUnit * Gradient::kWidthUnit < gradient.width) part[i * kWarp] = sums.at[i];
+    if (2 * i / Gradient::kWidthUnit * Gradient::kWidthUnit < gradient.width) part[sum_offset(i)] = sums.at[i];
   }
 }
 

@@ -36,11 +36,16 @@ template <typename Element>
 Kernel shape_for_keys(int dim, int rows, int shared_bytes) {
   if (dim <= 64 && rows == 128) return kernel_of<Element, Side::kKeys, 64, 128, 2, 64>();
   if (dim > 64 && dim <= 128) {
-    const Kernel tall = kernel_of<Element, Side::kKeys, 128, 128, 2, 64>();
-    if (rows == 128 && tall.needs.shared_bytes <= shared_bytes) return tall;
+    // Each shape takes the longest step that fits.
+    for (const Kernel& tall :
+         {kernel_of<Element, Side::kKeys, 128, 128, 2, 64>(), kernel_of<Element, Side::kKeys, 128, 128, 2, 16>()}) {
+      if (rows == 128 && tall.needs.shared_bytes <= shared_bytes) return tall;
+    }
     // Its four warps keep an SM busy only if that holds two such CTAs.
-    const Kernel narrow = kernel_of<Element, Side::kKeys, 128, 64, 2, 32>();
-    if (2 * narrow.needs.shared_bytes < shared_bytes) return narrow;
+    for (const Kernel& narrow :
+         {kernel_of<Element, Side::kKeys, 128, 64, 2, 64>(), kernel_of<Element, Side::kKeys, 128, 64, 2, 32>()}) {
+      if (2 * narrow.needs.shared_bytes < shared_bytes) return narrow;
+    }
   }
   return small_shape<Element, Side::kKeys>(dim);
 }
@@ -58,13 +63,8 @@ Kernel kernel_for_keys(const Backward& pass, int shared_bytes) {
 }  // namespace
 
 gpu::BackwardLayout backward_layout(const Backward& pass, int shared_bytes) {
-  // The sums of dq take whole chunks, which very many short sequences would leave mostly empty.
-  constexpr int64_t kSpareRows = 1 << 16;
-  const int64_t sum_rows = int64_t{kChunk} * gpu::Tiling(pass, Side::kQueries, kChunk, pass.heads).count();
-  const bool sums_fit = sum_rows <= 2 * pass.q.shape[0] * pass.heads * pass.q.shape[2] + kSpareRows;
-  return {.key_rows = kernel_for_keys(pass, shared_bytes).rows,
-          .sums_dq = sums_fit && !pass.deterministic,
-          .pads_in_front = false};
+  return {
+      .key_rows = kernel_for_keys(pass, shared_bytes).rows, .sums_dq = gpu::may_sum_dq(pass), .pads_in_front = false};
 }
 
 void launch_backward(const gpu::BackwardSetup& setup, int shared_bytes, const Context& context) {

@@ -31,6 +31,9 @@ struct BackwardConfig {
   static constexpr int kPairs = kRows / (kBands * gpu::kWarpRows);
   static constexpr int kThreads = 2 * kPairs * gpu::kWarp;
   static constexpr bool kModifies = kBands == 1;
+  // The first threads load the columns: the role of weights has one product fewer. The largest shapes gain nothing by
+  // it.
+  static constexpr int kLoaders = kBands > 1 && kRows* kStep <= kChunk* kChunk ? kThreads / 2 : kThreads;
   static constexpr int kStops = 4;  // the one before, this one, and the next two
 
   // Each pair of tensors is (q, d_out) or (k, v). Role i multiplies rows[i] with columns[i].
@@ -78,9 +81,11 @@ class BackwardTile {
     for (int step = 0; step < 2; ++step) find_stop(step);
     __syncthreads();
     if (stop(0).exists()) {
-      for (int i = 0; i < 2; ++i) start_loading(shared_.rows[i], Tokens::of(args_.rows[i], shared_.guide.rows()));
+      for (int i = 0; i < 2; ++i) {
+        shared_.rows[i].template start_loading<Config::kThreads>(Tokens::of(args_.rows[i], shared_.guide.rows()));
+      }
       if constexpr (!kOfKeys) start_loading_statistics(0);
-      start_loading_columns(0);
+      start_loading_columns<Config::kThreads>(0);
     }
     if (gpu::warp_index() < Config::kPairs) {
       play<kWeights>();
@@ -104,7 +109,9 @@ class BackwardTile {
     for (int band = 0; band < kBands; ++band) result[band].clear();
     for (int step = 0;; ++step) {
       await_tiles();
-      if (stop(step + 1).exists()) start_loading_columns(step + 1);
+      if constexpr (kRole == kWeights || Config::kLoaders == Config::kThreads) {
+        if (stop(step + 1).exists()) start_loading_columns<Config::kLoaders>(step + 1);
+      }
       if constexpr (kOfKeys && kRole == kGradients) {
         if (step > 0 && args_.shared_dq.sums != nullptr) add_share_of_dq(step - 1);
       }
@@ -150,11 +157,6 @@ class BackwardTile {
     shared_.query_chunks[turn(step)] = args_.statistics.first_entry(guide.route) + first_query / kChunk;
   }
 
-  template <typename AnyTile>
-  static BLOCKSIEVE_DEVICE void start_loading(AnyTile& tile, const Tokens& tokens) {
-    tile.template start_loading<Config::kThreads>(tokens);
-  }
-
   BLOCKSIEVE_DEVICE void start_loading_statistics(int step) {
     if (threadIdx.x >= sizeof(gpu::Statistics) / sizeof(uint4)) return;
     const auto* from = reinterpret_cast<const uint4*>(args_.statistics.entries + shared_.query_chunks[turn(step)]);
@@ -162,10 +164,11 @@ class BackwardTile {
                from + threadIdx.x, true);
   }
 
+  template <int kThreads>
   BLOCKSIEVE_DEVICE void start_loading_columns(int step) {
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-      start_loading(shared_.columns[step % 2][i], stop(step).tokens[i]);
+      shared_.columns[step % 2][i].template start_loading<kThreads>(stop(step).tokens[i]);
     }
     if constexpr (kOfKeys) start_loading_statistics(step);
   }
@@ -239,8 +242,8 @@ class BackwardTile {
         float* const sums =
             gpu::lane_sums(dq, shared_.query_chunks[turn(step)], first_query + band * gpu::kWarpRows, channel);
 #pragma unroll
-        for (int i = 0; i < share[band].kSize; ++i) {
-          asm volatile("red.global.add.f32 [%0], %1;" : : "l"(sums + i * gpu::kWarp), "f"(share[band].at[i]));
+        for (int i = 0; i < share[band].kSize; i += gpu::kSumRun) {
+          gpu::add_run(sums + gpu::sum_offset(i), &share[band].at[i]);
         }
       }
     }

@@ -34,13 +34,21 @@ void forward(const Problem& problem, const Context& context) {
   });
 }
 
+// The fused kernel has one shape. On an H100, clearing and rounding its sums of dq costs more than it saves with 1,024
+// keys, and less with 2,048.
 gpu::BackwardLayout backward_layout(const Backward& pass) {
-  return {.key_rows = gpu::tile_rows(pass, Side::kKeys), .sums_dq = false, .pads_in_front = true};
+  constexpr int kLeastKeysToFuse = 2048;
+  const int key_rows = gpu::tile_rows(pass, Side::kKeys);
+  const bool has_shape = key_rows == kConsumers * kConsumerRows && pass.dim > kPanelChannels;
+  return {.key_rows = key_rows,
+          .sums_dq = has_shape && pass.visibility.kv_tokens >= kLeastKeysToFuse && gpu::may_sum_dq(pass),
+          .pads_in_front = true};
 }
 
 BackwardPlans plan_backward(const gpu::BackwardSetup& setup, Workspace& workspace) {
-  return {.keys = Plan(setup.keys, false, setup.pass.q.device, workspace),
-          .queries = plan_queries(setup.pass, false, workspace)};
+  BackwardPlans plans{.keys = Plan(setup.keys, false, setup.pass.q.device, workspace), .queries = std::nullopt};
+  if (!backward_layout(setup.pass).sums_dq) plans.queries = plan_queries(setup.pass, false, workspace);
+  return plans;
 }
 
 size_t backward_workspace_bytes(const Backward& pass) {
@@ -53,7 +61,7 @@ size_t backward_workspace_bytes(const Backward& pass) {
 void backward(const Backward& pass, const Context& context) {
   gpu::run_backward(pass, backward_layout(pass), context, [&](const gpu::BackwardSetup& setup, Workspace& workspace) {
     const BackwardPlans plans = plan_backward(setup, workspace);
-    fill_plan(plans.queries, Side::kQueries, context);
+    if (plans.queries) fill_plan(*plans.queries, Side::kQueries, context);
     fill_plan(plans.keys, Side::kKeys, context);
     launch_backward(setup, plans, context);
   });

@@ -28,20 +28,28 @@ __global__ void __launch_bounds__(kThreads, 1) differentiate(const __grid_consta
 
 using Kernel = gpu::Kernel<BackwardArguments>;
 
+template <typename Config>
+Kernel kernel_of() {
+  return Kernel::of<Config>(differentiate<Config>);
+}
+
+Kernel fused_kernel(int32_t dtype) {
+  return dtype == BLOCKSIEVE_FLOAT16 ? kernel_of<FusedConfig<__half>>() : kernel_of<FusedConfig<__nv_bfloat16>>();
+}
+
+void launch(const Kernel& kernel, const Backward& pass, const BackwardArguments& arguments, const Context& context) {
+  gpu::launch(kernel, arguments.plan.ctas, context, arguments,
+              gpu::facts(pass.q.device).driver_version >= kFirstDriverForEarlyStart);
+}
+
 template <Side kSide>
 struct Kernels {
   template <typename Element, int kDim, int kRows>
   using Config = BackwardConfig<kSide, Element, kDim, kRows>;
 
   static Kernel choose(int32_t dtype, int dim, int rows) {
-    return with_shape<Config>(dtype, dim, rows, []<typename Chosen>(std::type_identity<Chosen>) {
-      return Kernel::of<Chosen>(differentiate<Chosen>);
-    });
-  }
-
-  static void launch(const Backward& pass, const BackwardArguments& arguments, const Context& context) {
-    gpu::launch(choose(pass.q.dtype, pass.dim, arguments.plan.sweep.tiling.rows()), arguments.plan.ctas, context,
-                arguments, gpu::facts(pass.q.device).driver_version >= kFirstDriverForEarlyStart);
+    return with_shape<Config>(dtype, dim, rows,
+                              []<typename Chosen>(std::type_identity<Chosen>) { return kernel_of<Chosen>(); });
   }
 };
 
@@ -52,22 +60,30 @@ void launch_backward(const gpu::BackwardSetup& setup, const BackwardPlans& plans
   const BackwardArguments of_keys{.rows = {map_rows(pass.k, kChunk), map_rows(pass.v, kChunk)},
                                   .columns = {map_chunks(pass.q), map_chunks(pass.d_out)},
                                   .results = {setup.dk, setup.dv},
+                                  .shared_dq = setup.dq,
                                   .statistics = setup.statistics,
                                   .plan = plans.keys,
                                   .scale_in_base_two = setup.scale_in_base_two};
-  Kernels<Side::kKeys>::launch(pass, of_keys, context);
+  if (!plans.queries) {
+    launch(fused_kernel(pass.q.dtype), pass, of_keys, context);
+    return;
+  }
+  launch(Kernels<Side::kKeys>::choose(pass.q.dtype, pass.dim, plans.keys.sweep.tiling.rows()), pass, of_keys, context);
   const BackwardArguments of_queries{.rows = {map_rows(pass.q, kChunk), map_rows(pass.d_out, kChunk)},
                                      .columns = {map_chunks(pass.k), map_chunks(pass.v)},
                                      .results = {setup.dq, setup.dq},
+                                     .shared_dq = setup.dq,
                                      .statistics = setup.statistics,
-                                     .plan = plans.queries,
+                                     .plan = *plans.queries,
                                      .scale_in_base_two = setup.scale_in_base_two};
-  Kernels<Side::kQueries>::launch(pass, of_queries, context);
+  launch(Kernels<Side::kQueries>::choose(pass.q.dtype, pass.dim, plans.queries->sweep.tiling.rows()), pass, of_queries,
+         context);
 }
 
 void list_backward(std::vector<KernelNeeds>& kernels) {
   gpu::list_choices(kernels, kWidestKernel, Kernels<Side::kKeys>::choose);
   gpu::list_choices(kernels, kWidestKernel, Kernels<Side::kQueries>::choose);
+  for (const int32_t dtype : {BLOCKSIEVE_BFLOAT16, BLOCKSIEVE_FLOAT16}) kernels.push_back(fused_kernel(dtype).needs);
 }
 
 }  // namespace blocksieve::sm90

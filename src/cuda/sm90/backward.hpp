@@ -1,11 +1,13 @@
 // The backward kernels, as the host sees them.
 //
 // One takes tiles of keys and gives dk and dv; the other takes tiles of queries and gives dq. Both compute P and dP,
-// which makes seven products of five. But nothing is added atomically, so the bits repeat and there is no float copy of
-// dq; and with blocks of 64 keys those additions alone would take longer than the two products.
+// which makes seven products of five, but the bits repeat. Where dq has sums, the first adds its shares to them, and
+// the second is left out.
 #pragma once
 
 #include <cuda.h>
+
+#include <optional>
 
 #include "cuda/common/backward.hpp"
 #include "cuda/sm90/plan.hpp"
@@ -18,6 +20,7 @@ struct alignas(kMapAlignment) BackwardArguments {
   CUtensorMap rows[2];
   CUtensorMap columns[2];
   gpu::Gradient results[2];  // dk and dv, or only dq
+  gpu::Gradient shared_dq;   // if the tiles of keys add to its sums
   gpu::StatisticsTable statistics;
   Plan plan;
   float scale_in_base_two;
@@ -25,10 +28,10 @@ struct alignas(kMapAlignment) BackwardArguments {
 
 struct BackwardPlans {
   Plan keys;
-  Plan queries;
+  std::optional<Plan> queries;  // unless dq has sums
 };
 
-// Queues both kernels, right behind one that fills a plan.
+// Queues a kernel for each plan, right behind one that fills a plan.
 void launch_backward(const gpu::BackwardSetup& setup, const BackwardPlans& plans, const Context& context);
 
 void list_backward(std::vector<KernelNeeds>& kernels);

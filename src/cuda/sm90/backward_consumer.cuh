@@ -2,8 +2,7 @@
 #pragma once
 
 #include "cuda/common/gradient.cuh"
-#include "cuda/sm90/backward_pipeline.cuh"
-#include "cuda/sm90/wgmma.cuh"
+#include "cuda/sm90/backward_share.cuh"
 
 namespace blocksieve::sm90 {
 
@@ -24,14 +23,15 @@ class BackwardConsumer {
         matrices_(shared.matrices[Config::kPipelines == 1 ? 0 : warp / kConsumerWarps]),
         signals_(shared.signals[Config::kPipelines == 1 ? 0 : warp / kConsumerWarps]),
         sharer_(static_cast<int>(Config::kSharers == 1 ? 0 : warp / kConsumerWarps)),
-        row_in_chunk_(static_cast<int>(warp % kConsumerWarps) * gpu::kWarpRows) {}
+        row_in_chunk_(static_cast<int>(warp % kConsumerWarps) * gpu::kWarpRows),
+        share_(arguments.shared_dq, shared, warp) {}
 
   BLOCKSIEVE_DEVICE void run() {
     for (;;) {
       const int slot = await_first();
       const int steps = gpu::uniform(signals_.notes[slot].steps);
       const int tile = gpu::uniform(signals_.notes[slot].tile);
-      if (steps == Note<kSide>::kEnd) return;
+      if (steps == Note<kSide>::kEnd) break;
       Result results[Config::kOfKeys ? 2 : 1];
       results[0].clear();
       if constexpr (Config::kOfKeys) results[1].clear();
@@ -44,28 +44,40 @@ class BackwardConsumer {
       }
       store(tile, results);
     }
+    if constexpr (Config::kSumsDq) DqShare<Config>::await_sent();
   }
 
  private:
   // A step has two pairs of products: its scores with the step before's dk, and then dP with dv. There are
-  // registers for only one matrix of floats at a time, so P is rounded before dP is begun.
+  // registers for only one matrix of floats at a time, so P is rounded before dP is begun. The step before's share of
+  // dq, if any, uses those registers in between, and is sent off under the product for dv.
   BLOCKSIEVE_DEVICE void differentiate_keys(int slot, int steps, Result& dk, Result& dv) {
     Rows keys;
-    receive_rows(slot, [&](int own) { matrices_.first[own].read(row_in_chunk_, keys); });
+    receive_rows(slot, [&](int own) {
+      matrices_.first[own].read(row_in_chunk_, keys);
+      if constexpr (Config::kSumsDq) share_.begin_tile(keys, signals_.notes[own].rows - row_in_chunk_);
+    });
     wgmma::pin(keys);
     Scores scores;
     Weights weights;
-    const auto finish_step = [&] {
+    const auto finish_step = [&]<bool kWithShare>() {
       weights.round_from(scores);
+      if constexpr (kWithShare) share_.start(scores);
       const int second = await_second();
       const Matrix d_out = matrices_.second[second];
+      if constexpr (kWithShare) {
+        start_weighing(dv, weights, d_out);
+        await_product<1>(scores);
+        share_.add(scores);
+      }
       start_scores<Element, Config::kDim>(scores, matrices_.values[sharer_], d_out);
-      start_weighing(dv, weights, d_out);
+      if constexpr (!kWithShare) start_weighing(dv, weights, d_out);
       await_product<0>(dv);
       wgmma::pin(scores);
       wgmma::pin(weights);
       signals_.second[second].release();
       gpu::differentiate(weights, scores, PerQuery(signals_.statistics[slot].delta, 0));
+      if constexpr (Config::kSumsDq) share_.put(weights, signals_.notes[slot].query_chunk);
     };
 
     slot = await_first();
@@ -73,7 +85,8 @@ class BackwardConsumer {
     await_product<0>(scores);
     recall_weights(slot, scores, PerQuery(signals_.statistics[slot].lse, 0));
     signals_.values.await_fill(values_.take().parity);
-    finish_step();
+    if constexpr (Config::kSumsDq) share_.put_keys(keys);
+    finish_step.template operator()<false>();
 #pragma unroll 1
     for (int step = 1; step < steps; ++step) {
       const int before = slot;
@@ -85,10 +98,19 @@ class BackwardConsumer {
       wgmma::pin(scores);
       await_product<0>(dk);
       signals_.first[before].release();
-      finish_step();
+      finish_step.template operator()<Config::kSumsDq>();
     }
-    signals_.values.release();
-    add_last_step(slot, weights, dk);
+    if constexpr (Config::kSumsDq) {
+      // The values' release also frees the place of the keys, so it follows the last share.
+      add_last_step(slot, weights, dk);
+      share_.start(scores);
+      await_product<0>(scores);
+      signals_.values.release();
+      share_.add(scores);
+    } else {
+      signals_.values.release();
+      add_last_step(slot, weights, dk);
+    }
   }
 
   // A step starts its scores and dP together with the step before's dq.
@@ -206,6 +228,7 @@ class BackwardConsumer {
   BackwardSignals<Config>& signals_;
   int sharer_;
   int row_in_chunk_;
+  DqShare<Config> share_;
   Cursor<Config::kFirstSlots> first_;
   Cursor<Config::kSecondSlots> second_;
   Cursor<1> values_;

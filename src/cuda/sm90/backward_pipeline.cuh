@@ -31,7 +31,8 @@ struct Note {
   int rows;  // of this chunk
 
   // With columns.
-  bool on_edge;  // if not, the rest is stale
+  int query_chunk;  // its number in the sums of dq, if there are any
+  bool on_edge;     // if not, the rest is stale
   int first_row;
   gpu::Columns columns;
   gpu::Range<kSide> range;
@@ -44,7 +45,19 @@ struct BackwardSignals {
   Handover first[Config::kFirstSlots];
   Handover second[Config::kSecondSlots];
   Handover values;
+  Handover d_scores[2];             // no producer fills these: the consumers release them to each other
   gpu::Route<Config::kSide> route;  // only the producer's, who has too few registers for it
+};
+
+// See backward_share.cuh.
+template <typename Config, bool = Config::kSumsDq>
+struct ShareMemory {};
+
+template <typename Config>
+struct alignas(8 * kPanelRowBytes) ShareMemory<Config, true> {
+  std::byte keys[Config::kPanels][Config::kRows * kPanelRowBytes];
+  std::byte d_scores[2][Config::kRows * kPanelRowBytes];  // a row for each key; by step
+  float4 outgoing[kConsumers * kConsumerWarps][gpu::kWarpRows * kPanelChannels / 4];
 };
 
 template <typename Config>
@@ -54,6 +67,7 @@ struct BackwardMemory {
     Chunks<Config, Config::kSecondSlots> second;
     Chunks<Config, Config::kSharers> values;
   } matrices[Config::kPipelines];
+  ShareMemory<Config> shares;
   BackwardSignals<Config> signals[Config::kPipelines];
 
   // By all threads.
@@ -64,6 +78,7 @@ struct BackwardMemory {
         for (Handover& slot : pipeline.first) slot.init(kWarps);
         for (Handover& slot : pipeline.second) slot.init(kWarps);
         pipeline.values.init(kWarps);
+        for (Handover& slot : pipeline.d_scores) slot.init(kWarps);
       }
     }
     ptx::fence_proxy_async(ptx::space_shared);
@@ -78,7 +93,17 @@ struct BackwardConfig : Shape<Element, kDim, kRows> {
   // A chunk of the first ring is in use for longer: from a step's first product to its last.
   static constexpr int kFirstSlots = 3 * (kRows / kChunk) * (kWidestKernel / kDim);
   static constexpr int kSecondSlots = 2 * kFirstSlots / 3;
+  static constexpr bool kSumsDq = false;
   using SharedMemory = BackwardMemory<BackwardConfig>;
+};
+
+// Tiles of keys that also add their shares of dq.
+template <typename Element>
+struct FusedConfig : BackwardConfig<Side::kKeys, Element, kWidestKernel, kConsumers * kConsumerRows> {
+  static constexpr int kFirstSlots = 4;
+  static constexpr int kSecondSlots = 2;
+  static constexpr bool kSumsDq = true;
+  using SharedMemory = BackwardMemory<FusedConfig>;
 };
 
 }  // namespace blocksieve::sm90

@@ -64,6 +64,7 @@ class BackwardProducer {
       const bool on_edge = route.walk().is_edge(chunk);
       const int slot = claim_first();
       Note<kSide>& note = signals_.notes[slot];
+      if constexpr (Config::kSumsDq) note.query_chunk = args_.statistics.first_entry(route) + chunk;
       note.on_edge = on_edge;
       if (on_edge) {
         note.first_row = route.tile().first;
