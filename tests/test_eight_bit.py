@@ -247,3 +247,18 @@ def test_a_graph_quantises_what_it_finds_at_each_replay(backend):
         tensor.copy_(values)
     graph.replay()
     assert_same(results, expected)
+
+
+def test_a_packed_sequence_has_the_bits_that_it_has_alone(backend):
+    q, k, v = (torch.randn(4500, 2, 64, dtype=torch.bfloat16, device="cuda") + 1 for _ in range(3))
+
+    def attend_packed(*starts):
+        ends = torch.tensor(starts, dtype=torch.int32, device="cuda")
+        return bs.varlen_attention(q, k, v, ends, ends, 4100, 4100, precision="8bit", backend=backend.name)[300:4400]
+
+    assert torch.equal(attend_packed(300, 4400), attend_packed(0, 10, 50, 50, 200, 300, 4400, 4450, 4500))
+
+
+def test_the_largest_scale_gives_finite_results(backend):
+    q, k, v = (torch.randn(1, 2, 300, 64, dtype=torch.bfloat16, device="cuda") for _ in range(3))
+    assert bs.attention(q, k, v, scale=1e38, precision="8bit", backend=backend.name).isfinite().all()

@@ -4,7 +4,6 @@
 // mean value, in E4M3, with a step for each channel.
 #pragma once
 
-#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 
@@ -26,7 +25,9 @@ struct ChannelFacts {
   float value_step;
 };
 
-// What ChannelFacts are made from, for a part of the chunks.
+inline constexpr int kPartChunks = 16;
+
+// What ChannelFacts are made from, for a part of a head: kPartChunks of its chunks.
 struct ChannelSums {
   float count;
   float keys;
@@ -37,33 +38,27 @@ struct ChannelSums {
 
 struct Quantized {
   int width = 0;  // channels, with zeros behind the last: 64 or 128. 0: nothing is quantized.
-  int parts = 0;
 
   std::byte* keys = nullptr;      // [chunks], each a matrix of kChunk keys by `width` channels
   float* key_steps = nullptr;     // [chunks, kKeyGroups]
   std::byte* values = nullptr;    // [chunks], each a matrix of `width` channels by kChunk keys: see `place_of_key`
   ChannelFacts* facts = nullptr;  // [sequences, kv_heads, width]
-  ChannelSums* sums = nullptr;    // [sequences, kv_heads, parts, width]
+  ChannelSums* sums = nullptr;    // [parts, width]
   bool has_values = false;        // else they stay in 16 bits
 
   Quantized() = default;
   // `heads` and `chunks` count over all sequences.
   Quantized(Quantizes what, int dim, int64_t heads, int64_t chunks, Workspace& workspace)
       : width(dim <= kChunk ? kChunk : kWidestQuantized),
-        parts(static_cast<int>(std::clamp<int64_t>(chunks / std::max<int64_t>(heads, 1) / kLeastPart, 1, kMostParts))),
         keys(workspace.take<std::byte>(chunks * chunk_bytes())),
         key_steps(workspace.take<float>(chunks * kKeyGroups)),
         values(workspace.take<std::byte>(what == Quantizes::kKeysAndValues ? chunks * chunk_bytes() : 0)),
         facts(workspace.take<ChannelFacts>(heads * width)),
-        sums(workspace.take<ChannelSums>(heads * parts * width)),
+        sums(workspace.take<ChannelSums>((chunks / kPartChunks + heads) * width)),
         has_values(what == Quantizes::kKeysAndValues) {}
 
   [[nodiscard]] BLOCKSIEVE_HOST_DEVICE bool exists() const { return width > 0; }
   [[nodiscard]] BLOCKSIEVE_HOST_DEVICE int64_t chunk_bytes() const { return int64_t{kChunk} * width; }
-
- private:
-  static constexpr int kLeastPart = 8;  // in chunks
-  static constexpr int kMostParts = 32;
 };
 
 // A matrix of bytes lies in atoms of 8 rows by 64 columns, first along the rows and then down. Within an atom the

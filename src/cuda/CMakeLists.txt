@@ -36,7 +36,7 @@ set_target_properties(blocksieve_fp8 PROPERTIES CUDA_ARCHITECTURES "${fp8_archit
 target_include_directories(blocksieve_fp8 PRIVATE ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src)
 target_sources(blocksieve PRIVATE $<TARGET_OBJECTS:blocksieve_fp8>)
 
-add_library(blocksieve_hopper OBJECT sm90/backward.cu sm90/forward.cu sm90/plan.cu)
+add_library(blocksieve_hopper OBJECT sm90/backward.cu sm90/eight_bit/forward.cu sm90/forward.cu sm90/plan.cu)
 set_target_properties(blocksieve_hopper PROPERTIES CUDA_ARCHITECTURES 90a-real POSITION_INDEPENDENT_CODE ON)
 target_include_directories(blocksieve_hopper PRIVATE ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src)
 target_sources(blocksieve PRIVATE $<TARGET_OBJECTS:blocksieve_hopper>)
@@ -49,10 +49,9 @@ foreach(target blocksieve blocksieve_fp8 blocksieve_hopper)
 endforeach()
 
 if(BLOCKSIEVE_STRICT)
-  set_source_files_properties(sm80/backward.cu sm80/forward.cu sm90/backward.cu sm90/forward.cu
-    TARGET_DIRECTORY blocksieve blocksieve_hopper PROPERTIES COMPILE_OPTIONS -Xptxas=-v)
-  set_source_files_properties(sm80/fp8.cu sm80/int8.cu
-    TARGET_DIRECTORY blocksieve blocksieve_fp8 PROPERTIES COMPILE_OPTIONS -Xptxas=-v)
+  set_source_files_properties(sm80/backward.cu sm80/forward.cu sm80/fp8.cu sm80/int8.cu
+    sm90/backward.cu sm90/eight_bit/forward.cu sm90/forward.cu
+    TARGET_DIRECTORY blocksieve blocksieve_fp8 blocksieve_hopper PROPERTIES COMPILE_OPTIONS -Xptxas=-v)
   set_target_properties(blocksieve blocksieve_fp8 blocksieve_hopper PROPERTIES
     CUDA_COMPILER_LAUNCHER "${CMAKE_COMMAND};-P;${PROJECT_SOURCE_DIR}/cmake/check_ptxas.cmake;--")
 endif()

@@ -26,10 +26,8 @@ struct IntegerSums {
 inline constexpr float kLargestInt8 = 127;
 inline constexpr float kLargestE4m3 = 448;
 
-// What takes magnitudes up to `largest` to `limit`. It is finite, and so is its inverse.
-BLOCKSIEVE_DEVICE float gain_for(float largest, float limit) {
-  return limit / fminf(fmaxf(largest, 0x1p-100F), FLT_MAX);
-}
+// What takes magnitudes up to `reach` to `top`. It is finite, and so is its inverse.
+BLOCKSIEVE_DEVICE float gain_for(float reach, float top) { return top / fminf(fmaxf(reach, 0x1p-100F), FLT_MAX); }
 
 // Byte kByte of each.
 template <int kByte>
@@ -77,10 +75,11 @@ BLOCKSIEVE_DEVICE QueryFacts quantize_queries(Bytes<kWidth>& queries, const Read
 #pragma unroll
     for (int i = 0; i < kWidth / 4; i += 4) queries.at[i / 2 + side] = to_int8(&values[i], gain * scale.sign);
     if (wants_lse) {
+      const ChannelFacts* const own = channels + queries.column(0);
       float score = 0;
 #pragma unroll
       for (int i = 0; i < kWidth / 4; ++i) {
-        score = fmaf(values[i], __ldg(&channels[queries.column(i / 4 * 2) + i % 4].key_mean), score);
+        score = fmaf(values[i], __ldg(&own[i / 4 * 16 + i % 4].key_mean), score);
       }
       facts.mean_score[side] = sum_over(kQuad, score) * scale.sign * scale.magnitude;
     }
@@ -88,13 +87,17 @@ BLOCKSIEVE_DEVICE QueryFacts quantize_queries(Bytes<kWidth>& queries, const Read
   return facts;
 }
 
+// Of a product of int8. It is capped so that no score overflows.
+BLOCKSIEVE_DEVICE float score_step(float query_step, float key_step) { return fminf(query_step * key_step, 0x1p100F); }
+
 // Scaled scores in base 2. `key_steps` has the lane's for each chunk.
 template <int kKeys>
 BLOCKSIEVE_DEVICE void to_scores(Sums<kKeys>& scores, const IntegerSums<kKeys>& products, const float (&query_step)[2],
                                  const float (&key_steps)[kKeys / kChunk]) {
 #pragma unroll
   for (int i = 0; i < scores.kSize; ++i) {
-    scores.at[i] = static_cast<float>(products.at[i]) * (query_step[scores.side(i)] * key_steps[i / (kChunk / 2)]);
+    scores.at[i] =
+        static_cast<float>(products.at[i]) * score_step(query_step[scores.side(i)], key_steps[i / (kChunk / 2)]);
   }
 }
 
@@ -123,7 +126,7 @@ struct ByteWeights {
         int most = max(row[0], row[1]);
 #pragma unroll
         for (int i = 4; i < kOfChunk; i += 4) most = __vimax3_s32(most, row[i], row[i + 1]);
-        const float step = query_step[side] * key_steps[chunk];
+        const float step = score_step(query_step[side], key_steps[chunk]);
         best[chunk][side] = most;
         best_score[chunk][side] = __fmul_rn(static_cast<float>(most), step);
         slope[chunk][side] = step * -kUnitsPerOctave;
@@ -210,8 +213,9 @@ BLOCKSIEVE_DEVICE void restore_values(const Sums<kColumns>& out, const RowTotals
   // Rounding may take a mean of values a little past the largest.
   constexpr float kLargest = kIsHalf<Element> ? 65504 : 0x1.FEp127F;
   const float inverse[2] = {__fdividef(1, totals.sum[0]), __fdividef(1, totals.sum[1])};
+  const ChannelFacts* const own = channels + out.column(0);
   const auto value = [&](int i) {
-    const ChannelFacts& channel = channels[out.column(i)];
+    const ChannelFacts& channel = own[i / 4 * 8 + i % 2];
     const float mean = fmaf(out.at[i] * inverse[out.side(i)], __ldg(&channel.value_step), __ldg(&channel.value_mean));
     return totals.sum[out.side(i)] == 0 ? 0 : fabsf(mean) > kLargest ? copysignf(kLargest, mean) : mean;
   };

@@ -43,8 +43,6 @@ class Head {
         keys_(job.k, sequence_.slab, head),
         values_(job.v, sequence_.slab, head) {}
 
-  [[nodiscard]] BLOCKSIEVE_DEVICE int chunks() const { return ceil_div(sequence_.length, int{kChunk}); }
-
   // How many of a chunk's keys any query may see.
   [[nodiscard]] BLOCKSIEVE_DEVICE int keys_in(int chunk) const {
     if (!is_kept(chunk)) return 0;
@@ -69,7 +67,8 @@ class Head {
     // From the last row, which under causality sees the most.
     for (int64_t last = rows - 1; last >= 0; last -= kWarp) {
       const int64_t row = last - lane_index();
-      if (any_lane(row >= 0 && (words[row * mask_words(mask)] >> block % kWordBits & 1) != 0)) return true;
+      const bool has_queries = row >= 0 && row % mask.shape[2] * mask.block[0] < sequence_.queries.count;
+      if (any_lane(has_queries && (words[row * mask_words(mask)] >> block % kWordBits & 1) != 0)) return true;
     }
     return false;
   }
@@ -90,22 +89,23 @@ BLOCKSIEVE_DEVICE ChannelSums join(const ChannelSums& a, const ChannelSums& b) {
 // A block that one query keeps must not reach the others through the statistics, even if it holds NaN.
 BLOCKSIEVE_DEVICE float finite_or_zero(float value) { return fabsf(value) <= FLT_MAX ? value : 0; }
 
-// A CTA takes one part of a head: every so many of its chunks.
+// A CTA takes one part of a head.
 template <typename Format, int kWidth>
-__global__ void __launch_bounds__(kMeasuringWarps* kWarp) sum_channels(const __grid_constant__ Job job) {
+__global__ void __launch_bounds__(kMeasuringWarps* kWarp)
+    sum_channels(const __grid_constant__ Job job, const __grid_constant__ Tiling parts) {
   constexpr int kLanes = kWidth / kChannels;
   constexpr int kTeams = kWarp / kLanes;
   constexpr int kAhead = 4;
   __shared__ ChannelSums of_teams[kMeasuringWarps * kTeams][kWidth];
-  const RowIndex at = RowIndex::of(blockIdx.x, job.kv_heads, job.to.parts);
-  const Head<Format> head(job, static_cast<int>(at.batch), static_cast<int>(at.head));
+  const Tiling::Tile part = parts.tile(static_cast<int>(blockIdx.x));
+  const Head<Format> head(job, part.batch, part.head);
   const int channel = lane_index() % kLanes * kChannels;
   ChannelSums sums[kChannels];
 #pragma unroll
-  for (int c = 0; c < kChannels; ++c) sums[c] = {kNoSums};
+  for (ChannelSums& of_channel : sums) of_channel = {kNoSums};
   float tokens_seen = 0;
-  for (int chunk = at.row * kMeasuringWarps + warp_index(); chunk < head.chunks();
-       chunk += job.to.parts * kMeasuringWarps) {
+  for (int chunk = part.first / kChunk + warp_index(); chunk * kChunk < part.first + part.rows;
+       chunk += kMeasuringWarps) {
     const int count = head.keys_in(chunk);
     for (int first = lane_index() / kLanes; first < count; first += kAhead * kTeams) {
       KeyAndValue tokens[kAhead];
@@ -144,12 +144,17 @@ __global__ void __launch_bounds__(kMeasuringWarps* kWarp) sum_channels(const __g
   job.to.sums[int64_t{blockIdx.x} * kWidth + threadIdx.x] = all;
 }
 
-__global__ void finish_channels(const __grid_constant__ Quantized to, int64_t channels) {
+__global__ void finish_channels(const __grid_constant__ Job job, const __grid_constant__ Tiling parts,
+                                int64_t channels) {
+  const Quantized& to = job.to;
   for_each_thread(channels, [&](int64_t flat) {
+    const RowIndex at = RowIndex::of(flat, job.kv_heads, to.width);
+    const Sequence sequence(job.rules, at.batch);
+    const int64_t first = parts.first_tile(static_cast<int>(at.batch), static_cast<int>(at.head), sequence.keys.start);
     ChannelSums all{kNoSums};
-#pragma unroll 4
-    for (int part = 0; part < to.parts; ++part) {
-      all = join(all, to.sums[(flat / to.width * to.parts + part) * to.width + flat % to.width]);
+#pragma unroll 8
+    for (int part = 0; part < ceil_div(sequence.length, parts.rows()); ++part) {
+      all = join(all, to.sums[(first + part) * to.width + at.row]);
     }
     const float count = fmaxf(all.count, kTermFactor);
     const float mean = all.values / count;
@@ -165,10 +170,9 @@ __global__ void __launch_bounds__(Grid::kCoveringThreads)
   __shared__ typename Packer::Room rooms[Grid::kCoveringThreads / kWarp];
   for_each_warp(chunks.count(), [&](int64_t number) {
     const Tiling::Tile tile = chunks.tile(static_cast<int>(number));
-    if (tile.rows == 0) return;
     const Head<Format> head(job, tile.batch, tile.head);
-    const int count = head.keys_in(tile.first / kChunk);
-    // A chunk with no keys is written too: a walk may visit it with all its keys hidden.
+    const int count = tile.rows > 0 ? head.keys_in(tile.first / kChunk) : 0;
+    // A chunk with no keys is written too: a walk may visit it with all its keys hidden, or by wrong starts.
     Packer(job.to, int64_t{tile.batch} * job.kv_heads + tile.head, rooms[warp_index()])
         .write(number, count, [&](int key) { return head.read(tile.first + key, Packer::channel()); });
   });
@@ -181,10 +185,12 @@ void measure_channels(const Problem& problem, const Quantized& quantized, const 
   const auto kernel = with_width(quantized, {problem.k, problem.v}, []<typename Format>(Format /*unused*/, auto width) {
     return sum_channels<Format, width()>;
   });
-  const int64_t heads = problem.batch * problem.kv_heads;
-  launch(kernel, {.ctas = static_cast<int>(heads * quantized.parts), .threads = kMeasuringWarps * kWarp}, context,
-         Job::of(problem, quantized));
-  launch(finish_channels, Grid::covering(heads * quantized.width), context, quantized, heads * quantized.width);
+  const Job job = Job::of(problem, quantized);
+  const Tiling parts(problem, Side::kKeys, kPartChunks * kChunk, problem.kv_heads);
+  const int64_t channels = problem.batch * problem.kv_heads * quantized.width;
+  if (parts.count() > 0)
+    launch(kernel, {.ctas = parts.count(), .threads = kMeasuringWarps * kWarp}, context, job, parts);
+  launch(finish_channels, Grid::covering(channels), context, job, parts, channels);
 }
 
 void quantize(const Problem& problem, const Context& context) {

@@ -35,7 +35,8 @@ class WideValues {
 #pragma unroll
     for (int side = 0; side < 2; ++side) {
       // Without its last two bits, a step times the start is exact.
-      steps[side] = __uint_as_float(__float_as_uint(products.query_steps[side] * products.key_step) & ~3U);
+      steps[side] =
+          __uint_as_float(__float_as_uint(gpu::score_step(products.query_steps[side], products.key_step)) & ~3U);
     }
     gpu::Sums<kChunk> scores;
 #pragma unroll

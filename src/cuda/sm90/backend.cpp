@@ -1,6 +1,7 @@
 #include "cuda/sm90/backend.hpp"
 
 #include "cuda/sm90/backward.hpp"
+#include "cuda/sm90/eight_bit/forward.hpp"
 #include "cuda/sm90/forward.hpp"
 
 namespace blocksieve::sm90 {
@@ -22,15 +23,15 @@ Plan plan_queries(const Problem& problem, bool may_halve, Workspace& workspace) 
 
 size_t workspace_bytes(const Problem& problem) {
   Workspace workspace;
-  plan_queries(gpu::staged_in(workspace, problem, kQuantizes), true, workspace);
+  plan_queries(gpu::staged_in(workspace, problem, kQuantizes), !problem.eight_bit, workspace);
   return workspace.bytes();
 }
 
 void forward(const Problem& problem, const Context& context) {
   gpu::attend_staged(problem, kQuantizes, context, [&](const Problem& staged, Workspace& workspace) {
-    const Plan plan = plan_queries(staged, true, workspace);
+    const Plan plan = plan_queries(staged, !problem.eight_bit, workspace);
     fill_plan(plan, Side::kQueries, context);
-    launch_forward(staged, plan, context);
+    (problem.eight_bit ? eight_bit::launch_forward : launch_forward)(staged, plan, context);
   });
 }
 
@@ -70,6 +71,7 @@ void backward(const Backward& pass, const Context& context) {
 std::vector<KernelNeeds> kernels(int /*shared_bytes*/) {
   std::vector<KernelNeeds> all;
   list_forward(all);
+  eight_bit::list_forward(all);
   list_backward(all);
   return all;
 }
@@ -82,6 +84,7 @@ const Backend kBackend{.name = "sm90",
                        .forward = forward,
                        .backward_workspace_bytes = backward_workspace_bytes,
                        .backward = backward,
-                       .kernels = kernels};
+                       .kernels = kernels,
+                       .quantizes = [](const Problem& /*problem*/) { return kQuantizes; }};
 
 }  // namespace blocksieve::sm90

@@ -16,18 +16,14 @@ namespace wgmma {
 template <typename Element, bool kAdd>
 BLOCKSIEVE_DEVICE void step_transposed(gpu::Sums<64>& sums, uint64_t a, uint64_t b) {
   float* const d = sums.at;
-#define BLOCKSIEVE_SUMS_4(i) "+f"(d[i]), "+f"(d[(i) + 1]), "+f"(d[(i) + 2]), "+f"(d[(i) + 3])
-#define BLOCKSIEVE_WGMMA(type)                                                                                    \
-  asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32." type "." type                                        \
-               " {%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, %19, %20," \
-               " %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31}, %32, %33, %34, 1, 1, 1, 1;"              \
-               : BLOCKSIEVE_SUMS_4(0), BLOCKSIEVE_SUMS_4(4), BLOCKSIEVE_SUMS_4(8), BLOCKSIEVE_SUMS_4(12),         \
-                 BLOCKSIEVE_SUMS_4(16), BLOCKSIEVE_SUMS_4(20), BLOCKSIEVE_SUMS_4(24), BLOCKSIEVE_SUMS_4(28)       \
+#define BLOCKSIEVE_WGMMA(type)                                                                      \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32." type "." type " {" BLOCKSIEVE_FIRST_32 \
+               "}, %32, %33, %34, 1, 1, 1, 1;"                                                      \
+               : BLOCKSIEVE_SUMS_32("+f", 0)                                                        \
                : "l"(a), "l"(b), "n"(int{kAdd}))
   if constexpr (gpu::kIsHalf<Element>) BLOCKSIEVE_WGMMA("f16");
   if constexpr (!gpu::kIsHalf<Element>) BLOCKSIEVE_WGMMA("bf16");
 #undef BLOCKSIEVE_WGMMA
-#undef BLOCKSIEVE_SUMS_4
 }
 
 }  // namespace wgmma

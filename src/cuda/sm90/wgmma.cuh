@@ -2,22 +2,11 @@
 #pragma once
 
 #include "cuda/sm90/matrix.cuh"
+#include "cuda/sm90/operand_lists.cuh"
 
 namespace blocksieve::sm90 {
 namespace wgmma {
 
-// Inline PTX takes each register by name, and only literal text.
-#define BLOCKSIEVE_SUMS_4(i) "+f"(d[i]), "+f"(d[(i) + 1]), "+f"(d[(i) + 2]), "+f"(d[(i) + 3])
-#define BLOCKSIEVE_SUMS_16(i) \
-  BLOCKSIEVE_SUMS_4(i), BLOCKSIEVE_SUMS_4((i) + 4), BLOCKSIEVE_SUMS_4((i) + 8), BLOCKSIEVE_SUMS_4((i) + 12)
-#define BLOCKSIEVE_SUMS_32(i) BLOCKSIEVE_SUMS_16(i), BLOCKSIEVE_SUMS_16((i) + 16)
-#define BLOCKSIEVE_FIRST_32                                                \
-  "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, " \
-  "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
-#define BLOCKSIEVE_FIRST_64                                                          \
-  BLOCKSIEVE_FIRST_32                                                                \
-  ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47" \
-  ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
 #define BLOCKSIEVE_WGMMA_AS(type, n, sums, inputs, ...)                                                   \
   asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." type "." type " {" sums "}, " inputs ";" \
                : __VA_ARGS__                                                                              \
@@ -31,13 +20,13 @@ template <typename Element, bool kAdd, bool kTransposed, int kColumns>
 BLOCKSIEVE_DEVICE void step(gpu::Sums<kColumns>& sums, const uint32_t* a, uint64_t b) {
   static_assert(kColumns == 64 || kColumns == 72 || kColumns == 128 || kColumns == 136);
   float* const d = sums.at;
-  BLOCKSIEVE_WGMMA(64, BLOCKSIEVE_FIRST_32, "{%32, %33, %34, %35}, %36, %37, 1, 1, %38", BLOCKSIEVE_SUMS_32(0));
+  BLOCKSIEVE_WGMMA(64, BLOCKSIEVE_FIRST_32, "{%32, %33, %34, %35}, %36, %37, 1, 1, %38", BLOCKSIEVE_SUMS_32("+f", 0));
   BLOCKSIEVE_WGMMA(72, BLOCKSIEVE_FIRST_32 ", %32, %33, %34, %35", "{%36, %37, %38, %39}, %40, %41, 1, 1, %42",
-                   BLOCKSIEVE_SUMS_32(0), BLOCKSIEVE_SUMS_4(32));
-  BLOCKSIEVE_WGMMA(128, BLOCKSIEVE_FIRST_64, "{%64, %65, %66, %67}, %68, %69, 1, 1, %70", BLOCKSIEVE_SUMS_32(0),
-                   BLOCKSIEVE_SUMS_32(32));
+                   BLOCKSIEVE_SUMS_32("+f", 0), BLOCKSIEVE_SUMS_4("+f", 32));
+  BLOCKSIEVE_WGMMA(128, BLOCKSIEVE_FIRST_64, "{%64, %65, %66, %67}, %68, %69, 1, 1, %70", BLOCKSIEVE_SUMS_32("+f", 0),
+                   BLOCKSIEVE_SUMS_32("+f", 32));
   BLOCKSIEVE_WGMMA(136, BLOCKSIEVE_FIRST_64 ", %64, %65, %66, %67", "{%68, %69, %70, %71}, %72, %73, 1, 1, %74",
-                   BLOCKSIEVE_SUMS_32(0), BLOCKSIEVE_SUMS_32(32), BLOCKSIEVE_SUMS_4(64));
+                   BLOCKSIEVE_SUMS_32("+f", 0), BLOCKSIEVE_SUMS_32("+f", 32), BLOCKSIEVE_SUMS_4("+f", 64));
 }
 
 // The same with the left operand in shared memory, and the right one not transposed.
@@ -47,18 +36,13 @@ BLOCKSIEVE_DEVICE void step(gpu::Sums<64>& sums, uint64_t a, uint64_t b) {
 #define BLOCKSIEVE_WGMMA_SHARED(type)                                                               \
   asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32." type "." type " {" BLOCKSIEVE_FIRST_32 \
                "}, %32, %33, %34, 1, 1, 0, 0;"                                                      \
-               : BLOCKSIEVE_SUMS_32(0)                                                              \
+               : BLOCKSIEVE_SUMS_32("+f", 0)                                                        \
                : "l"(a), "l"(b), "n"(int{kAdd}))
   if constexpr (gpu::kIsHalf<Element>) BLOCKSIEVE_WGMMA_SHARED("f16");
   if constexpr (!gpu::kIsHalf<Element>) BLOCKSIEVE_WGMMA_SHARED("bf16");
 }
 
 #undef BLOCKSIEVE_WGMMA_SHARED
-#undef BLOCKSIEVE_SUMS_4
-#undef BLOCKSIEVE_SUMS_16
-#undef BLOCKSIEVE_SUMS_32
-#undef BLOCKSIEVE_FIRST_32
-#undef BLOCKSIEVE_FIRST_64
 #undef BLOCKSIEVE_WGMMA_AS
 #undef BLOCKSIEVE_WGMMA
 
