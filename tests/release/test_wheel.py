@@ -66,7 +66,7 @@ def test_it_has_machine_code_for_every_gpu_and_ptx_for_later_ones():
         return set(re.findall(r"\.sm_(\w+)\.", run("cuobjdump", f"--list-{kind}", LIBRARY)))
 
     assert list(_native.BACKENDS) == ["sm90", "sm80", "cpu"]
-    assert targets("elf") == {"80", "90", "90a", "100", "120"}
+    assert targets("elf") == {"80", "89", "90", "90a", "100", "120"}
     assert targets("ptx") == {"80"}
 
 
