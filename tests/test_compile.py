@@ -380,3 +380,18 @@ def test_function_transforms_are_refused(transform):
     for function in (lambda q: bs.attention(q, q, q)), (lambda q: bs.select(q, q).to_dense()):
         with pytest.raises(NotImplementedError, match=r"does not run under torch\.vmap or another"):
             transform(function)(q)
+
+
+def test_tracing_stays_out_of_the_table_of_modules(monkeypatch):
+    """torch copies a dict that it traces, and fails if an import changes it meanwhile."""
+
+    class Untraceable:
+        @property
+        def modules(self):
+            assert not torch.compiler.is_dynamo_compiling()
+            return {"torch": torch}
+
+    monkeypatch.setattr("blocksieve.arrays.torch_state.sys", Untraceable())
+    q = torch.randn(1, 1, 64, 16, requires_grad=True)
+    compiled = torch.compile(lambda q: bs.attention(q, q, q, dropout=0.5), fullgraph=True, backend="aot_eager")
+    assert compiled(q).isfinite().all()

@@ -30,6 +30,7 @@ OPTIONAL_LIBRARIES = {
         "_fallback.py",
         "_stand_ins.py",
         "arrays/torch_kind.py",
+        "arrays/torch_state.py",
         "distributed.py",
         "integrations/",
     },

@@ -8,19 +8,36 @@ from typing import Any
 from blocksieve.arrays.kind import Array
 
 
+def _torch_is_imported() -> bool:
+    return sys.modules.get("torch") is not None
+
+
+# The mark of torch.compiler.assume_constant_result. Tracing would iterate sys.modules, and fail if it grew meanwhile.
+vars(_torch_is_imported)["_dynamo_marked_constant"] = True
+
+
+def imported_torch() -> Any:
+    """torch, or None if the program has not imported it."""
+    if not _torch_is_imported():
+        return None
+    import torch
+
+    return torch
+
+
 def is_tensor(value: object) -> bool:
-    torch = sys.modules.get("torch")
+    torch = imported_torch()
     return torch is not None and isinstance(value, torch.Tensor)
 
 
 def is_symbolic(value: object) -> bool:
     """Whether this is a size that a tracer keeps open."""
-    torch = sys.modules.get("torch")
+    torch = imported_torch()
     return torch is not None and isinstance(value, torch.SymInt)
 
 
 def wants_gradient(value: Any) -> bool:
-    return is_tensor(value) and bool(value.requires_grad and sys.modules["torch"].is_grad_enabled())
+    return is_tensor(value) and bool(value.requires_grad and imported_torch().is_grad_enabled())
 
 
 def is_traced(*array_types: type[Any]) -> bool:
@@ -28,7 +45,7 @@ def is_traced(*array_types: type[Any]) -> bool:
 
     It takes types because torch.compile, having given up on a caller, still traces any callee that is handed an array.
     """
-    torch = sys.modules.get("torch")
+    torch = imported_torch()
     if torch is None:
         return False
     try:
@@ -51,7 +68,7 @@ def is_traced(*array_types: type[Any]) -> bool:
 
 def is_cast_or_differentiated(q: Array, k: Array, v: Array = None) -> bool:
     """Whether torch.autocast may apply to these arrays, or torch may expect a derivative with respect to one."""
-    torch = sys.modules.get("torch")
+    torch = imported_torch()
     if torch is None:
         return False
     # The first question leaves out Apple's GPUs. torch.no_grad() does not stop a tangent.
