@@ -121,7 +121,7 @@ class SpadeMethod:
     def _density(self, group: Group, top_k: int) -> float:
         blocks = choose_blocks(self._blocked, group._replace(budget=Budget(top_k, None, BAND)), self._tokens)
         sizes = (slot_table(group.scheme.keys.tiling) != EMPTY).sum(1)
-        return int(sizes @ blocks.sum((0, 1)).cpu() @ sizes) / (len(group.heads) * self._tokens**2)
+        return int(sizes @ blocks.to_dense().sum((0, 1)).cpu() @ sizes) / (len(group.heads) * self._tokens**2)
 
 
 def estimate_in_float32(*summaries: dict[str, Tensor]) -> Tensor:
