@@ -42,7 +42,9 @@ if(with_cuda)
   enable_language(CUDA)
 endif()
 
-add_library(blocksieve SHARED
+include(cmake/joint_sources.cmake)
+add_library(blocksieve SHARED)
+blocksieve_joint_sources(core
   src/core/mask.cpp
   src/core/problem.cpp
   src/core/rules.cpp

@@ -1,5 +1,4 @@
-# No file here takes an instruction-set flag: kernel/prelude.hpp says why.
-target_sources(blocksieve PRIVATE
+blocksieve_joint_sources(cpu
   backend.cpp
   backward.cpp
   forward.cpp
@@ -11,10 +10,9 @@ target_sources(blocksieve PRIVATE
   scratch.cpp
   select.cpp
   thread_pool.cpp
-  unused.cpp
-  kernel/avx2.cpp
-  kernel/avx512.cpp
-  kernel/portable.cpp)
+  unused.cpp)
+# No file here takes an instruction-set flag: kernel/prelude.hpp says why.
+target_sources(blocksieve PRIVATE kernel/avx2.cpp kernel/avx512.cpp kernel/portable.cpp)
 
 find_package(Threads REQUIRED)
 target_link_libraries(blocksieve PRIVATE Threads::Threads)

@@ -4,15 +4,20 @@ string(REGEX MATCHALL "[0-9]+" known "${known}")
 blocksieve_cuda_architectures(architectures "${known}")
 set_property(TARGET blocksieve PROPERTY CUDA_ARCHITECTURES ${architectures})
 
-target_sources(blocksieve PRIVATE
+blocksieve_joint_sources(gpu_host
   common/backward.cpp
-  common/backward_steps.cu
   common/device.cpp
-  common/driver.cpp
-  common/quantize.cu
   common/runtime.cpp
+  sm80/backend.cpp
+  sm90/backend.cpp
+  sm90/tensor_map.cpp)
+blocksieve_joint_sources(gpu_common
+  common/backward_steps.cu
+  common/quantize.cu
   common/staging.cu
   common/unowned.cu
+  sm80/tile_order.cu)
+blocksieve_joint_sources(gpu_select
   select/cosines.cu
   select/features.cu
   select/masks.cu
@@ -20,14 +25,10 @@ target_sources(blocksieve PRIVATE
   select/order.cu
   select/pool.cu
   select/regroup.cu
-  select/select.cu
-  sm80/backend.cpp
-  sm80/backward.cu
-  sm80/forward.cu
-  sm80/int8.cu
-  sm80/tile_order.cu
-  sm90/backend.cpp
-  sm90/tensor_map.cpp)
+  select/select.cu)
+# The macros of <windows.h> must not reach other files.
+target_sources(blocksieve PRIVATE common/driver.cpp)
+target_sources(blocksieve PRIVATE sm80/backward.cu sm80/forward.cu sm80/int8.cu)
 target_link_libraries(blocksieve PRIVATE ${CMAKE_DL_LIBS})
 
 blocksieve_fp8_architectures(fp8_architectures "${architectures}")
@@ -36,7 +37,8 @@ set_target_properties(blocksieve_fp8 PROPERTIES CUDA_ARCHITECTURES "${fp8_archit
 target_include_directories(blocksieve_fp8 PRIVATE ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src)
 target_sources(blocksieve PRIVATE $<TARGET_OBJECTS:blocksieve_fp8>)
 
-add_library(blocksieve_hopper OBJECT sm90/backward.cu sm90/eight_bit/forward.cu sm90/forward.cu sm90/plan.cu)
+# The build ends with these, so the slowest come first.
+add_library(blocksieve_hopper OBJECT sm90/forward.cu sm90/backward.cu sm90/eight_bit/forward.cu sm90/plan.cu)
 set_target_properties(blocksieve_hopper PROPERTIES CUDA_ARCHITECTURES 90a-real POSITION_INDEPENDENT_CODE ON)
 target_include_directories(blocksieve_hopper PRIVATE ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src)
 target_sources(blocksieve PRIVATE $<TARGET_OBJECTS:blocksieve_hopper>)

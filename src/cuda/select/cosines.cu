@@ -7,29 +7,28 @@
 namespace blocksieve::gpu {
 namespace {
 
-constexpr int kChannels = Piece::kChannels;
 constexpr int kPieces = 2;
 // On an H100 this spills a few registers, and yet takes 15% less time than 4.
-constexpr int kCtasPerSm = 6;
+constexpr int kCosineCtasPerSm = 6;
 constexpr int kTeamChannels = kMaxDimOfCosines / kPieces;
 
 struct Pieces {
   Piece at[kPieces];
 };
 
-BLOCKSIEVE_DEVICE float squared_norm(const float (&values)[kPieces][kChannels]) {
+BLOCKSIEVE_DEVICE float squared_norm(const float (&values)[kPieces][Piece::kChannels]) {
   float sum = 0;
 #pragma unroll
-  for (int i = 0; i < kPieces * kChannels; ++i) {
-    const float value = values[i / kChannels][i % kChannels];
+  for (int i = 0; i < kPieces * Piece::kChannels; ++i) {
+    const float value = values[i / Piece::kChannels][i % Piece::kChannels];
     sum = fmaf(value, value, sum);
   }
-  return sum_over(kTeamChannels / kChannels, sum);
+  return sum_over(kTeamChannels / Piece::kChannels, sum);
 }
 
 // A warp takes a block.
 template <typename Format>
-__global__ void __launch_bounds__(Grid::kCoveringThreads, kCtasPerSm)
+__global__ void __launch_bounds__(Grid::kCoveringThreads, kCosineCtasPerSm)
     sum_block_cosines(const __grid_constant__ Gathering job) {
   const Teams teams(kTeamChannels);
   for_each_warp(job.all_blocks(), [&](int64_t flat) {
@@ -37,12 +36,12 @@ __global__ void __launch_bounds__(Grid::kCoveringThreads, kCtasPerSm)
     const typename Format::Rows tokens(job.tokens, at.batch, at.head);
     enum Total : uint8_t { kCount, kOwnCosines };
     float totals[2] = {};
-    float directions[kPieces][kChannels] = {};
+    float directions[kPieces][Piece::kChannels] = {};
     const auto read = [&](int /*slot*/, int token) {
       return Pieces{tokens.read(token, teams.channel()), tokens.read(token, kTeamChannels + teams.channel())};
     };
     const auto add = [&](int /*slot*/, int token, const Pieces& pieces) {
-      float values[kPieces][kChannels];
+      float values[kPieces][Piece::kChannels];
 #pragma unroll
       for (int i = 0; i < kPieces; ++i) pieces.at[i].template widen_to<typename Format::Element>(values[i]);
       const float square = squared_norm(values);
@@ -50,9 +49,9 @@ __global__ void __launch_bounds__(Grid::kCoveringThreads, kCtasPerSm)
       totals[kCount] += token != kNoToken ? 1 : 0;
       totals[kOwnCosines] += square * inverse_norm * inverse_norm;
 #pragma unroll
-      for (int i = 0; i < kPieces * kChannels; ++i) {
-        float& direction = directions[i / kChannels][i % kChannels];
-        direction = fmaf(values[i / kChannels][i % kChannels], inverse_norm, direction);
+      for (int i = 0; i < kPieces * Piece::kChannels; ++i) {
+        float& direction = directions[i / Piece::kChannels][i % Piece::kChannels];
+        direction = fmaf(values[i / Piece::kChannels][i % Piece::kChannels], inverse_norm, direction);
       }
     };
     for (int done = 0; done < job.block; done += kWarp) {

@@ -15,9 +15,10 @@ static_assert(kWordBits == kWarp, "a warp stands for a word of the mask, and a l
 BLOCKSIEVE_HOST_DEVICE int runs_per_row(const Mask& mask) { return ceil_div<int>(mask_words(mask), kWarp); }
 BLOCKSIEVE_HOST_DEVICE int64_t all_runs(const Mask& mask) { return mask_rows(mask) * runs_per_row(mask); }
 
-class Run {
+class WordRun {
  public:
-  BLOCKSIEVE_DEVICE Run(const Tensor& blocks, const Mask& mask, int64_t index) : step_(kWordBits * blocks.strides[3]) {
+  BLOCKSIEVE_DEVICE WordRun(const Tensor& blocks, const Mask& mask, int64_t index)
+      : step_(kWordBits * blocks.strides[3]) {
     const int64_t flat_row = index / runs_per_row(mask);
     const int word = static_cast<int>(index - flat_row * runs_per_row(mask)) * kWarp;
     const auto [batch, head, row] = RowIndex::of(flat_row, mask);
@@ -60,11 +61,11 @@ class Run {
 };
 
 __global__ void pack_blocks(const Tensor blocks, const Mask mask) {
-  for_each_warp(all_runs(mask), [&](int64_t index) { Run(blocks, mask, index).pack(); });
+  for_each_warp(all_runs(mask), [&](int64_t index) { WordRun(blocks, mask, index).pack(); });
 }
 
 __global__ void unpack_blocks(const Mask mask, const Tensor blocks) {
-  for_each_warp(all_runs(mask), [&](int64_t index) { Run(blocks, mask, index).unpack(); });
+  for_each_warp(all_runs(mask), [&](int64_t index) { WordRun(blocks, mask, index).unpack(); });
 }
 
 __global__ void set_listed_blocks(const Tensor indices, const Tensor counts, const Mask mask) {

@@ -13,11 +13,11 @@ constexpr int kMostSharedPlaces = 10'000;
 // These share a launch, so that the second finds its features in the cache.
 constexpr int kLastLevels = 2;
 
-struct Scratch {
+struct OrderScratch {
   FeatureTable table;
   Lists lists;  // [planes, places], for the runs that are too long for shared memory
 
-  Scratch(const Ordering& ordering, Workspace& workspace)
+  OrderScratch(const Ordering& ordering, Workspace& workspace)
       : table(ordering, workspace),
         lists{workspace.take<int>(ordering.planes() * ordering.visibility.q_tokens),
               workspace.take<int>(ordering.planes() * ordering.visibility.q_tokens)} {}
@@ -26,7 +26,7 @@ struct Scratch {
 // A CTA halves one run of `level`, and then its halves, down to `depth` levels in all. Its dynamic shared memory holds
 // a sample, and then the lists of a run of up to `room` places.
 __global__ void __launch_bounds__(kMostWarps* kWarp)
-    halve_runs(const __grid_constant__ Ordering ordering, const Scratch scratch, int level, int depth, int room) {
+    halve_runs(const __grid_constant__ Ordering ordering, const OrderScratch scratch, int level, int depth, int room) {
   __shared__ Halving::SharedMemory shared;
   extern __shared__ Features sample[];
   const auto index = static_cast<int>(blockIdx.x >> level);
@@ -62,14 +62,14 @@ int warps_for(int places) {
 
 size_t order_workspace_bytes(const Ordering& ordering) {
   Workspace workspace;
-  const Scratch scratch(ordering, workspace);
+  const OrderScratch scratch(ordering, workspace);
   return workspace.bytes();
 }
 
 void order(const Ordering& ordering, const Context& context) {
   const DeviceScope scope(ordering.q.device);
   Workspace workspace(context.workspace);
-  const Scratch scratch(ordering, workspace);
+  const OrderScratch scratch(ordering, workspace);
   find_features(ordering, scratch.table, context);
   for (int level = 0, depth = 1; level < ordering.levels(); level += depth) {
     if (ordering.levels() - level == kLastLevels) depth = kLastLevels;

@@ -10,15 +10,13 @@
 namespace blocksieve::gpu {
 namespace {
 
-constexpr int kChannels = Piece::kChannels;
-
 // A lane's channels of an online softmax over its team's tokens.
 template <typename Element>
 class Pool {
  public:
   BLOCKSIEVE_DEVICE Pool(const Pooling& job, const Teams& teams, const RowIndex& at) : teams_(teams) {
 #pragma unroll
-    for (int i = 0; i < kChannels; ++i) {
+    for (int i = 0; i < Piece::kChannels; ++i) {
       const int channel = teams.channel() + i;
       probe_[i] = channel < job.keys.dim() ? element_at<float>(job.probe, at.batch, at.head)[channel] : 0;
     }
@@ -26,8 +24,8 @@ class Pool {
 
   // An empty slot's pieces are zeros.
   BLOCKSIEVE_DEVICE void add(const KeyAndValue& pieces, bool exists) {
-    float key[kChannels];
-    float value[kChannels];
+    float key[Piece::kChannels];
+    float value[Piece::kChannels];
     pieces.key.widen_to<Element>(key);
     pieces.value.widen_to<Element>(value);
     const float score = teams_.dot(probe_, key);
@@ -39,7 +37,7 @@ class Pool {
     totals_[kShortfalls] = fmaf(weight, best_ - score, totals_[kShortfalls]);
     totals_[kSquares] = fmaf(weight, square, totals_[kSquares]);
 #pragma unroll
-    for (int i = 0; i < kChannels; ++i) {
+    for (int i = 0; i < Piece::kChannels; ++i) {
       key_[i] = fmaf(weight, key[i], key_[i]);
       value_[i] = fmaf(weight, value[i], value_[i]);
     }
@@ -53,7 +51,7 @@ class Pool {
     teams_.add(value_);
     const float total = fmaxf(totals_[kWeights], Pooling::kTermFactor);
 #pragma unroll
-    for (int i = 0; i < kChannels; ++i) {
+    for (int i = 0; i < Piece::kChannels; ++i) {
       key_[i] /= total;
       value_[i] /= total;
     }
@@ -76,18 +74,18 @@ class Pool {
     totals_[kShortfalls] = fmaf(totals_[kWeights], rise, totals_[kShortfalls] * factor);
     totals_[kSquares] *= factor;
 #pragma unroll
-    for (int i = 0; i < kChannels; ++i) {
+    for (int i = 0; i < Piece::kChannels; ++i) {
       key_[i] *= factor;
       value_[i] *= factor;
     }
   }
 
   const Teams& teams_;
-  float probe_[kChannels];
+  float probe_[Piece::kChannels];
   float best_ = -FLT_MAX;
   float totals_[3] = {};
-  float key_[kChannels] = {};
-  float value_[kChannels] = {};
+  float key_[Piece::kChannels] = {};
+  float value_[Piece::kChannels] = {};
 };
 
 // One head's tokens, in their order.

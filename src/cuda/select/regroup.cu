@@ -7,8 +7,6 @@
 namespace blocksieve::gpu {
 namespace {
 
-constexpr int kChannels = Piece::kChannels;
-
 // A lane's channels of a block's summaries. Without kWhole it has only the mean.
 template <typename Element, bool kWhole>
 class Summary {
@@ -23,11 +21,11 @@ class Summary {
 
   // An empty slot's piece is zeros.
   BLOCKSIEVE_DEVICE void add(const Piece& piece, bool exists) {
-    float values[kChannels];
+    float values[Piece::kChannels];
     piece.widen_to<Element>(values);
     totals_[kCount] += exists ? 1 : 0;
 #pragma unroll
-    for (int i = 0; i < kChannels; ++i) sum_[i] = fmaf(values[i], factor_, sum_[i]);
+    for (int i = 0; i < Piece::kChannels; ++i) sum_[i] = fmaf(values[i], factor_, sum_[i]);
     if constexpr (kWhole) {
 #pragma unroll
       for (int i = 0; exists && i < kWords; ++i) {
@@ -38,7 +36,7 @@ class Summary {
       const float inverse_norm = rsqrtf(square + kLeastSquaredNorm);
       totals_[kOwnCosines] += square * inverse_norm * inverse_norm;
 #pragma unroll
-      for (int i = 0; i < kChannels; ++i) directions_[i] = fmaf(values[i], inverse_norm, directions_[i]);
+      for (int i = 0; i < Piece::kChannels; ++i) directions_[i] = fmaf(values[i], inverse_norm, directions_[i]);
     }
   }
 
@@ -61,13 +59,13 @@ class Summary {
 
  private:
   enum Total : uint8_t { kCount, kOwnCosines };
-  using Pair = Operand<Element, kChannels>::Pair;
-  static constexpr int kWords = kChannels / 2;
+  using Pair = Operand<Element, Piece::kChannels>::Pair;
+  static constexpr int kWords = Piece::kChannels / 2;
 
   static BLOCKSIEVE_DEVICE Pair& as_pair(uint32_t& word) { return reinterpret_cast<Pair&>(word); }
 
   // With no branch, so that the shuffles of several tokens overlap.
-  [[nodiscard]] BLOCKSIEVE_DEVICE float squared_norm(const float (&values)[kChannels]) const {
+  [[nodiscard]] BLOCKSIEVE_DEVICE float squared_norm(const float (&values)[Piece::kChannels]) const {
     float sum = 0;
 #pragma unroll
     for (const float value : values) sum = fmaf(value, value, sum);
@@ -82,14 +80,14 @@ class Summary {
   template <typename Join>
   BLOCKSIEVE_DEVICE void write_extreme(const Tensor& tensor, const RowIndex& at, const Piece& own,
                                        const Join& join) const {
-    float values[kChannels];
+    float values[Piece::kChannels];
     own.widen_to<Element>(values);
     teams_.join(values, join);
     write_channels(tensor, at, values);
   }
 
   BLOCKSIEVE_DEVICE void write_channels(const Tensor& tensor, const RowIndex& at,
-                                        const float (&values)[kChannels]) const {
+                                        const float (&values)[Piece::kChannels]) const {
     if (!is_given(tensor) || lane_index() >= teams_.lanes) return;
     TokenRows<false>(tensor, at.batch, at.head)
         .write(at.row, teams_.channel(), totals_[kCount] > 0 ? Piece::of<Element>(values) : Piece{});
@@ -98,8 +96,8 @@ class Summary {
   const Teams& teams_;
   float factor_;
   float totals_[2] = {};
-  float sum_[kChannels] = {};
-  float directions_[kChannels] = {};
+  float sum_[Piece::kChannels] = {};
+  float directions_[Piece::kChannels] = {};
   Piece maximum_;
   Piece minimum_;
 };
