@@ -1,36 +1,23 @@
 """Under torch.compile and other tracers, every function gives the eager result, bit for bit, with no graph break."""
 
-import shutil
-
 import numpy as np
 import pytest
 import torch
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._mode_utils import no_dispatch
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import blocksieve as bs
 from checkout import run_python
 from problems import random_blocks, random_qkv
+from tracing import OperatorCalls, assert_same, check_both_passes, compiled, with_gradient
 
 
 @pytest.fixture(autouse=True)
 def _nothing_compiled():
     torch.compiler.reset()
-
-
-def compiled(function, **options):
-    """aot_eager runs the fake implementations and functionalisation, and spares the time of generating code."""
-    if options.get("backend") == "inductor" and shutil.which("g++") is None:
-        pytest.skip("inductor needs a C++ compiler")
-    return torch.compile(function, **{"fullgraph": True, "backend": "aot_eager", **options})
-
-
-def assert_same(results, expected):
-    torch.testing.assert_close(results, expected, rtol=0, atol=0, check_stride=True)
 
 
 def layer(qkv, lengths, blocks, indices, counts):
@@ -138,18 +125,6 @@ def sparse_input(device, tokens, dtype=torch.bfloat16):
     return torch.randn(2, tokens, 3, 2, 64).to(device, dtype).requires_grad_()
 
 
-def with_gradient(function, leaf, *others):
-    """The results, and the gradient of a loss that depends on them all."""
-    results = function(leaf, *others)
-    generator = torch.Generator().manual_seed(0)
-    d_results = [torch.randn(result.shape, generator=generator).to(result) for result in results]
-    return *results, *torch.autograd.grad(results, leaf, d_results)
-
-
-def check_both_passes(function, eager, *arguments):
-    assert_same(with_gradient(function, *arguments), with_gradient(eager, *arguments))
-
-
 def test_both_passes_on_every_back_end(backend):
     check_both_passes(compiled(sparse_layer), sparse_layer, sparse_input(backend.device, 300), backend.name)
     check_both_passes(compiled(packed_layer), packed_layer, *packed_inputs(backend.device, 70, 0, 200), backend.name)
@@ -246,19 +221,6 @@ def test_an_exported_program_keeps_the_number_of_tokens_open():
     sizes = {0: torch.export.Dim.DYNAMIC}, None, None
     program = torch.export.export(Packed(), (*examples[:2], examples[3]), dynamic_shapes=sizes, strict=False)
     check_both_passes(program.module(), Packed(), *others[:2], others[3])
-
-
-class OperatorCalls(TorchDispatchMode):
-    """Records the calls of Blocksieve's operators."""
-
-    def __init__(self):
-        super().__init__()
-        self.calls = []
-
-    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-        if operator.namespace == "blocksieve":
-            self.calls.append((operator, args))
-        return operator(*args, **(kwargs or {}))
 
 
 def check_operators(calls, names):

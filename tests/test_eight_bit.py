@@ -8,6 +8,7 @@ import torch
 import blocksieve as bs
 import reference
 from eight_bit_reference import check_attention, no_falling_back, offset_keys, on_each_kernel  # noqa: F401
+from guards import Guards
 from layouts import LAYOUTS
 from problems import (
     add_to_scores,
@@ -22,7 +23,6 @@ from problems import (
     random_packed_blocks,
     random_qkv,
 )
-from test_wrong_values import Guards
 from video_reference import relative_error
 
 pytestmark = [on_each_kernel, pytest.mark.usefixtures("no_falling_back")]

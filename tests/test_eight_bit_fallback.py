@@ -8,8 +8,8 @@ import blocksieve as bs
 from blocksieve import _dispatch, _native
 from blocksieve._native import UnsupportedError
 from blocksieve._video_calls import Staged
+from fallback_warnings import warnings_of
 from problems import assert_same, random_qkv, random_slopes
-from test_fallback import warnings_of
 
 GRID = 2, 10, 15
 

@@ -1,6 +1,5 @@
 """Tensors that native code declines go to the back end `torch`, with one warning for each reason."""
 
-import warnings
 from types import SimpleNamespace
 
 import pytest
@@ -9,10 +8,9 @@ import torch
 import blocksieve as bs
 from blocksieve import _dispatch, _native
 from blocksieve.arrays import torch_kind
+from fallback_warnings import FALLING, warnings_of
 from foreign import on_foreign_device
 from problems import assert_same, random_blocks, random_qkv
-
-FALLING = "blocksieve is using its slower back end 'torch' because"
 
 
 @pytest.fixture(autouse=True)
@@ -33,13 +31,6 @@ def both_passes(q, k, v, *mask, attention=bs.attention, **options):
     leaves = [tensor.detach().requires_grad_() for tensor in (q, k, v)]
     out = attention(*leaves, *mask, causal=True, deterministic=True, **options)
     return [tensor.cpu() for tensor in (out, *torch.autograd.grad(out, leaves, q))]
-
-
-def warnings_of(function):
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        function()
-    return [str(warning.message) for warning in caught if "blocksieve" in str(warning.message)]
 
 
 def check_every_function(tensors, move, reason):

@@ -5,8 +5,8 @@ import torch
 
 import blocksieve as bs
 from backend_table import BACKENDS
+from key_counts import check_each_key_counts_once
 from problems import blocks_with_counts, check_attention, each_tile_height, random_qkv
-from test_tiles import check_each_key_counts_once
 
 pytestmark = pytest.mark.gpu
 on_sm80 = pytest.mark.parametrize("backend", [one for one in BACKENDS if one.name == "sm80"], ids=lambda one: one.label)

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import blocksieve as bs
+from key_counts import check_each_key_counts_once
 from problems import (
     add_to_scores,
     assert_same,
@@ -20,7 +21,7 @@ from problems import (
     random_blocks,
     random_qkv,
 )
-from reference import assert_accurate, visible_pairs
+from reference import assert_accurate
 
 
 def heads_for(backend, on_gpu):
@@ -29,21 +30,6 @@ def heads_for(backend, on_gpu):
 
 def mixed_blocks(q, k, block):
     return blocks_with_counts(q, k, block, [0, 0, 1, 1, 2, 3, 4, 5, 7, 1000])
-
-
-def check_each_key_counts_once(backend, q, k, blocks, block, **options):
-    """One block lost from a long row hides in rounding errors. With equal scores it cannot: the results are counts."""
-    keys, dim = k.shape[2:]
-    rows = torch.arange(q.shape[2], device=q.device)
-    chunks = torch.arange(keys, device=q.device) // 64
-    marks = torch.nn.functional.one_hot(chunks % dim, dim).float()
-    counts = visible_pairs(q, k, rows, blocks, block, **options).float() @ marks
-    v = marks.to(k.dtype).expand_as(k).contiguous()
-    mask = bs.BlockMask.from_dense(blocks, block)
-    out, lse = backend.attention(torch.zeros_like(q), k, v, mask, return_lse=True, **options)
-    assert_same(lse.exp().round(), counts.sum(3))
-    shares = counts / counts.sum(3, keepdim=True).clamp(min=1)
-    torch.testing.assert_close(out.float(), shares, rtol=torch.finfo(q.dtype).eps * 2, atol=1e-7)
 
 
 @each_tuned_block

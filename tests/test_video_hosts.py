@@ -9,11 +9,11 @@ from blocksieve import _dispatch
 from blocksieve._video_calls import Staged
 from blocksieve.arrays.gpu_array import GpuArray
 from checkout import run_python
+from fallback_warnings import FALLING, warnings_of
 from foreign import on_foreign_device
 from layouts import LAYOUTS
 from problems import assert_same, busy_side_stream, each_native_backend, each_native_gpu_backend, to_numpy
-from test_compile import OperatorCalls, check_both_passes, compiled, with_gradient
-from test_fallback import FALLING, warnings_of
+from tracing import OperatorCalls, check_both_passes, compiled, with_gradient
 from video_problems import GRID, arrays_of, clustered_qkv, differentiate_video, tokens_of
 
 
