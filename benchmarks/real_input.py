@@ -26,7 +26,7 @@ from blocksieve.cli.benchmark.cases import Kernel
 from blocksieve.cli.benchmark.masks import keep_lowest
 from blocksieve.cli.benchmark.platform import UnavailableError
 from blocksieve.cli.devices import Gpu, device_text
-from blocksieve.cli.timing import BURST_SECONDS, BURSTS, Contender, time_bursts
+from blocksieve.cli.timing import BURSTS, Contender, add_burst_argument, time_bursts
 from blocksieve.cli.trial import relative_errors
 
 COLUMNS = {
@@ -51,7 +51,7 @@ def make_parser() -> terminal.Parser:
     add("--densities", nargs="+", type=terminal.density_option, default=[0.1, 0.2, 0.5], help="default: 0.1 0.2 0.5")
     add("--block", type=terminal.block_option, default="128x64", metavar="QxK", help="default: %(default)s")
     add("--rounds", type=int, default=BURSTS, help="timings of each call (default: %(default)s)")
-    add("--burst-ms", type=terminal.burst_option, default=1000 * BURST_SECONDS, help="default: %(default).0f")
+    add_burst_argument(parser)
     add("--no-torch", action="store_true", help="leave out cuDNN, which is timed on a GPU if torch is installed")
     add("--json", action="store_true", help="print JSON instead of a table")
     add("--out", type=Path, metavar="FILE", help="also write the JSON to this file")

@@ -18,7 +18,7 @@ from torch import Tensor
 from blocksieve.cli import terminal
 from blocksieve.cli.benchmark.torch_platform import TorchPlatform
 from blocksieve.cli.devices import Cpu, Device, Gpu, device_text
-from blocksieve.cli.timing import BURST_SECONDS, BURSTS, Contender, time_bursts
+from blocksieve.cli.timing import BURSTS, Contender, add_burst_argument, time_bursts
 from spade.core import SparseHeadConfig
 from spade.engine import SparseAttnEngine, SparseExecutorTable
 
@@ -111,13 +111,7 @@ def execute(options: argparse.Namespace) -> int:
 
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = terminal.Parser(description=__doc__)
-    parser.add_argument(
-        "--burst-ms",
-        type=terminal.burst_option,
-        default=1000 * BURST_SECONDS,
-        metavar="MS",
-        help="length of a timed burst (default: %(default).0f; shorter ones flatter a GPU)",
-    )
+    add_burst_argument(parser)
     parser.add_argument("--kernels", action="store_true", help="also list the time of each kernel on the GPU")
     parser.add_argument("--rehearse", action="store_true", help="run a tiny grid on the CPU, whose times mean nothing")
     return terminal.execute(parser, execute, arguments)

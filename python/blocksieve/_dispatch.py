@@ -26,7 +26,7 @@ def forward(q: Array, k: Array, v: Array, options: Options, with_lse: bool) -> t
         try:
             return _calls.forward(q, k, v, options, with_lse)
         except UnsupportedError as error:
-            if not options.eight_bit and (options.backend is not None or not is_tensor(q)):
+            if not _may_fall_back(q, options):
                 raise
             reason = str(error)
     if options.eight_bit:
@@ -74,7 +74,7 @@ def video(q: Array, k: Array, v: Array, options: VideoOptions, with_choice: bool
         try:
             return _video_calls.forward(q, k, v, options, with_choice)
         except UnsupportedError as error:
-            if not options.attention.eight_bit and (options.attention.backend is not None or not is_tensor(q)):
+            if not _may_fall_back(q, options.attention):
                 raise
             reason = str(error)
     if options.attention.eight_bit:
@@ -98,6 +98,10 @@ def backends(q: Array) -> list[str]:
     _, dtype, device, *sizes = _native.TENSOR.unpack(describe(q, "q", Q_AXES))
     native = [name for name in _native.BACKENDS if not _native.objection(dtype, device, sizes[3], name)]
     return [*native, TORCH] if is_tensor(q) else native
+
+
+def _may_fall_back(q: Array, options: Options) -> bool:
+    return options.eight_bit or (options.backend is None and is_tensor(q))
 
 
 def _need_tensor(q: Array) -> None:

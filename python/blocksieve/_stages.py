@@ -149,7 +149,7 @@ def _torch_rank(scores: Array, share: float | Array, by_top_p: bool) -> BlockMas
     shown_scores, shown_share = _emptied(scores, "scores", BLOCK_AXES), share
     if not isinstance(share, float):
         unread = _stand_ins.stand_in(share, "head_shares", scores, "scores").new_ones(share.shape)
-        shown_share = share.cpu() if _stand_ins._checks_values(share) else unread
+        shown_share = share.cpu() if _stand_ins.checks_values(share) else unread
     block = _native_rank(shown_scores, shown_share, by_top_p).block
     return BlockMask(stages.rank(scores, share, by_top_p), scores.shape[3], block)
 

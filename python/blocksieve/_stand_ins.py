@@ -63,7 +63,7 @@ def check_video(q: Tensor, k: Tensor, v: Tensor, options: VideoOptions) -> None:
     args = _video_calls.video_args(inputs, _output_like(inputs[0]), None, shown)
     _native.check(_native.library.blocksieve_video_query(args, None, None))
     _check_rule_values(q, k, options.attention)
-    if has_share_array and _checks_values(q):
+    if has_share_array and checks_values(q):
         one_token = _zeros((1, q.shape[1], 1, 1), q.dtype)
         budget = VideoOptions((1, 1, 1), 0, options.head_shares.cpu(), options.by_top_p)
         _video_calls.forward(one_token, one_token, one_token, budget, with_choice=False)
@@ -78,7 +78,7 @@ def check_blocks(blocks: Tensor, block: tuple[int, int]) -> None:
 def check_lists(indices: Tensor, counts: Tensor, kv_blocks: int, block: tuple[int, int]) -> None:
     shown_indices, shown_counts = stand_in(indices, "indices"), stand_in(counts, "counts", indices, "indices")
     check_axes(shown_indices, "indices", LIST_AXES)
-    if _checks_values(indices):
+    if checks_values(indices):
         BlockMask.from_indices(indices.cpu(), counts.cpu(), kv_blocks, block)
     else:
         BlockMask.from_indices(shown_indices, shown_counts, 0, block)
@@ -98,13 +98,13 @@ def _shown_options(options: Options, q: Tensor, shown_k: Tensor) -> Options:
     return upload_lists(shown._replace(backend=None), shown_k)
 
 
-def _checks_values(tensor: Tensor) -> bool:
+def checks_values(tensor: Tensor) -> bool:
     return tensor.is_cpu or os.environ.get("BLOCKSIEVE_CHECK") == "1"
 
 
 def _check_rule_values(q: Tensor, k: Tensor, options: Options) -> None:
     """The core reads values only when it runs. So it is run with no heads, and for the heads' ranges with no tokens."""
-    if not _checks_values(q):
+    if not checks_values(q):
         return
     host = map_arrays(options._replace(mask=None, modifiers=None), lambda array, _: array.cpu())
     no_heads = [_zeros((tensor.shape[0], 0, tensor.shape[2], 1), q.dtype) for tensor in (q, k)]

@@ -14,7 +14,7 @@ from blocksieve.cli.benchmark.cases import Kernel
 from blocksieve.cli.benchmark.platform import Platform
 from blocksieve.cli.benchmark.runner import run_cases
 from blocksieve.cli.devices import DTYPES, Cpu, Gpu, rehearse
-from blocksieve.cli.timing import BURST_SECONDS, BURSTS
+from blocksieve.cli.timing import BURSTS, add_burst_argument
 
 _FAULT = 1
 _UNFORCED = "auto"
@@ -37,13 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--no-peers", action="store_true", help="leave out FlashAttention-2 and FlexAttention")
     parser.add_argument("--no-torch", action="store_true", help="run as if torch were not installed")
-    parser.add_argument(
-        "--burst-ms",
-        type=terminal.burst_option,
-        default=1000 * BURST_SECONDS,
-        metavar="MS",
-        help="length of a timed burst (default: %(default).0f; shorter ones flatter a GPU)",
-    )
+    add_burst_argument(parser)
 
 
 def execute(options: argparse.Namespace) -> int:

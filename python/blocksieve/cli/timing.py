@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import argparse
 import math
 import random
 import statistics
@@ -10,7 +11,7 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, Callable, TypeVar
 
-from blocksieve.cli.terminal import Progress, silence
+from blocksieve.cli.terminal import Progress, burst_option, silence
 
 BURSTS = 7
 BURST_SECONDS = 0.4
@@ -53,6 +54,16 @@ class Timing:
     def spread(self) -> float:
         """From the fastest burst to the slowest, as a share of the median."""
         return (max(self.samples) - min(self.samples)) / self.median
+
+
+def add_burst_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--burst-ms",
+        type=burst_option,
+        default=1000 * BURST_SECONDS,
+        metavar="MS",
+        help="length of a timed burst (default: %(default).0f; shorter ones flatter a GPU)",
+    )
 
 
 def time_bursts(
