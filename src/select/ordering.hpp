@@ -20,7 +20,7 @@
 
 namespace blocksieve {
 
-// Tuned on real input: see docs/performance.md.
+// Tuned on real input: see docs/error.md.
 inline constexpr int kSamples = 256;
 inline constexpr int kFeatures = 32;
 inline constexpr int kPowerSteps = 4;

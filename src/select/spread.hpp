@@ -49,7 +49,7 @@ class Spread {
   }
 
  private:
-  // Tuned on real input: see docs/performance.md. The last two are ratios to the mean skipped block.
+  // Tuned on real input: see docs/error.md. The last two are ratios to the mean skipped block.
   static constexpr float kBonus = 64;
   static constexpr float kStandsOut = 64;
   static constexpr float kFaint = 0.15F;
