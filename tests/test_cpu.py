@@ -237,9 +237,10 @@ def test_select_keeps_the_blocks_of_the_best_means(isa, dtype, dim):
 @pytest.mark.parametrize("isa", ISAS, indirect=True)
 @each_modifier
 @pytest.mark.parametrize("causal", [False, True])
-def test_the_number_of_threads_changes_no_bit(isa, modifiers, causal):
+@pytest.mark.parametrize("queries", [700, 660], ids=["", "a last piece that fits a narrow panel"])
+def test_the_number_of_threads_changes_no_bit(isa, modifiers, causal, queries):
     dtype = torch.bfloat16 if isa in PAIRED_ISAS else torch.float32
-    q, k, v = random_qkv("cpu", dtype, heads=3, queries=700, keys=2500, dim=72)
+    q, k, v = random_qkv("cpu", dtype, heads=3, queries=queries, keys=2500, dim=72)
     v[0, 1, 5] = 1e37  # The queries that see it are computed again, at a smaller scale.
     options = modifier_options(modifiers, q)
 

@@ -12,7 +12,7 @@ blocksieve_joint_sources(cpu
   thread_pool.cpp
   unused.cpp)
 # No file here takes an instruction-set flag: kernel/prelude.hpp says why.
-target_sources(blocksieve PRIVATE kernel/avx2.cpp kernel/avx512.cpp kernel/portable.cpp)
+target_sources(blocksieve PRIVATE kernel/avx2.cpp kernel/avx512.cpp kernel/avx512_wide.cpp kernel/portable.cpp)
 
 find_package(Threads REQUIRED)
 target_link_libraries(blocksieve PRIVATE Threads::Threads)

@@ -60,11 +60,13 @@ void backward(const Backward& pass, const Context& context) {
   const Arrays arrays(pass, workspace);
 
   for_each_tile(pass, {.side = Side::kQueries, .mask = pass.visibility.mask, .products = 3}, context,
-                kernels.panel_rows, [&](const Tile& tile) { kernels.query_gradient(pass, tile, arrays.statistics); });
+                kernels.gradient_panel_rows,
+                [&](const Tile& tile) { kernels.query_gradient(pass, tile, arrays.statistics); });
   for (const Tokens& queries : unused_tokens(pass, Side::kQueries)) write_zeros(pass.dq, queries);
 
   if (arrays.transposed.bits != nullptr) transpose(pass.visibility.mask, arrays.transposed, context);
-  for_each_tile(pass, {.side = Side::kKeys, .mask = arrays.transposed, .products = 4}, context, kernels.panel_rows,
+  for_each_tile(pass, {.side = Side::kKeys, .mask = arrays.transposed, .products = 4}, context,
+                kernels.gradient_panel_rows,
                 [&](const Tile& tile) { kernels.key_gradients(pass, arrays.transposed, tile, arrays.statistics); });
   for (const Tokens& keys : unused_tokens(pass, Side::kKeys)) {
     write_zeros(pass.dk, keys);

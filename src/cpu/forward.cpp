@@ -11,9 +11,9 @@ namespace blocksieve::cpu {
 void forward(const Problem& problem, const Context& context) {
   const Kernels& kernels = chosen_kernels();
   const bool is_plain_bfloat16 = problem.q.dtype == BLOCKSIEVE_BFLOAT16 && !problem.modifiers.any();
-  const auto attend = is_plain_bfloat16 ? kernels.attend_bfloat16 : kernels.attend;
+  const ForwardKernel& kernel = is_plain_bfloat16 ? kernels.forward_bfloat16 : kernels.forward;
   for_each_tile(problem, {.side = Side::kQueries, .mask = problem.visibility.mask, .products = 2}, context,
-                kernels.panel_rows, [&](const Tile& tile) { attend(problem, tile); });
+                kernel.panel_rows, [&](const Tile& tile) { kernel.attend(problem, tile); });
 
   for (const Tokens& queries : unused_tokens(problem, Side::kQueries)) {
     write_zeros(problem.out, queries);

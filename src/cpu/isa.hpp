@@ -17,13 +17,19 @@ inline constexpr int kTileRows = 128;
 // A multiple of every vector's lanes. Means are padded to it with zeros.
 inline constexpr int kMeanPadding = 16;
 
-struct Kernels {
+struct ForwardKernel {
   // A tile may be cut at multiples of this without changing a bit of the result.
   int panel_rows;
   // Writes out and lse for a tile of queries.
   void (*attend)(const Problem&, const Tile&);
-  // The same for bfloat16 with neither dropout nor ALiBi.
-  void (*attend_bfloat16)(const Problem&, const Tile&);
+};
+
+struct Kernels {
+  ForwardKernel forward;
+  // For bfloat16 with neither dropout nor ALiBi.
+  ForwardKernel forward_bfloat16;
+  // As panel_rows, for the next two.
+  int gradient_panel_rows;
   // Writes dq for a tile of queries, and their part of `statistics`.
   void (*query_gradient)(const Backward&, const Tile&, RowStatistics* statistics);
   // Writes dk and dv for a tile of keys.
@@ -45,6 +51,9 @@ namespace avx512 {
 extern const Kernels kKernels;
 extern const Kernels kDotKernels;
 extern const Kernels kAmxKernels;
+
+inline constexpr int kWidePanel = 64;
+void attend_in_wide_panels(const Problem& problem, const Tile& tile);
 }  // namespace avx512
 #endif
 

@@ -1,10 +1,4 @@
 // The kernels for AVX-512. They need only its foundation, but for the two kinds of products on bfloat16.
-#if defined(__GNUC__) && !defined(__clang__) && __GNUC__ < 13
-// These versions warn about the deliberately undefined vectors inside their own intrinsics.
-#pragma GCC diagnostic ignored "-Wuninitialized"
-#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
-#endif
-
 #include "cpu/kernel/prelude.hpp"
 
 #ifdef BLOCKSIEVE_X86_64
@@ -12,42 +6,12 @@ BLOCKSIEVE_BEGIN_TARGET("avx512f,avx2,fma,f16c")
 namespace blocksieve::cpu::avx512 {
 namespace {
 
-constexpr int kLanes = 16;
-// Of 32 registers, 24 hold sums and 3 hold factors. A wider panel would not stay in the first-level cache.
+// Of 32 registers, 24 hold sums and 3 hold factors.
 constexpr int kProductRows = 12;
 constexpr int kPanelVectors = 2;
 
-struct Vec {
-  __m512 lanes;
-};
-
-Vec operator+(Vec a, Vec b) { return {_mm512_add_ps(a.lanes, b.lanes)}; }
-Vec operator-(Vec a, Vec b) { return {_mm512_sub_ps(a.lanes, b.lanes)}; }
-Vec operator*(Vec a, Vec b) { return {_mm512_mul_ps(a.lanes, b.lanes)}; }
-Vec operator/(Vec a, Vec b) { return {_mm512_div_ps(a.lanes, b.lanes)}; }
-Vec multiply_add(Vec a, Vec b, Vec c) { return {_mm512_fmadd_ps(a.lanes, b.lanes, c.lanes)}; }
-Vec max(Vec a, Vec b) { return {_mm512_max_ps(a.lanes, b.lanes)}; }
-Vec broadcast(float value) { return {_mm512_set1_ps(value)}; }
-Vec shift_to_exponent(Vec a) { return {_mm512_castsi512_ps(_mm512_slli_epi32(_mm512_castps_si512(a.lanes), 23))}; }
-
-std::array<Vec, 2> interleave(Vec a, Vec b) {
-  const __m512i low = _mm512_setr_epi32(0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23);
-  const __m512i high = _mm512_setr_epi32(8, 24, 9, 25, 10, 26, 11, 27, 12, 28, 13, 29, 14, 30, 15, 31);
-  return {Vec{_mm512_permutex2var_ps(a.lanes, low, b.lanes)}, Vec{_mm512_permutex2var_ps(a.lanes, high, b.lanes)}};
-}
-
-__m256i load_bits(const void* from) { return _mm256_loadu_si256(static_cast<const __m256i*>(from)); }
-Vec load(const float* from) { return {_mm512_loadu_ps(from)}; }
-Vec load(const Float16* from) { return {_mm512_cvtph_ps(load_bits(from))}; }
-Vec load(const BFloat16* from) {
-  return {_mm512_castsi512_ps(_mm512_slli_epi32(_mm512_cvtepu16_epi32(load_bits(from)), 16))};
-}
-
-void store(float* to, Vec a) { _mm512_storeu_ps(to, a.lanes); }
-void store(Float16* to, Vec a) {
-  _mm256_storeu_si256(reinterpret_cast<__m256i*>(to), _mm512_cvtps_ph(a.lanes, _MM_FROUND_TO_NEAREST_INT));
-}
-
+#include "cpu/kernel/avx512_vector.hpp"
+// It uses the header above.
 #include "cpu/kernel/kernels.hpp"
 
 }  // namespace
@@ -75,18 +39,27 @@ BLOCKSIEVE_END_TARGET
 namespace blocksieve::cpu::avx512 {
 namespace {
 
+// A panel's lanes cost the same whether or not they hold a query. Both widths give the same bits for the same panel.
+void attend_in_fitting_panels(const Problem& problem, const Tile& tile) {
+  (tile.rows.count <= kPanel ? attend<FloatProducts> : attend_in_wide_panels)(problem, tile);
+}
+
+constexpr ForwardKernel kOnFloats{kWidePanel, attend_in_fitting_panels};
 template <typename Unit>
-consteval Kernels multiplying_pairs() noexcept {
+constexpr ForwardKernel kOnPairs{kPanel, attend<PairedProducts<Unit>>};
+
+consteval Kernels with_bfloat16(ForwardKernel forward_bfloat16) noexcept {
   Kernels kernels = kEntryPoints;
-  kernels.attend_bfloat16 = attend<PairedProducts<Unit>>;
+  kernels.forward = kOnFloats;
+  kernels.forward_bfloat16 = forward_bfloat16;
   return kernels;
 }
 
 }  // namespace
 
-constinit const Kernels kKernels = kEntryPoints;
-constinit const Kernels kDotKernels = multiplying_pairs<DotUnit>();
-constinit const Kernels kAmxKernels = multiplying_pairs<AmxUnit>();
+constinit const Kernels kKernels = with_bfloat16(kOnFloats);
+constinit const Kernels kDotKernels = with_bfloat16(kOnPairs<DotUnit>);
+constinit const Kernels kAmxKernels = with_bfloat16(kOnPairs<AmxUnit>);
 
 }  // namespace blocksieve::cpu::avx512
 #endif

@@ -36,7 +36,16 @@
 #include "cpu/scratch.hpp"
 
 #ifdef BLOCKSIEVE_X86_64
+#if defined(__GNUC__) && !defined(__clang__) && __GNUC__ < 13
+// These versions warn about the deliberately undefined vectors inside their own intrinsics.
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Wuninitialized"
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
 #include <immintrin.h>
+#pragma GCC diagnostic pop
+#else
+#include <immintrin.h>
+#endif
 #endif
 
 #define BLOCKSIEVE_PRAGMA(words) _Pragma(#words)
