@@ -15,6 +15,7 @@ import torch.distributed as dist
 import blocksieve as bs
 from blocksieve.distributed import video_attention
 from checkout import run_python
+from process_groups import leave_process_group
 
 GRID = 3, 11, 17  # 561 tokens, which neither 2 nor 4 divides
 CASES = {
@@ -112,7 +113,7 @@ def main(device, folder):
     seen["outsider"] = error_of(q, group=groups[(rank + 1) % len(groups)])
     seen["after the faults"] = compare(device)
     Path(folder, f"{rank}.json").write_text(json.dumps(seen))
-    dist.destroy_process_group()
+    leave_process_group()
 
 
 if __name__ == "__main__":

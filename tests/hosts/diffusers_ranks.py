@@ -14,6 +14,7 @@ from checkouts import error
 from diffusers_hosts import expected_places, forward, places
 
 import blocksieve as bs
+from process_groups import leave_process_group
 
 EVEN_GRID = 4, 10, 12
 ODD_GRID = 3, 11, 15
@@ -114,7 +115,7 @@ def main(rank, ranks, folder, device):
     if device == "cpu":
         check_pipeline(ranks)
     check_refusals(device, ranks)
-    dist.destroy_process_group()
+    leave_process_group()
 
 
 if __name__ == "__main__":

@@ -1,12 +1,13 @@
 """apply under diffusers' context parallelism gives the result of one process. diffusers_ranks.py has the checks."""
 
+import os
 import sys
 from pathlib import Path
 
 import pytest
 import torch
 
-from checkout import run_python
+from checkout import ROOT, run_python
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the processes are forked")
@@ -15,4 +16,5 @@ def test_two_and_four_processes_with_even_and_uneven_tokens_and_the_refusal_of_r
     if not counts:
         pytest.skip("needs two GPUs")
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    monkeypatch.setenv("PYTHONPATH", str(ROOT / "tests"), prepend=os.pathsep)
     run_python(Path(__file__).with_name("diffusers_ranks.py"), tmp_path, device, *map(str, counts))

@@ -13,6 +13,7 @@ from checkouts import error, noise, randomised, sparse_places
 from original_hosts import LATENTS, LAYERS, HunyuanHost, float64_attention, wan, wan_host
 
 import blocksieve as bs
+from process_groups import leave_process_group
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(autocast|Disabling)")
 FRAMES, HEIGHT, WIDTH = 9, 8 * LATENTS[1], 8 * LATENTS[2]
@@ -166,7 +167,7 @@ def run_on_ulysses(rank, folder):
     with bs.apply(host.model, 0.3, dense_steps=1) as handle:
         outs = [host(timestep, sizes=[(3, 30, 42)], padding=1) for timestep in (900, 500)]
     torch.save((outs, sparse_places(handle.report().calls)), folder / f"{rank}.pt")
-    dist.destroy_process_group()
+    leave_process_group()
 
 
 def test_the_ulysses_of_wan22_gives_the_result_of_one_process(tmp_path):
@@ -194,4 +195,4 @@ def test_fsdp(tmp_path):
         with bs.apply(wan_pipeline(host.package.WanT2V, model=sharded), 0.3, dense_steps=0):
             assert torch.equal(host(model=sharded), expected)
     finally:
-        dist.destroy_process_group()
+        leave_process_group()
