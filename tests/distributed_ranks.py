@@ -75,6 +75,9 @@ def compare(device, attend=video_attention, group=None, seed=0, starts=None, sha
     out = attend(*(x[:, :, places] for x in whole), **options, group=group, shared_tokens=shared_tokens)
     same = out.dtype == expected.dtype and torch.equal(out, expected[:, :, places])
 
+    if not torch.is_grad_enabled():
+        return {"same": same}
+
     local_weights = weights.detach()[:, :, places]
     local_weights[:, :, len(owned) :] /= ranks  # Every rank has these results.
     errors = []
@@ -104,6 +107,8 @@ def main(device, folder):
     seen["subgroups"] = compare(device, group=groups[rank % 2], seed=rank % 2)
     with torch.autocast(device, torch.bfloat16):
         seen["autocast"] = compare(device, lambda q, k, v, **more: video_attention(q, k, v.bfloat16(), **more))
+    with torch.no_grad():  # A call that needs gradients computes in full precision.
+        seen["8 bits"] = compare(device, precision="8bit")
     seen["compiled"] = compare(device, torch.compile(lambda *x, **more: video_attention(*x, **more), backend="eager"))
 
     q = torch.ones(1, 4, 64, 16, device=device, dtype=torch.float16)

@@ -21,6 +21,10 @@ OF_ALL_ROWS = 0.06
 LSE_BOUND, MEAN_LSE_BOUND = 0.1, 0.025
 
 on_each_kernel = each_of(EIGHT_BIT_BACKENDS)
+each_device_and_precision = pytest.mark.parametrize(
+    ("device", "precision"),
+    [("cpu", "full"), *(pytest.param("cuda", precision, marks=pytest.mark.gpu) for precision in ("full", "8bit"))],
+)
 
 
 @pytest.fixture

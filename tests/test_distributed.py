@@ -24,7 +24,7 @@ def outcomes(request, tmp_path_factory):
     return [json.loads((folder / f"{rank}.json").read_text()) for rank in range(ranks)]
 
 
-@pytest.mark.parametrize("case", [*CASES, "subgroups", "autocast", "compiled", "after the faults"])
+@pytest.mark.parametrize("case", [*CASES, "subgroups", "autocast", "8 bits", "compiled", "after the faults"])
 def test_each_rank_gets_the_bits_of_one_process(outcomes, case):
     assert [outcome[case]["same"] for outcome in outcomes] == [True] * len(outcomes)
 

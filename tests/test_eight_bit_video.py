@@ -75,3 +75,13 @@ def test_stages_that_run_apart_give_the_whole_call(backend):
     inputs = clustered_qkv(backend.device)
     staged = Staged(*inputs, GRID, 0.3, backend=backend.name, precision="8bit")
     assert_same(staged.out, attend(backend, *inputs)[0])
+
+
+def test_compiled_calls_give_the_same_bits(backend):
+    def both(q, k, v):
+        options = {"precision": "8bit", "backend": backend.name}
+        return bs.video_attention(q, k, v, GRID, 0.3, **options), bs.attention(q, k, v, **options)
+
+    torch.compiler.reset()
+    inputs = clustered_qkv(backend.device)
+    assert_same(torch.compile(both, fullgraph=True, backend="aot_eager")(*inputs), both(*inputs))

@@ -17,6 +17,7 @@ from blocksieve.integrations.comfyui.sampling import StepRange
 from blocksieve.integrations.controller import Controller
 from blocksieve.integrations.settings import Settings
 from checkout import ROOT
+from eight_bit_reference import each_device_and_precision, no_falling_back  # noqa: F401
 from reference import assert_accurate
 
 GRID, PROMPT, TOKENS = (2, 16, 20), 30, 670
@@ -28,9 +29,9 @@ def stock(*args, **kwargs):
     return "stock", args, kwargs
 
 
-def override(layout, density=1, **options):
+def override(layout, density=1, precision="full", **options):
     """As ComfyUI calls it, and the controller that records it."""
-    controller = Controller(Settings.checked(density, dense_steps=0, dense_layers=0))
+    controller = Controller(Settings.checked(density, dense_steps=0, dense_layers=0, precision=precision))
     controller.begin_forward(500)
     options = ForwardPass(controller, layout, None).added_to(options)
 
@@ -50,12 +51,16 @@ def joined_heads(x):
 
 @pytest.mark.parametrize("skip_reshape", [False, True])
 @pytest.mark.parametrize("skip_output_reshape", [False, True])
-def test_every_layout_of_the_tensors_with_a_scale_and_grouped_heads(device, skip_reshape, skip_output_reshape):
+@each_device_and_precision
+@pytest.mark.usefixtures("no_falling_back")
+def test_every_layout_of_the_tensors_with_a_scale_and_grouped_heads(
+    device, precision, skip_reshape, skip_output_reshape
+):
     q, k, v = tensors(device)
     k, v = k[:, :1], v[:, :1]
     given = (q, k, v) if skip_reshape else map(joined_heads, (q, k, v))
-    out = override(PROMPT_FIRST, 0.3)[0](*given, 2, None, None, skip_reshape, skip_output_reshape, scale=0.3)
-    expected = bs.video_attention(q, k, v, GRID, 0.3, PROMPT, scale=0.3)
+    out = override(PROMPT_FIRST, 0.3, precision)[0](*given, 2, None, None, skip_reshape, skip_output_reshape, scale=0.3)
+    expected = bs.video_attention(q, k, v, GRID, 0.3, PROMPT, scale=0.3, precision=precision)
     assert torch.equal(out, expected if skip_output_reshape else joined_heads(expected))
 
 

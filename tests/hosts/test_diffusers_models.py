@@ -12,6 +12,7 @@ from diffusers.models.transformers.transformer_wan import WanAttnProcessor
 from diffusers_hosts import ALL_SPARSE, GRID, LAYERS, expected_places, forward, places
 
 import blocksieve as bs
+from eight_bit_reference import each_device_and_precision, no_falling_back  # noqa: F401
 
 
 @pytest.fixture(params=hosts.MODELS)
@@ -19,7 +20,9 @@ def model(request):
     return hosts.MODELS[request.param]()
 
 
-def test_sparse_calls_are_video_attention_on_the_grid_with_each_prompts_length(model, device, monkeypatch):
+@each_device_and_precision
+@pytest.mark.usefixtures("no_falling_back")
+def test_sparse_calls_are_video_attention_on_the_grid_with_each_prompts_length(model, device, precision, monkeypatch):
     model.to(device, torch.float32 if device == "cpu" else torch.bfloat16)
     host, video, densities = sys.modules[type(model).__module__], math.prod(GRID), []
 
@@ -28,11 +31,11 @@ def test_sparse_calls_are_video_attention_on_the_grid_with_each_prompts_length(m
             return attention_dispatch.dispatch_attention_fn(query, key, value, attn_mask, **others)
         lengths = None if attn_mask is None else [video + 5, video + 9]
         qkv = (x.transpose(1, 2) for x in (query, key, value))
-        out, choice = bs.video_attention(*qkv, GRID, 0.4, key_lengths=lengths, return_choice=True)
+        out, choice = bs.video_attention(*qkv, GRID, 0.4, key_lengths=lengths, precision=precision, return_choice=True)
         densities.append(choice.density())
         return out.transpose(1, 2)
 
-    with bs.apply(model, 0.4, **ALL_SPARSE) as handle:
+    with bs.apply(model, 0.4, precision=precision, **ALL_SPARSE) as handle:
         out = forward(model)
     monkeypatch.setattr(host, "dispatch_attention_fn", by_hand)
     assert torch.equal(out, forward(model))
