@@ -11,6 +11,7 @@ import blocksieve as bs
 from backend_table import BACKENDS
 from blocksieve import torch_backend
 from blocksieve.torch_backend import Rules, formula, fused, problem, tiling, walk
+from blocksieve.torch_backend.batch import Batch
 from problems import (
     assert_same,
     blocks_with_counts,
@@ -129,6 +130,16 @@ def test_the_callers_autocast_and_choice_of_kernel_change_nothing(device):
     with torch.autocast(device, torch.bfloat16), torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
         assert_same(both_passes(q, k, v, rules), expected)
         assert not torch.backends.cuda.flash_sdp_enabled()
+
+
+@pytest.mark.parametrize(
+    ("most_tiles", "sizes"), [(0, [1] * 50), (7, [7] * 7 + [1]), (23, [16, 16, 16, 2]), (48, [32, 18]), (99, [50])]
+)
+def test_steps_are_whole_waves_where_one_fits(most_tiles, sizes):
+    tiles = torch.arange(50)
+    steps = list(Batch(tiles, tiles[:, None], tiles[:, None], None, None, None).split(most_tiles, wave=8))
+    assert [len(step.tiles) for step in steps] == sizes
+    assert torch.equal(torch.cat([step.tiles for step in steps]), tiles)
 
 
 def test_work_follows_the_kept_blocks_of_uneven_rows():

@@ -32,10 +32,12 @@ class Batch:
     def keys(self) -> int:
         return self.chunks.shape[1] * CHUNK
 
-    def split(self, most_tiles: int) -> Iterator[Batch]:
-        """Into parts of about equal size."""
-        count = len(self.tiles)
-        for part in slices(count, ceil_div(count, ceil_div(count, min(max(most_tiles, 1), _MOST_TILES)))):
+    def split(self, most_tiles: int, wave: int = 1) -> Iterator[Batch]:
+        """Into parts of about equal size, and of whole waves if there is room for one."""
+        count, most_tiles = len(self.tiles), min(max(most_tiles, 1), _MOST_TILES)
+        unit = wave if wave <= most_tiles else 1
+        parts = ceil_div(count, most_tiles // unit * unit)
+        for part in slices(count, ceil_div(count, parts * unit) * unit):
             sight = None if self.sight is None else self.sight.of_tiles(part)
             bias = None if self.bias is None else self.bias.of_tiles(part)
             lots = None if self.lots is None else self.lots.of_tiles(part)

@@ -33,6 +33,7 @@ def _attend(problem: Problem, heads: slice, q: Tensor, k: Tensor, v: Tensor, out
     # A fused kernel has a dropout pattern of its own, and would round a bias to 16 bits.
     may_fuse = not problem.rules.changes_weights and fused.is_suited(q, k, v, scale)
     for batch in batches(problem, heads):
+        may_fuse = bool(may_fuse)  # Not sooner, so that the device has work while the first batch is listed.
         is_fused = may_fuse and batch.keys <= fused.MOST_KEYS
         if is_fused:
             for step in fused.steps(problem, batch):

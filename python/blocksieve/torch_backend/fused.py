@@ -26,12 +26,12 @@ _LARGEST_VALUE = 2.0**100
 _choice_lock = threading.Lock()
 
 
-def is_suited(q: Tensor, k: Tensor, v: Tensor, scale: float) -> bool:
-    """Whether a fused kernel takes these tiles and chunks, and is accurate on them. Waits for the device."""
+def is_suited(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor | bool:
+    """Whether a fused kernel takes these tiles and chunks, and is accurate on them. It is the reader who waits."""
     if q.dtype == torch.float32 or scale < _SMALLEST_SCALE or not _has_kernel(q[:1, None], k[:1, None]):
         return False
-    q_peak, k_peak, v_peak = torch.stack([_peak(tiles) for tiles in (q, k, v)]).tolist()
-    return bool(q_peak * k_peak * q.shape[2] * scale <= _LARGEST_SCORE and v_peak <= _LARGEST_VALUE)
+    q_peak, k_peak, v_peak = torch.stack([_peak(tiles) for tiles in (q, k, v)]).float()
+    return torch.logical_and(q_peak * k_peak <= _LARGEST_SCORE / (q.shape[2] * scale), v_peak <= _LARGEST_VALUE)
 
 
 def steps(problem: Problem, batch: Batch) -> Iterator[Batch]:
@@ -39,7 +39,8 @@ def steps(problem: Problem, batch: Batch) -> Iterator[Batch]:
     queries, dim = problem.queries.size, problem.dim
     # torch turns the bools of a mask into 16-bit numbers.
     mask_bytes = 0 if batch.sight is None else 4 * max(bound.shape[1] for bound in batch.sight if bound is not None) + 4
-    return batch.split(problem.step_bytes // (batch.keys * (4 * dim + mask_bytes) + 4 * queries * dim))
+    most_tiles = problem.step_bytes // (batch.keys * (4 * dim + mask_bytes) + 4 * queries * dim)
+    return batch.split(most_tiles, _wave(problem.device))
 
 
 def attend(batch: Batch, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
@@ -51,6 +52,11 @@ def attend(batch: Batch, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tenso
         out = torch.nn.functional.scaled_dot_product_attention(*inputs, attn_mask=mask, scale=scale)[:, 0]
     # What a row with no key gets depends on the kernel.
     return out if visible is None else out.masked_fill_(~visible.any(2, keepdim=True), 0)
+
+
+def _wave(device: torch.device) -> int:
+    """How many tiles run at once. One more takes as long as all of them again."""
+    return 2 * torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 1
 
 
 def _peak(tiles: Tensor) -> Tensor:
