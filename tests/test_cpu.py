@@ -214,6 +214,15 @@ def test_rounding_the_weights_changes_neither_constant_values_nor_lse(isa, monke
     torch.testing.assert_close(lse, bs.attention(q, k, v, return_lse=True)[1], rtol=0, atol=1e-5)
 
 
+@each_paired_isa
+def test_the_rough_exponential_at_every_fraction(isa):
+    """Each query scores one key at 0, and 63 at its own value below that."""
+    q = -torch.linspace(0, 4, 1024).bfloat16().view(1, 1, -1, 1)
+    k = torch.ones(1, 1, 64, 1, dtype=torch.bfloat16).index_fill(2, torch.tensor(0), 0)
+    lse = bs.attention(q, k, k, return_lse=True)[1]
+    torch.testing.assert_close(lse.double(), (1 + 63 * q[..., 0].double().exp()).log(), rtol=0, atol=5e-6)
+
+
 @each_isa
 @pytest.mark.parametrize("power", [-100, 100])
 def test_gradients_at_the_ends_of_the_range(isa, power):

@@ -57,7 +57,12 @@ uint32_t saved_registers() {
 
 Isa detect() {
   enum Leaf1Ecx : uint32_t { kFma = 1U << 12, kXgetbv = 1U << 27, kAvx = 1U << 28, kF16c = 1U << 29 };
-  enum Leaf7Ebx : uint32_t { kAvx2Bit = 1U << 5, kAvx512Foundation = 1U << 16, kAvx512Words = 1U << 30 };
+  enum Leaf7Ebx : uint32_t {
+    kAvx2Bit = 1U << 5,
+    kAvx512Foundation = 1U << 16,
+    kAvx512Quadwords = 1U << 17,
+    kAvx512Words = 1U << 30
+  };
   enum Leaf7Edx : uint32_t { kAmxBf16 = 1U << 22, kAmxTile = 1U << 24 };
   constexpr uint32_t kAvx512Bf16Bit = 1U << 5;  // in eax of leaf 7's subleaf 1
   constexpr uint32_t kYmmRegisters = 0x06;
@@ -68,7 +73,8 @@ Isa detect() {
   const Cpuid features = cpuid(7);
   if (!has(features.ebx, kAvx2Bit) || !has(saved_registers(), kYmmRegisters)) return kPortable;
   if (!has(features.ebx, kAvx512Foundation) || !has(saved_registers(), kZmmRegisters)) return kAvx2;
-  if (!has(features.ebx, kAvx512Words) || features.eax < 1 || !has(cpuid(7, 1).eax, kAvx512Bf16Bit)) return kAvx512;
+  if (!has(features.ebx, kAvx512Words | kAvx512Quadwords) || features.eax < 1 || !has(cpuid(7, 1).eax, kAvx512Bf16Bit))
+    return kAvx512;
   return has(features.edx, kAmxBf16 | kAmxTile) && has(saved_registers(), kMatrixRegisters) ? kAmx : kAvx512Bf16;
 }
 

@@ -43,16 +43,24 @@ class AmxUnit {
         _tile_dpbf16ps(3, 5, 7);
       }
       for (int row = 0; row < kPairedStep; row += kPairedRows) lookahead.step();
-      std::array<Line, kPairedStep> sums;
-      _tile_stored(0, sums[0].data(), sizeof(Line));
-      _tile_stored(1, &sums[0][1], sizeof(Line));
-      _tile_stored(2, sums[kLanes].data(), sizeof(Line));
-      _tile_stored(3, &sums[kLanes][1], sizeof(Line));
-      merge_lines(sums, results + first, merge);
+      if constexpr (std::is_same_v<Merge, Replace>) {
+        store_sums(results + first);
+      } else {
+        std::array<Line, kPairedStep> sums;
+        store_sums(sums.data());
+        merge_lines(sums, results + first, merge);
+      }
     }
   }
 
  private:
+  BLOCKSIEVE_ALWAYS_INLINE static void store_sums(Line* to) {
+    _tile_stored(0, to[0].data(), sizeof(Line));
+    _tile_stored(1, &to[0][1], sizeof(Line));
+    _tile_stored(2, to[kLanes].data(), sizeof(Line));
+    _tile_stored(3, &to[kLanes][1], sizeof(Line));
+  }
+
   // The operand of LDTILECFG.
   struct alignas(kCacheLine) Shapes {
     uint8_t palette;

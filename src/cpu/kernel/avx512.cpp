@@ -18,7 +18,7 @@ constexpr int kPanelVectors = 2;
 }  // namespace blocksieve::cpu::avx512
 BLOCKSIEVE_END_TARGET
 
-BLOCKSIEVE_BEGIN_TARGET("avx512f,avx2,fma,f16c,avx512bw,avx512bf16")
+BLOCKSIEVE_BEGIN_TARGET("avx512f,avx2,fma,f16c,avx512bw,avx512dq,avx512bf16")
 namespace blocksieve::cpu::avx512 {
 namespace {
 #include "cpu/kernel/paired_products.hpp"

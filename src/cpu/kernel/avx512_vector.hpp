@@ -33,3 +33,12 @@ void store(float* to, Vec a) { _mm512_storeu_ps(to, a.lanes); }
 void store(Float16* to, Vec a) {
   _mm256_storeu_si256(reinterpret_cast<__m256i*>(to), _mm512_cvtps_ph(a.lanes, _MM_FROUND_TO_NEAREST_INT));
 }
+// As `narrow`.
+void store(BFloat16* to, Vec a) {
+  const __m512i bits = _mm512_castps_si512(a.lanes);
+  const __m512i is_odd = _mm512_and_si512(_mm512_srli_epi32(bits, 16), _mm512_set1_epi32(1));
+  const __m512i raised = _mm512_add_epi32(_mm512_add_epi32(bits, _mm512_set1_epi32(0x7FFF)), is_odd);
+  const __mmask16 is_nan = _mm512_cmp_ps_mask(a.lanes, a.lanes, _CMP_UNORD_Q);
+  const __m512i halves = _mm512_mask_mov_epi32(_mm512_srli_epi32(raised, 16), is_nan, _mm512_set1_epi32(kBFloatNan));
+  _mm256_storeu_si256(reinterpret_cast<__m256i*>(to), _mm512_cvtepi32_epi16(halves));
+}

@@ -1,6 +1,13 @@
 // Multiplies pairs of bfloat16 on the vector registers. paired_products.hpp says what a unit does.
 #pragma once
 
+inline __m512bh as_pairs(Vec words) { return __builtin_bit_cast(__m512bh, words.lanes); }
+
+// sums + a.low * b.low + a.high * b.high
+inline Vec multiply_add_pairs(Vec a, Vec b, Vec sums) {
+  return {_mm512_dpbf16_ps(sums.lanes, as_pairs(a), as_pairs(b))};
+}
+
 struct DotUnit {
   struct Registers {};
 

@@ -12,6 +12,7 @@ enum class Float16 : uint16_t {};
 
 inline constexpr uint32_t kFloatSign = 0x80000000;
 inline constexpr uint32_t kFloatInfinity = 0x7F800000;
+inline constexpr uint32_t kBFloatNan = 0x7FC0;
 inline constexpr uint32_t kHalfSign = 0x8000;
 inline constexpr uint32_t kHalfInfinity = 0x7C00;
 inline constexpr uint32_t kHalfSmallestNormal = 0x0400;
@@ -42,9 +43,8 @@ inline float widen(Float16 value) {
 inline void narrow(float* to, float value) { *to = value; }
 
 inline void narrow(BFloat16* to, float value) {
-  constexpr uint32_t kNan = 0x7FC0;
   const auto bits = std::bit_cast<uint32_t>(value);
-  *to = static_cast<BFloat16>((bits & ~kFloatSign) > kFloatInfinity ? kNan : round_bits(bits, 16));
+  *to = static_cast<BFloat16>((bits & ~kFloatSign) > kFloatInfinity ? kBFloatNan : round_bits(bits, 16));
 }
 
 inline void narrow(Float16* to, float value) {

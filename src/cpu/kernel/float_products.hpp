@@ -25,6 +25,23 @@ struct FloatProducts {
                   lookahead);
   }
 
+  // Turns each score into its `weight`, and gives their sum.
+  static Line weigh(std::span<Line> scores, const Line best, float gain, float unit) {
+    Line total{};
+    for (size_t first = 0; first < scores.size(); first += kWeightsInRun) {
+      Line run{};
+      for (Line& line : scores.subspan(first, std::min(kWeightsInRun, scores.size() - first))) {
+        BLOCKSIEVE_UNROLL
+        for (int vector = 0; vector < kPanelVectors; ++vector) {
+          line[vector] = weight(line[vector], best[vector], gain, broadcast(unit));
+          run[vector] = run[vector] + line[vector];
+        }
+      }
+      for (int vector = 0; vector < kPanelVectors; ++vector) total[vector] = total[vector] + run[vector];
+    }
+    return total;
+  }
+
   // Fades and adds to all of `sums` but the first.
   void add_weighted(const Problem& problem, const Sight& sight, int chunks_done, const ChunkLines& weights,
                     const Line& fade, Line* sums, Lookahead& lookahead) const {

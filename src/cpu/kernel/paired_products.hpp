@@ -12,33 +12,47 @@ static_assert(kChunk % kPairedStep == 0 && kMaxDim % kPairedStep == 0);
 template <int kRows, int kTermsInRow>
 using PairedRows = std::array<std::array<BFloat16, kTermsInRow + kCacheLine / sizeof(BFloat16)>, kRows>;
 
-inline __m512bh as_pairs(Vec words) { return __builtin_bit_cast(__m512bh, words.lanes); }
 inline __m512i as_bits(Vec words) { return _mm512_castps_si512(words.lanes); }
 inline Vec as_words(__m512i bits) { return {_mm512_castsi512_ps(bits)}; }
 
-// sums + a.low * b.low + a.high * b.high
-inline Vec multiply_add_pairs(Vec a, Vec b, Vec sums) {
-  return {_mm512_dpbf16_ps(sums.lanes, as_pairs(a), as_pairs(b))};
+// The nearest bfloat16, as a float. Ties go away from zero.
+inline Vec rounded_to_bfloat16(Vec a) {
+  constexpr int kLastPlace = 1 << 16;
+  const __m512i raised = _mm512_add_epi32(as_bits(a), _mm512_set1_epi32(kLastPlace / 2));
+  return as_words(_mm512_and_si512(raised, _mm512_set1_epi32(-kLastPlace)));
 }
 
-// Rounds both to bfloat16.
-inline Vec pair(Vec low, Vec high) {
-  const __m512i halves = __builtin_bit_cast(__m512i, _mm512_cvtne2ps_pbh(high.lanes, low.lanes));
-  const __m512i alternating = _mm512_set_epi16(31, 15, 30, 14, 29, 13, 28, 12, 27, 11, 26, 10, 25, 9, 24, 8,  //
-                                               23, 7, 22, 6, 21, 5, 20, 4, 19, 3, 18, 2, 17, 1, 16, 0);
-  return as_words(_mm512_permutexvar_epi16(alternating, halves));
-}
-
-// Pairs the lines that are `wanted` into `words`, at half their index, with zeros in place of the lines outside
-// `given`.
-inline void pair_lines(const Line* lines, const Interval& given, const Interval& wanted, Line* words) {
+// Rounds the lines that are `wanted` and pairs them into `words`, at half their index, with zeros in place of the lines
+// outside `given`. Gives the sum of the rounded lines.
+inline Line pair_lines(const Line* lines, const Interval given, const Interval wanted, Line* words) {
   const Line zeros{};
   const auto line = [&](int index) { return given.has(index) ? lines + index : &zeros; };
+  Line total{};
   for (int index = wanted.begin; index < wanted.end; index += 2) {
+    BLOCKSIEVE_UNROLL
     for (int vector = 0; vector < kPanelVectors; ++vector) {
-      words[index / 2][vector] = pair((*line(index))[vector], (*line(index + 1))[vector]);
+      const Vec low = rounded_to_bfloat16((*line(index))[vector]);
+      const Vec high = rounded_to_bfloat16((*line(index + 1))[vector]);
+      words[index / 2][vector] = as_words(_mm512_or_si512(as_bits(high), _mm512_srli_epi32(as_bits(low), 16)));
+      total[vector] = total[vector] + (low + high);
     }
   }
+  return total;
+}
+
+// As scaled_exp2, for a unit that is a power of two, in half the instructions. Its relative error of 3e-6 is lost in
+// the rounding to bfloat16.
+BLOCKSIEVE_ALWAYS_INLINE Vec rough_exp2(Vec x, float unit) {
+  // A minimax fit of 2^f on [0, 1], highest power first.
+  constexpr std::array kCoefficients{0.0134266904F, 0.0522424653F, 0.241280213F, 0.693044841F, 1.0F};
+  const Vec fraction{_mm512_reduce_ps(x.lanes, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC)};
+  Vec power = broadcast(kCoefficients[0] * unit);
+  BLOCKSIEVE_UNROLL
+  for (size_t term = 1; term < kCoefficients.size(); ++term) {
+    power = multiply_add(power, fraction, broadcast(kCoefficients[term] * unit));
+  }
+  const __mmask16 counts = _mm512_cmp_ps_mask(x.lanes, broadcast(-127).lanes, _CMP_NLE_UQ);
+  return {_mm512_maskz_scalef_ps(counts, power.lanes, x.lanes)};
 }
 
 using TokenRows = PairedRows<kChunk, kMaxDim>;
@@ -112,19 +126,26 @@ class alignas(kCacheLine) PairedProducts {
                    Replace{}, lookahead);
   }
 
+  static Line weigh(std::span<Line> scores, const Line best, float gain, float unit) {
+    Line total{};
+    for (Line& line : scores) {
+      BLOCKSIEVE_UNROLL
+      for (int vector = 0; vector < kPanelVectors; ++vector) {
+        line[vector] = rough_exp2((line[vector] - best[vector]) * broadcast(gain), unit);
+        total[vector] = total[vector] + line[vector];
+      }
+    }
+    return total;
+  }
+
   void add_weighted(const Problem& problem, const Sight& sight, int /*chunks_done*/, const ChunkLines& weights,
                     const Line& fade, Line* sums, Lookahead& lookahead) const {
     const Interval keys = padded(sight.begin(), sight.end());
     std::array<Line, kChunk / 2> words;
-    pair_lines(weights.data(), {sight.begin(), sight.end()}, keys, words.data());
-
-    const Vec ones = pair(broadcast(1), broadcast(1));
+    const Line total = pair_lines(weights.data(), {sight.begin(), sight.end()}, keys, words.data());
     const FadeAndAdd merge{fade};
     for (int vector = 0; vector < kPanelVectors; ++vector) {
-      Vec total = broadcast(0);
-      for (int key = keys.begin; key < keys.end; key += 2)
-        total = multiply_add_pairs(words[key / 2][vector], ones, total);
-      sums[kWeightSums - 1][vector] = merge.merge(sums[kWeightSums - 1][vector], total, vector);
+      sums[kWeightSums - 1][vector] = merge.merge(sums[kWeightSums - 1][vector], total[vector], vector);
     }
     Unit::multiply(values_, padded(0, problem.dim), words.data(), keys, sums + kWeightSums, merge, lookahead);
   }

@@ -57,20 +57,8 @@ class alignas(kCacheLine) Panel {
   // Turns scores into weights, and returns what the earlier sums shrink by.
   Line weigh(std::span<Line> scores) {
     const float gain = gain_;
-    const Vec unit = broadcast(unit_);
     const Line best = best_of(scores, best_);
-    Line total{};
-    for (size_t first = 0; first < scores.size(); first += kWeightsInRun) {
-      Line run{};
-      for (Line& line : scores.subspan(first, std::min(kWeightsInRun, scores.size() - first))) {
-        BLOCKSIEVE_UNROLL
-        for (int vector = 0; vector < kPanelVectors; ++vector) {
-          line[vector] = weight(line[vector], best[vector], gain, unit);
-          run[vector] = run[vector] + line[vector];
-        }
-      }
-      for (int vector = 0; vector < kPanelVectors; ++vector) total[vector] = total[vector] + run[vector];
-    }
+    const Line total = Products::weigh(scores, best, gain, unit_);
     Line fade{};
     for (int vector = 0; vector < kPanelVectors; ++vector) {
       fade[vector] = weight(best_[vector], best[vector], gain, broadcast(1));

@@ -29,6 +29,7 @@
 #include <new>
 #include <numbers>
 #include <span>
+#include <type_traits>
 
 #include "core/problem.hpp"
 #include "cpu/isa.hpp"
