@@ -18,6 +18,9 @@ struct Grid {
   int shared_bytes = 0;
   // The kernel may start before the one ahead of it ends, and calls cudaGridDependencySynchronize itself.
   bool starts_early = false;
+  // Of any launch of the kernel, if `shared_bytes` varies. A kernel's limit is global, so lowering it could fail the
+  // launch of another thread, or of a captured graph.
+  int most_shared_bytes = 0;
 
   // For a kernel that loops with `for_each_thread` or `for_each_warp`, and has work for this many threads.
   static Grid covering(int64_t threads) {
@@ -29,9 +32,8 @@ struct Grid {
 
 template <typename... Parameters, typename... Arguments>
 void launch(void (*kernel)(Parameters...), const Grid& grid, const Context& context, const Arguments&... arguments) {
-  if (grid.shared_bytes > 0) {
-    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, grid.shared_bytes),
-          "reserving shared memory");
+  if (const int limit = std::max(grid.shared_bytes, grid.most_shared_bytes); limit > 0) {
+    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, limit), "reserving shared memory");
   }
   cudaLaunchAttribute early{};
   early.id = cudaLaunchAttributeProgrammaticStreamSerialization;

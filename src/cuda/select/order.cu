@@ -1,8 +1,8 @@
 // Orders a video's tokens by select/ordering.hpp. A launch does one level of halvings for all planes, and a CTA one
 // split.
+#include "cuda/common/launch.cuh"
 #include "cuda/select/halving.cuh"
 #include "cuda/select/order.hpp"
-#include "cuda/select/varying_launch.cuh"
 
 namespace blocksieve::gpu {
 namespace {
@@ -77,9 +77,11 @@ void order(const Ordering& ordering, const Context& context) {
     // Runs end at the edges of blocks, so they are a little uneven.
     const int longest = places + 2 * kVideoQueries;
     const int room = longest <= kMostSharedPlaces ? longest : 0;
-    const Grid grid{static_cast<int>(ordering.planes() << level), warps_for(places) * kWarp, shared_bytes_for(room)};
-    launch_varying(halve_runs, grid, shared_bytes_for(kMostSharedPlaces), context, ordering, scratch, level, depth,
-                   room);
+    const Grid grid{.ctas = static_cast<int>(ordering.planes() << level),
+                    .threads = warps_for(places) * kWarp,
+                    .shared_bytes = shared_bytes_for(room),
+                    .most_shared_bytes = shared_bytes_for(kMostSharedPlaces)};
+    launch(halve_runs, grid, context, ordering, scratch, level, depth, room);
   }
 }
 

@@ -1,10 +1,10 @@
 // Chooses blocks by select/rules.hpp. A CTA scores a few rows of the mask at once, so that they share the loads of the
 // mean keys. Then a warp takes each row.
 #include "core/workspace.hpp"
+#include "cuda/common/launch.cuh"
 #include "cuda/select/products.cuh"
 #include "cuda/select/row.cuh"
 #include "cuda/select/select.hpp"
-#include "cuda/select/varying_launch.cuh"
 
 namespace blocksieve::gpu {
 namespace {
@@ -103,8 +103,11 @@ void select(const Selection& selection, const Context& context) {
     find_means(selection.q, all_of(selection.q), scratch.q, context);
     find_means(selection.k, selection.is_video() ? all_of(selection.k) : selection.visibility, scratch.k, context);
   }
-  launch_varying(choose_blocks, {scratch.ctas, kGroupThreads, scratch.shared_bytes}, kMostSharedColumns * kColumnBytes,
-                 context, selection, scratch);
+  const Grid grid{.ctas = scratch.ctas,
+                  .threads = kGroupThreads,
+                  .shared_bytes = scratch.shared_bytes,
+                  .most_shared_bytes = kMostSharedColumns * kColumnBytes};
+  launch(choose_blocks, grid, context, selection, scratch);
 }
 
 }  // namespace blocksieve::gpu
