@@ -15,6 +15,12 @@ BLOCKSIEVE_HOST_DEVICE uint64_t skipped_blocks(const uint32_t* row, int group, i
 }
 
 struct ChunkRules {
+  // Where one head's part of `lengths` and `biases` begins.
+  struct Head {
+    const int32_t* lengths;
+    const float* biases;
+  };
+
   // Int32 [batch, kv_heads, chunks], if any of this applies. Only so many keys of each are seen.
   Tensor lengths{};
   // The n-th key from this chunk on stands for chunk n, in the rows whose mask leaves that out.
@@ -25,17 +31,29 @@ struct ChunkRules {
   [[nodiscard]] BLOCKSIEVE_HOST_DEVICE bool any() const { return is_given(lengths); }
   [[nodiscard]] BLOCKSIEVE_HOST_DEVICE bool is_pooled(int chunk) const { return chunk >= first_pooled; }
 
+  [[nodiscard]] BLOCKSIEVE_HOST_DEVICE Head head(int64_t batch, int64_t kv_head) const {
+    return {element_at<int32_t>(lengths, batch, kv_head), element_at<float>(biases, batch, kv_head)};
+  }
+
+  // Whether the chunk is short or pooled. Few are, and this is much quicker than `present`.
+  [[nodiscard]] BLOCKSIEVE_HOST_DEVICE bool apply_to(const Head& head, int chunk) const {
+    return any() && (is_pooled(chunk) || length_of(head, chunk) < kChunk);
+  }
+
   // Null unless the chunk is pooled.
-  [[nodiscard]] BLOCKSIEVE_HOST_DEVICE const float* biases_of(int64_t batch, int64_t kv_head, int chunk) const {
-    return is_pooled(chunk) ? element_at<float>(biases, batch, kv_head) + (chunk - first_pooled) * kChunk : nullptr;
+  [[nodiscard]] BLOCKSIEVE_HOST_DEVICE const float* biases_of(const Head& head, int chunk) const {
+    return is_pooled(chunk) ? head.biases + (chunk - first_pooled) * kChunk : nullptr;
   }
 
   // Bit n tells whether the chunk's key n is there for a tile with this row of the mask.
-  [[nodiscard]] BLOCKSIEVE_HOST_DEVICE uint64_t present(int64_t batch, int64_t kv_head, const uint32_t* row,
-                                                        int chunk) const {
+  [[nodiscard]] BLOCKSIEVE_HOST_DEVICE uint64_t present(const Head& head, const uint32_t* row, int chunk) const {
     if (!any()) return ~uint64_t{0};
-    const int length = *element_at<int32_t>(lengths, batch, kv_head, chunk);
+    const int length = length_of(head, chunk);
     return is_pooled(chunk) ? skipped_blocks(row, chunk - first_pooled, length) : Interval{0, length}.bits_from(0);
+  }
+
+  [[nodiscard]] BLOCKSIEVE_HOST_DEVICE int length_of(const Head& head, int chunk) const {
+    return head.lengths[chunk * lengths.strides[2]];
   }
 };
 

@@ -66,7 +66,9 @@ class Route {
   [[nodiscard]] uint64_t meets(int token, int chunk) const { return range_.meets(token - row_start_, chunk * kChunk); }
 
   // Bit n tells whether the chunk has a column n for this tile.
-  [[nodiscard]] uint64_t present(int chunk) const { return chunks_.present(batch_, columns_.head, walk_.row(), chunk); }
+  [[nodiscard]] uint64_t present(int chunk) const {
+    return chunks_.present(chunks_.head(batch_, columns_.head), walk_.row(), chunk);
+  }
 
   [[nodiscard]] Place place(const Tokens& rows, int chunk) const {
     const int first_row = rows.first - row_start_;

@@ -19,7 +19,8 @@ class Modifier {
 
  private:
   BLOCKSIEVE_NEVER_INLINE void weigh_pooled(int chunk, ChunkLines& scores) const {
-    const float* const biases = problem_.chunks.biases_of(place_.sequence, problem_.kv_head(place_.head), chunk);
+    const ChunkRules& rules = problem_.chunks;
+    const float* const biases = rules.biases_of(rules.head(place_.sequence, problem_.kv_head(place_.head)), chunk);
     const float gain = Scale(problem_.scale).gain_in_base_two;
     for (int column = 0; column < kChunk; ++column) {
       for (Vec& score : scores[column]) score = score + broadcast(biases[column] / gain);

@@ -14,10 +14,10 @@ struct ChunkNote {
   const float* biases;
 
   // `padding` is as in Columns; a pooled chunk has none. Gives whether the note changes any score.
-  BLOCKSIEVE_DEVICE bool take(const ChunkRules& rules, int batch, int kv_head, const Walk& walk, int chunk,
+  BLOCKSIEVE_DEVICE bool take(const ChunkRules& rules, const ChunkRules::Head& head, const Walk& walk, int chunk,
                               int padding) {
-    const uint64_t keys = rules.present(batch, kv_head, walk.row(), chunk);
-    *this = {keys << padding % kChunk, rules.biases_of(batch, kv_head, chunk)};
+    const uint64_t keys = rules.present(head, walk.row(), chunk);
+    *this = {keys << padding % kChunk, rules.biases_of(head, chunk)};
     return rules.is_pooled(chunk) || ~keys != 0;
   }
 

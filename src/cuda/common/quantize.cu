@@ -47,7 +47,7 @@ class Head {
   [[nodiscard]] BLOCKSIEVE_DEVICE int keys_in(int chunk) const {
     if (!is_kept(chunk)) return 0;
     return std::min(sequence_.readable(chunk * kChunk, kChunk),
-                    __popcll(job_.chunks.present(batch_, head_, nullptr, chunk)));
+                    __popcll(job_.chunks.present(job_.chunks.head(batch_, head_), nullptr, chunk)));
   }
 
   [[nodiscard]] BLOCKSIEVE_DEVICE KeyAndValue read(int key, int channel) const {

@@ -79,7 +79,7 @@ class Itinerary {
   BLOCKSIEVE_DEVICE bool is_over() { return resume_ >= route_.walk().end(); }
 
   BLOCKSIEVE_DEVICE bool take_note(gpu::ChunkNote& note, const ChunkRules& rules, int chunk) {
-    return note.take(rules, keys().slab, keys().head, route_.walk(), chunk, 0);
+    return note.take(rules, rules.head(keys().slab, keys().head), route_.walk(), chunk, 0);
   }
 
   // Each thread tries one of the next chunks. Gives the new length of the list, with what did not fit.

@@ -39,7 +39,9 @@ struct Progress {
   int source;
   int job;
   int jobs;
-  int chunks_left;  // of the job
+  // Of the job.
+  int chunks_left;
+  ChunkRules::Head head;
 };
 
 // What is needed to hide single keys of a stage.

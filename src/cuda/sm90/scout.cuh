@@ -1,6 +1,7 @@
 // The one thread that finds a pipeline's work: it draws jobs and walks their keys, some stages ahead of the producer.
 //
-// From one job to the next it needs longer than the ring of keys and values lasts.
+// From one job to the next it needs longer than the ring of keys and values lasts. It shares a scheduler with
+// two busy warps, so a hundred instructions for each chunk are already enough to hold up the tensor cores.
 #pragma once
 
 #include "cuda/sm90/forward.hpp"
@@ -81,6 +82,7 @@ class Scout {
     task.first_query = tile.first + skipped;
     range = route.range();
     all_keys = keys;
+    const ChunkRules::Head& head = signals_.progress.head = args_.chunks.head(keys.slab, keys.head);
     signals_.next_task.send(task_place_);
 
     Walk& walk = route.walk();
@@ -101,8 +103,8 @@ class Scout {
         edge.chunks[i] = {first, padding};
         if (walk.is_edge(chunk)) kinds |= edge.kOfRange;
         // A stage's spare place has no chunk, and the range hides it.
-        if (args_.chunks.any() && first < keys.count &&
-            edge.notes[i].take(args_.chunks, keys.slab, keys.head, walk, chunk, padding)) {
+        if (first < keys.count && args_.chunks.apply_to(head, chunk) &&
+            edge.notes[i].take(args_.chunks, head, walk, chunk, padding)) {
           kinds |= 1U << i;
         }
       }

@@ -56,7 +56,7 @@ class Scout {
       const int before = __shfl_up_sync(gpu::kAllLanes, exists ? found : 0, 1);
       const int chunk = exists ? found : before;
       gpu::ChunkNote note;
-      const bool has_note = note.take(args_.chunks, keys.slab, keys.head, route.walk(), chunk, 0);
+      const bool has_note = note.take(args_.chunks, args_.chunks.head(keys.slab, keys.head), route.walk(), chunk, 0);
       const uint32_t kinds = (route.walk().is_edge(found) ? Edge<kChunks>::kOfRange : 0) | (has_note ? 1 : 0);
 
       const int lane = gpu::lane_index();
