@@ -56,9 +56,9 @@ class Tiling:
         """[batch, heads, tokens, dim] to a new [heads * count, size, dim]. Tokens past a length become zeros."""
         batch, heads, tokens, dim = tensor.shape
         if self._starts is None:
-            tiles = tensor.new_empty((heads, batch, ceil_div(tokens, self.size) * self.size, dim))
-            tiles[:, :, :tokens] = tensor.transpose(0, 1)
-            tiles[:, :, tokens:] = 0
+            # On a GPU this is faster than copying into a slice.
+            padding = tensor.new_zeros((heads, batch, -tokens % self.size, dim))
+            tiles = torch.cat([tensor.transpose(0, 1), padding], 2).contiguous()
         else:
             tiles = tensor[0].index_select(1, self._places(self._starts).clamp(max=tokens - 1)).contiguous()
         if self._starts is not None or self._has_lengths:
