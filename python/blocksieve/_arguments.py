@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from blocksieve import _native
-from blocksieve.arrays import Array, is_symbolic
+from blocksieve.arrays import Array, is_symbolic, is_tensor
 
 Q_AXES = ("batch", "heads", "q_tokens", "dim")
 KV_AXES = ("batch", "kv_heads", "kv_tokens", "dim")
@@ -55,8 +55,8 @@ def flag(value: object, name: str) -> bool:
 
 
 def is_array(value: object) -> bool:
-    # torch.compile cannot look for an attribute of a symbolic integer.
-    return not isinstance(value, (int, np.generic)) and hasattr(value, "shape")
+    # torch.compile cannot look for an attribute of a symbolic integer, nor in torch 2.4 for one of a tensor.
+    return not isinstance(value, (int, np.generic)) and (is_tensor(value) or hasattr(value, "shape"))
 
 
 def block_size(block: Sequence[int], name: str = "block") -> tuple[int, int]:

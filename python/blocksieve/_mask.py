@@ -33,7 +33,7 @@ class BlockMask:
     Make one with `from_dense`, `from_indices` or `blocksieve.select`; none of them waits for the GPU.
     """
 
-    __slots__ = ("_bits", "_block", "_shape")
+    # No __slots__: torch 2.4 cannot trace the properties of a class that has them.
 
     def __init__(self, bits: Array, kv_blocks: int, block: tuple[int, int]) -> None:
         """Private: `bits` is contiguous int32 [batch or 1, heads or 1, q_blocks, ceil(kv_blocks / 32)]."""

@@ -55,7 +55,7 @@ def follow_autocast(name: str) -> None:
 
 
 def needs_gradient(q: Array, k: Array, v: Array) -> bool:
-    return torch.is_grad_enabled() and any(getattr(array, "requires_grad", False) for array in (q, k, v))
+    return torch.is_grad_enabled() and any(isinstance(array, Tensor) and array.requires_grad for array in (q, k, v))
 
 
 def warn_if_differentiated(eight_bit: bool, is_differentiated: bool) -> None:
