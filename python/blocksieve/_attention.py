@@ -10,7 +10,7 @@ from blocksieve._mask import BlockMask
 from blocksieve._modifiers import Dropout, checked_modifiers
 from blocksieve._native import UnsupportedError
 from blocksieve._options import TORCH, Options, Packing, Streaming, checked_options
-from blocksieve.arrays import Array, check_axes, is_cast_or_differentiated, is_tensor, is_traced, kind_of
+from blocksieve.arrays import Array, WrapperError, check_axes, is_cast_or_differentiated, is_tensor, is_traced, kind_of
 
 PACKED_Q_AXES = ("total_q", "heads", "dim")
 PACKED_KV_AXES = ("total_k", "kv_heads", "dim")
@@ -127,9 +127,9 @@ def varlen_attention(
         try:
             results = _calls.packed_forward(q, k, v, options, return_lse)
             return results if return_lse else results[0]
-        except UnsupportedError:
+        except (UnsupportedError, WrapperError):
             pass  # The way below falls back, or raises it again.
-    result = _attend(_calls.batch_view(q), _calls.batch_view(k), _calls.batch_view(v), options, return_lse)
+    result = _attend(_batch_view(q, "q"), _batch_view(k, "k"), _batch_view(v, "v"), options, return_lse)
     out = (result[0] if return_lse else result).squeeze(0).swapaxes(0, 1)
     return (out, result[1].squeeze(0)) if return_lse else out
 
@@ -144,13 +144,27 @@ def _attend(q: Array, k: Array, v: Array, options: Options, return_lse: bool) ->
         from blocksieve import _torch_ops
 
         results = _torch_ops.attention(q, k, v, options)
-    elif is_cast_or_differentiated(q, k, v):
-        from blocksieve import _torch_ops
-
-        results = _torch_ops.eager_attention(q, k, v, options, return_lse)
     else:
-        results = _dispatch.forward(q, k, v, options, return_lse)
+        try:
+            if is_cast_or_differentiated(q, k, v):
+                from blocksieve import _torch_ops
+
+                results = _torch_ops.eager_attention(q, k, v, options, return_lse)
+            else:
+                results = _dispatch.forward(q, k, v, options, return_lse)
+        except WrapperError as refusal:
+            from blocksieve import _torch_ops
+
+            results = _torch_ops.on_wrappers(refusal, _torch_ops.attention, (q, k, v), options)
     return results if return_lse else results[0]
+
+
+def _batch_view(packed: Array, name: str) -> Array:
+    try:
+        return _calls.batch_view(packed)
+    except RuntimeError:  # torch makes no view of a storage that has been freed, and does not say whose it is.
+        kind_of(packed, name).describe(packed, name)
+        raise
 
 
 def _check_packed(q: Array, k: Array, v: Array) -> None:

@@ -12,6 +12,7 @@ from blocksieve._modifiers import SEED, Dropout
 from blocksieve._native import ABSENT, check, library
 from blocksieve._options import Choice, Options, Packing, Streaming, upload_lists
 from blocksieve.arrays import Array, Kind, describe, kind_of
+from blocksieve.arrays.kind import pack_tensor
 
 LSE_AXES = Q_AXES[:3]
 CHUNK_AXES = ("batch or 1", "kv_heads or 1", "chunks")
@@ -33,7 +34,7 @@ def forward(q: Array, k: Array, v: Array, options: Options, with_lse: bool) -> t
     args = attention_args(inputs, kind.describe_new(out), kind.describe_new(lse) if with_lse else ABSENT, options)
     workspace_bytes = _attend(args, kind, q)
     if signature is not None:
-        _repeats.keep(signature, args, workspace_bytes)
+        _repeats.keep(signature, q, k, v, options, args, workspace_bytes)
     return out, lse
 
 
@@ -201,4 +202,8 @@ def _slopes(slopes: Array, q: bytes) -> bytes:
     kind, heads = kind_of(slopes, "alibi_slopes"), _native.TENSOR.unpack(q)[4]
     if slopes.ndim != 2 and slopes.shape != (heads,):
         raise ValueError(f"alibi_slopes has shape {list(slopes.shape)}, expected [{heads}] or [batch or 1, {heads}]")
-    return kind.describe(slopes if slopes.ndim == 2 else slopes[None], "alibi_slopes")
+    described = kind.describe(slopes, "alibi_slopes")
+    if slopes.ndim == 2:
+        return described
+    address, dtype, device, _, _, _, _, by_head, _, _, _ = _native.TENSOR.unpack(described)
+    return pack_tensor(address, dtype, device, (1, heads), (0, by_head))

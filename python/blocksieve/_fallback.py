@@ -10,6 +10,7 @@ from torch import Tensor
 from blocksieve import _stand_ins, torch_backend
 from blocksieve._mask import BlockMask, mask_shape
 from blocksieve._options import Choice, Options, upload_lists
+from blocksieve.arrays.torch_memory import check_plain
 
 
 def forward(q: Tensor, k: Tensor, v: Tensor, options: Options, with_lse: bool) -> tuple[Tensor, Tensor | None]:
@@ -21,6 +22,9 @@ def backward(
     q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, d_out: Tensor, d_lse: Tensor | None, options: Options
 ) -> tuple[Tensor, Tensor, Tensor]:
     _stand_ins.check_attention(q, k, v, options)
+    for tensor, name in (out, "out"), (lse, "lse"), (d_out, "d_out"), (d_lse, "d_lse"):
+        if tensor is not None:
+            check_plain(tensor, name)
     if options.chunk_lengths is not None:
         raise ValueError("chunk_lengths is given, expected none in a backward pass")
     return torch_backend.backward(q, k, v, out, lse, d_out, d_lse, _rules(q, k, options))

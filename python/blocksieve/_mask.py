@@ -107,9 +107,10 @@ class BlockMask:
             from blocksieve import torch_backend
 
             return torch_backend.unpack_blocks(self._bits, self._shape[3])
+        described = self._describe()
         blocks = kind.empty(self._bits, self._shape, "bool")
         tensor, (context, _) = kind.describe_new(blocks), kind.context(blocks)
-        _native.check(_native.library.blocksieve_mask_to_dense(self._describe(), tensor, context))
+        _native.check(_native.library.blocksieve_mask_to_dense(described, tensor, context))
         return blocks
 
     def density(self) -> float:

@@ -1,7 +1,8 @@
 """Forward calls on torch tensors that differ from an earlier one only in their addresses, as a model's layers do.
 
 Describing the tensors and asking for the workspace's size take a fifth of a call's host time. So a call's packed
-arguments are kept, and the next one like it only fills in its addresses. The core still checks each call.
+arguments are kept, and the next one like it only fills in its addresses, once it has seen that they hold enough memory.
+The core still checks each call.
 """
 
 from __future__ import annotations
@@ -14,6 +15,7 @@ from typing import Any
 from blocksieve._native import ATTENTION_ARGS, TENSOR, library
 from blocksieve._options import Options
 from blocksieve.arrays import Array, kind_of
+from blocksieve.arrays.torch_memory import held_address, span
 
 _MOST_KEPT = 256
 _ADDRESS = struct.calcsize("P")
@@ -36,47 +38,54 @@ def signature_of(q: Array, k: Array, v: Array, options: Options, with_lse: bool)
         return None
     try:
         return (
-            (q.shape, q.stride(), q.dtype, q.device, q.layout, q.is_neg()),
-            (k.shape, k.stride(), k.dtype, k.device, k.layout, k.is_neg()),
-            (v.shape, v.stride(), v.dtype, v.device, v.layout, v.is_neg()),
+            (q.shape, q.stride(), q.dtype, q.device, q.is_neg()),
+            (k.shape, k.stride(), k.dtype, k.device, k.is_neg()),
+            (v.shape, v.stride(), v.dtype, v.device, v.is_neg()),
             None if mask is None else (mask._shape, mask._block, mask._bits.device),
             options[1:],
             with_lse,
         )
-    except RuntimeError:  # A sparse or nested tensor, which the usual way refuses by its name.
+    except RuntimeError:  # A nested or compressed tensor, which the usual way refuses by its name.
         return None
 
 
-def keep(signature: Hashable, args: bytes, workspace_bytes: int) -> None:
+def keep(
+    signature: Hashable, q: Array, k: Array, v: Array, options: Options, args: bytes, workspace_bytes: int
+) -> None:
     if len(_kept) >= _MOST_KEPT:
         _kept.clear()
-    _kept[signature] = *_CUT_ARGS.unpack(args)[::2], workspace_bytes
+    sizes = [span(tensor.shape, tensor.stride()) * tensor.element_size() for tensor in (q, k, v)]
+    mask_bytes = 0 if options.mask is None else 4 * options.mask._bits.numel()
+    _kept[signature] = *sizes, mask_bytes, *_CUT_ARGS.unpack(args)[::2], workspace_bytes
 
 
 def repeat(
     signature: Hashable, q: Array, k: Array, v: Array, options: Options, with_lse: bool
 ) -> tuple[Array, Array] | None:
-    """(out, lse); or None if the call is new or fails, as it does if a changed setting needs a larger workspace."""
+    """(out, lse); or None if the call is new or fails, as it does if a changed setting needs a larger workspace.
+
+    A tensor that lacks its memory gets a null address, which the core refuses. The usual way then names the cause.
+    """
     kept = _kept.get(signature)
     if kept is None:
         return None
-    size, of_q, of_k, of_v, of_out, of_lse, rest, workspace_bytes = kept
+    q_bytes, k_bytes, v_bytes, mask_bytes, size, of_q, of_k, of_v, of_out, of_lse, rest, workspace_bytes = kept
     kind, mask = kind_of(q, "q"), options.mask
     out = kind.empty_like(q)
     lse: Array = kind.empty(q, q.shape[:3], "float32") if with_lse else None
     args = _CUT_ARGS.pack(
         size,
-        q.data_ptr(),
+        held_address(q, q_bytes),
         of_q,
-        k.data_ptr(),
+        held_address(k, k_bytes),
         of_k,
-        v.data_ptr(),
+        held_address(v, v_bytes),
         of_v,
         out.data_ptr(),
         of_out,
         lse.data_ptr() if with_lse else 0,
         of_lse,
-        0 if mask is None else mask._bits.data_ptr(),
+        0 if mask is None else held_address(mask._bits, mask_bytes),
         rest,
     )
     context, _held_workspace = kind.context(q, workspace_bytes)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from blocksieve import _arguments, _dispatch
 from blocksieve._mask import BlockMask
 from blocksieve._options import Choice, checked_options
-from blocksieve.arrays import Array, is_cast_or_differentiated, is_traced
+from blocksieve.arrays import Array, WrapperError, is_cast_or_differentiated, is_traced
 
 DEFAULT_DENSITY = 0.15
 
@@ -48,8 +48,14 @@ def select(
         from blocksieve import _torch_ops
 
         return _torch_ops.select(q, k, choice, options)
-    if is_cast_or_differentiated(q, k):
+    try:
+        if is_cast_or_differentiated(q, k):
+            from blocksieve import _torch_ops
+
+            q, k = _torch_ops.checked_autocast(q, "q"), _torch_ops.checked_autocast(k, "k")
+        return _dispatch.select(q, k, choice, options)
+    except WrapperError as refusal:
         from blocksieve import _torch_ops
 
-        q, k = _torch_ops.autocast(q), _torch_ops.autocast(k)
-    return _dispatch.select(q, k, choice, options)
+        mask: BlockMask = _torch_ops.on_wrappers(refusal, _torch_ops.select, (q, k), choice, options)
+        return mask

@@ -17,7 +17,8 @@ from blocksieve._mask import BLOCK_AXES, LIST_AXES, BlockMask, bits_shape, mask_
 from blocksieve._options import Choice, Options, map_arrays, upload_lists
 from blocksieve._video_options import VideoOptions, upload_video_lists
 from blocksieve.arrays import check_axes, describe, kind_of, type_text
-from blocksieve.arrays.torch_kind import check_device, check_plain
+from blocksieve.arrays.torch_kind import check_device
+from blocksieve.arrays.torch_memory import check_plain
 
 
 def stand_in(tensor: object, name: str, beside: Tensor | None = None, beside_name: str = "q") -> Tensor:

@@ -10,7 +10,7 @@ from blocksieve._options import checked_options
 from blocksieve._select import DEFAULT_DENSITY
 from blocksieve._video_choice import VideoChoice
 from blocksieve._video_options import VideoOptions, checked_grid, checked_share
-from blocksieve.arrays import Array, is_cast_or_differentiated, is_traced
+from blocksieve.arrays import Array, WrapperError, is_cast_or_differentiated, is_traced
 
 
 def video_attention(
@@ -62,12 +62,18 @@ def video_attention(
         from blocksieve import _torch_ops
 
         out, chosen = _torch_ops.video_attention(q, k, v, options)
-    elif is_cast_or_differentiated(q, k, v):
-        from blocksieve import _torch_ops
-
-        out, chosen = _torch_ops.eager_video_attention(q, k, v, options, return_choice)
     else:
-        out, chosen = _dispatch.video(q, k, v, options, return_choice)
+        try:
+            if is_cast_or_differentiated(q, k, v):
+                from blocksieve import _torch_ops
+
+                out, chosen = _torch_ops.eager_video_attention(q, k, v, options, return_choice)
+            else:
+                out, chosen = _dispatch.video(q, k, v, options, return_choice)
+        except WrapperError as refusal:
+            from blocksieve import _torch_ops
+
+            out, chosen = _torch_ops.on_wrappers(refusal, _torch_ops.video_attention, (q, k, v), options)
     if not return_choice:
         return out
     assert chosen is not None

@@ -13,6 +13,7 @@ from blocksieve._mask import BlockMask, mask_shape
 from blocksieve._options import TORCH, Options, upload_lists
 from blocksieve._video_calls import Chosen
 from blocksieve._video_options import BLOCK, VideoOptions, upload_video_lists
+from blocksieve.arrays.torch_memory import check_plain
 from blocksieve.torch_backend.problem import plain_arithmetic
 from blocksieve.torch_backend.video_blocks import choose_blocks, own_blocks
 from blocksieve.torch_backend.video_order import choose_orders, to_places, to_tokens
@@ -46,6 +47,10 @@ def backward(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The forward pass keeps only its choice, so the out and the lse of the kept blocks are computed again."""
     q_order, k_order, probe, mask = chosen
+    # torch reads these before any kernel is given them.
+    read = {"q": q, "k": k, "v": v, "d_out": d_out, "q_order": q_order, "k_order": k_order, "probe": probe}
+    for name, tensor in read.items():
+        check_plain(tensor, name)
     exact = upload_lists(options.attention, k)._replace(mask=mask)
     if _dispatch.backends(q) == [TORCH]:  # The forward pass has given any warning.
         exact = exact._replace(backend=TORCH)

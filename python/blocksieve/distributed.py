@@ -14,6 +14,7 @@ import blocksieve as bs
 from blocksieve import _arguments, _torch_ops
 from blocksieve._video_options import checked_grid, checked_share
 from blocksieve.arrays import check_axes, type_text
+from blocksieve.arrays.torch_memory import check_plain
 
 __all__ = ["video_attention"]
 
@@ -59,7 +60,7 @@ def video_attention(
         options.update(tail=tail, precision=precision, backend=backend, deterministic=deterministic)
         outgoing = _by_head(q, k, v, q.shape[2] - (0 if rank == ranks - 1 else shared_tokens))
         terms = {**_layout(outgoing), "shared_tokens": shared_tokens, **budgets, **options}
-        calls.append((outgoing.shape[3], {name: _summary(value) for name, value in terms.items()}))
+        calls.append((outgoing.shape[3], {name: _summary(value, name) for name, value in terms.items()}))
     _check_alike([terms for _, terms in calls])
     tokens = [count for count, _ in calls]
     # A key head is ordered and pooled with the help of all its query heads, so they stay together.
@@ -117,8 +118,9 @@ def _checked_tensors(*tensors: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor
     for tensor, name in zip(tensors, "qkv"):
         if not isinstance(tensor, torch.Tensor):
             raise TypeError(f"{name} is {type_text(type(tensor))}, expected a torch tensor")
+        check_plain(tensor, name)
         check_axes(tensor, name, _arguments.Q_AXES if name == "q" else _arguments.KV_AXES)
-    q, k, v = map(_torch_ops.autocast, tensors)
+    q, k, v = map(_torch_ops.checked_autocast, tensors, "qkv")
     wanted = [q.shape[0], k.shape[1], *q.shape[2:]]
     for tensor, name in (k, "k"), (v, "v"):
         if list(tensor.shape) != wanted:
@@ -152,9 +154,10 @@ def _layout(by_head: torch.Tensor) -> dict[str, object]:
     }
 
 
-def _summary(value: Any) -> str:
+def _summary(value: Any, name: str) -> str:
     """Reading a tensor on a GPU would wait for it."""
     if isinstance(value, torch.Tensor):
+        check_plain(value, name)
         return str(value.tolist()) if value.is_cpu else f"a tensor of shape {list(value.shape)}"
     return str(list(value) if isinstance(value, tuple) else value)
 

@@ -11,8 +11,8 @@ from blocksieve import _dispatch
 from blocksieve._arguments import KV_AXES, Q_AXES
 from blocksieve._options import Options
 from blocksieve._torch_ops.common import (
-    autocast,
     check_tensors,
+    checked_autocast,
     define,
     follow_autocast,
     needs_gradient,
@@ -21,7 +21,8 @@ from blocksieve._torch_ops.common import (
     warn_if_differentiated,
 )
 from blocksieve._torch_ops.schema import SCHEMA, TENSORS, Flat, flatten, unflatten
-from blocksieve.arrays import Array, is_traced
+from blocksieve._torch_ops.wrappers import on_wrappers
+from blocksieve.arrays import Array, WrapperError, is_traced
 
 
 def attention(q: Tensor, k: Tensor, v: Tensor, options: Options) -> Any:
@@ -33,7 +34,7 @@ def attention(q: Tensor, k: Tensor, v: Tensor, options: Options) -> Any:
 
 def eager_attention(q: Array, k: Array, v: Array, options: Options, with_lse: bool) -> Any:
     """What the operator does, autocast and autograd included, for calls that nothing traces."""
-    q, k, v = autocast(q), autocast(k), autocast(v)
+    q, k, v = checked_autocast(q, "q"), checked_autocast(k, "k"), checked_autocast(v, "v")
     refuse_tangents(q=q, k=k, v=v, alibi_slopes=_slopes(options))
     if not needs_gradient(q, k, v):
         return _dispatch.forward(q, k, v, options, with_lse)
@@ -93,9 +94,15 @@ def _differentiate(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> tupl
     q, k, v, out, lse, *tensors = ctx.saved_tensors
     flat = (*tensors, *ctx.constants)
     d_out = torch.zeros_like(out) if d_out is None else d_out
-    is_recorded = is_traced(type(q), type(d_out)) or torch.is_grad_enabled()
-    run = torch.ops.blocksieve.attention_backward.default if is_recorded else _run_backward
-    return (*run(q, k, v, out, lse, d_out, d_lse, *flat), *[None] * len(flat))
+    operator, inputs = torch.ops.blocksieve.attention_backward.default, (q, k, v, out, lse, d_out, d_lse)
+    if is_traced(type(q), type(d_out)) or torch.is_grad_enabled():
+        gradients = operator(*inputs, *flat)
+    else:
+        try:
+            gradients = _run_backward(q, k, v, out, lse, d_out, d_lse, *flat)
+        except WrapperError as refusal:
+            gradients = on_wrappers(refusal, operator, inputs, *flat)
+    return (*gradients, *[None] * len(flat))
 
 
 define(

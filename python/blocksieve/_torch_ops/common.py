@@ -7,13 +7,17 @@ from typing import Any, Callable, NoReturn
 
 import torch
 from torch import Tensor
-from torch.amp.autocast_mode import is_autocast_available
+from torch.amp import autocast_mode
 from torch.autograd import forward_ad
 
 from blocksieve import _arguments, _dispatch
 from blocksieve._mask import BlockMask, bits_shape
 from blocksieve.arrays import Array, check_axes, kind_of
 from blocksieve.arrays.torch_kind import check_device
+from blocksieve.arrays.torch_memory import check_plain
+
+if not hasattr(torch.library, "register_fake"):
+    raise ImportError(f"torch is {torch.__version__}, expected 2.4 or later for gradients, autocast and torch.compile")
 
 
 def define(
@@ -31,13 +35,27 @@ def define(
 
 def autocast(value: Any) -> Any:
     """The value as autocast would hand it to scaled_dot_product_attention."""
+    dtype = _cast_dtype(value)
+    return value if dtype is None else value.to(dtype)
+
+
+def checked_autocast(value: Any, name: str) -> Any:
+    """For eager calls. torch's cast would itself read past the end of a storage that has been freed."""
+    dtype = _cast_dtype(value)
+    if dtype is None:
+        return value
+    check_plain(value, name)
+    return value.to(dtype)
+
+
+def _cast_dtype(value: Any) -> torch.dtype | None:
     if not isinstance(value, Tensor) or not value.is_floating_point() or value.dtype == torch.float64:
-        return value
+        return None
     device_type = value.device.type
-    if not (is_autocast_available(device_type) and torch.is_autocast_enabled(device_type)):
-        return value
+    if not (autocast_mode.is_autocast_available(device_type) and torch.is_autocast_enabled(device_type)):
+        return None
     dtype = torch.get_autocast_dtype(device_type)
-    return value if value.dtype == dtype else value.to(dtype)
+    return None if value.dtype == dtype else dtype
 
 
 def follow_autocast(name: str) -> None:

@@ -12,9 +12,9 @@ from blocksieve._arguments import KV_AXES, Q_AXES
 from blocksieve._mask import BlockMask, bits_shape, mask_shape
 from blocksieve._options import Options, checked_backend
 from blocksieve._torch_ops.common import (
-    autocast,
     check_tensor,
     check_tensors,
+    checked_autocast,
     define,
     either,
     follow_autocast,
@@ -27,6 +27,7 @@ from blocksieve._torch_ops.common import (
 from blocksieve._video_calls import Chosen
 from blocksieve._video_options import BLOCK, VideoOptions, checked_grid
 from blocksieve.arrays import Array
+from blocksieve.arrays.torch_memory import check_plain
 
 SCHEMA = (
     "Tensor? key_lengths, Tensor? head_shares, SymInt[]? length_list, float[]? share_list, float? share, bool by_top_p,"
@@ -48,8 +49,10 @@ def eager_video_attention(
     q: Array, k: Array, v: Array, options: VideoOptions, with_choice: bool
 ) -> tuple[Tensor, Chosen | None]:
     """The operator is called only for its derivative, since it always returns a choice and takes only tensors."""
-    q, k, v = autocast(q), autocast(k), autocast(v)
+    q, k, v = checked_autocast(q, "q"), checked_autocast(k, "k"), checked_autocast(v, "v")
     if needs_gradient(q, k, v):
+        for tensor, name in (q, "q"), (k, "k"), (v, "v"):  # A wrapper would meet the operator before any check.
+            check_plain(check_tensor(tensor, name), name)
         return video_attention(q, k, v, options)
     refuse_tangents(q=q, k=k, v=v)
     return _dispatch.video(q, k, v, options, with_choice)

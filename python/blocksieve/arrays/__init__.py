@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from typing import Any
 
-from blocksieve.arrays.kind import Array, Kind
+from blocksieve.arrays.kind import Array, Kind, WrapperError
 from blocksieve.arrays.torch_state import is_cast_or_differentiated, is_symbolic, is_tensor, is_traced, wants_gradient
 
 __all__ = [
     "Array",
     "Kind",
+    "WrapperError",
     "check_axes",
     "describe",
     "is_cast_or_differentiated",
@@ -58,9 +59,9 @@ def _find_kind(array_type: type[Any], name: str) -> Kind:
 
         return TorchKind()
     if ("numpy", "ndarray") in bases:
-        from blocksieve.arrays.numpy_kind import NumpyKind
+        from blocksieve.arrays.numpy_kind import MaskedKind, NumpyKind
 
-        return NumpyKind()
+        return MaskedKind() if ("numpy", "MaskedArray") in bases else NumpyKind()
     if ("cupy", "ndarray") in bases:
         from blocksieve.arrays.cupy_kind import CupyKind
 

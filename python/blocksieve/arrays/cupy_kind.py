@@ -22,6 +22,10 @@ class CupyKind(ByteStridedKind):
     def locate(self, array: Array) -> tuple[int, int]:
         return array.data.ptr, array.device.id + 1
 
+    def allocation(self, array: Array) -> tuple[int, int] | None:
+        memory = array.data.mem  # The size of another library's memory is CuPy's guess.
+        return (memory.ptr, memory.size) if isinstance(memory, cupy.cuda.memory.PooledMemory) else None
+
     def empty(self, like: Array, shape: Sequence[int], dtype: str) -> Array:
         with like.device:
             array = cupy.empty(shape, dtype)

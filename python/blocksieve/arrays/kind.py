@@ -18,12 +18,16 @@ SEED_END = (1 << 63) - 1  # of those that are drawn
 _pack = _native.TENSOR.pack
 
 
+class WrapperError(TypeError):
+    """A torch tensor has no memory of its own. An operator, unlike native code, may yet get at its values."""
+
+
 class Kind(ABC):
     """New arrays are made on the device of `like`. A dtype is named as NumPy names it."""
 
     @abstractmethod
     def describe(self, array: Array, name: str) -> bytes:
-        """The array, of at most four axes, as a blocksieve_tensor."""
+        """The array, of at most four axes, as a blocksieve_tensor. Raises unless it holds all that it claims."""
 
     def describe_new(self, array: Array) -> bytes:
         """`describe`, for an array from `empty` or `empty_like`, which needs no checks."""
@@ -89,6 +93,12 @@ def pack_tensor(address: int, dtype: int, device: int, shape: Sequence[int], str
         return _pack(address, dtype, device, shape[0], shape[1], shape[2], 0, strides[0], strides[1], strides[2], 0)
     unused = (0,) * (4 - len(shape))
     return _pack(address, dtype, device, *shape, *unused, *strides, *unused)
+
+
+def beyond_its_memory(name: str, shape: Sequence[int], held: int, wanted: str) -> ValueError:
+    return ValueError(
+        f"{name} has shape {list(shape)} in {held} bytes of memory, expected {wanted}: it may have been freed or shrunk"
+    )
 
 
 def unknown_dtype(name: str, dtype: object) -> TypeError:

@@ -12,9 +12,10 @@ from numpy.typing import NDArray
 
 from blocksieve import _native
 from blocksieve.arrays.kind import SEED_END, Array, Kind, pack_tensor, unknown_dtype
+from blocksieve.arrays.torch_memory import check_plain, held_address, span
 
 _DTYPES = {getattr(torch, name): code for name, code in _native.DTYPES.items()}
-_STRIDED = torch.strided
+_TENSOR = torch.Tensor
 _CUDA_IS_NVIDIA = torch.version.hip is None  # ROCm's tensors call themselves CUDA too
 
 
@@ -23,12 +24,16 @@ class TorchKind(Kind):
         dtype = _DTYPES.get(array.dtype)
         if dtype is None:
             raise unknown_dtype(name, array.dtype)
-        # The questions of check_plain and locate, asked in place: two more calls for each tensor would show.
-        if array.layout is not _STRIDED or array.is_nested or array.is_neg():
-            check_plain(array, name)
+        # check_plain is called only once it may have something to say: all its questions for each tensor would show.
+        if type(array) is not _TENSOR or array.is_nested or array.is_neg() or array.layout is not torch.strided:
+            array = check_plain(array, name)
         if not ((array.is_cuda and _CUDA_IS_NVIDIA) or array.is_cpu):
             _refuse_device(array, name)
-        return pack_tensor(array.data_ptr(), dtype, array.get_device() + 1, array.shape, array.stride())
+        shape, strides = array.shape, array.stride()
+        address = held_address(array, span(shape, strides) * array.element_size())
+        if not address:
+            check_plain(array, name)
+        return pack_tensor(address, dtype, array.get_device() + 1, shape, strides)
 
     def describe_new(self, array: Array) -> bytes:
         return pack_tensor(array.data_ptr(), _DTYPES[array.dtype], array.get_device() + 1, array.shape, array.stride())
@@ -36,7 +41,8 @@ class TorchKind(Kind):
     def locate(self, array: Array) -> tuple[int, int]:
         if not ((array.is_cuda and _CUDA_IS_NVIDIA) or array.is_cpu):
             _refuse_device(array, "mask")
-        return array.data_ptr(), array.get_device() + 1
+        address = type(array) is _TENSOR and held_address(array, 4 * array.numel())  # a mask's words are contiguous
+        return address or check_plain(array, "mask").data_ptr(), array.get_device() + 1
 
     def empty(self, like: Array, shape: Sequence[int], dtype: str) -> Array:
         return like.new_empty(shape, dtype=getattr(torch, dtype))
@@ -48,7 +54,7 @@ class TorchKind(Kind):
         return torch.from_numpy(values).to(like.device, non_blocking=True)
 
     def to_numpy(self, array: Array) -> NDArray[Any]:
-        return np.asarray(array.numpy(force=True))
+        return np.asarray(check_plain(array, "a mask or a length").numpy(force=True))
 
     def given_seed(self, like: Array, seed: int) -> Array:
         return like.new_full((1,), seed, dtype=torch.int64)  # A graph can hold this, and not a copy from the host.
@@ -73,16 +79,6 @@ class TorchKind(Kind):
         # A microsecond quicker than a tensor.
         storage = torch.UntypedStorage(size, device=like.device)  # type: ignore[no-untyped-call]
         return storage.data_ptr(), storage
-
-
-def check_plain(tensor: Array, name: str) -> None:
-    """Raises unless the tensor's values lie in memory as its strides say."""
-    if tensor.layout is not _STRIDED or tensor.is_nested:
-        raise TypeError(f"{name} is a sparse or nested tensor, expected a strided one")
-    if tensor.is_meta:
-        raise ValueError(f"{name} is on meta, expected a device that holds values")
-    if tensor.is_neg():
-        raise ValueError(f"{name} has its negative bit set, expected a plain tensor: pass {name}.resolve_neg()")
 
 
 def check_device(tensor: Array, name: str, other: Array, other_name: str) -> None:
