@@ -269,7 +269,7 @@ def test_the_translation_unwraps_and_refuses_alike(device):
     q, k, v = (tensor.transpose(1, 2).contiguous() for tensor in random_qkv(device))
     wrapped = AsyncCollectiveTensor(torch.stack([q, k, v]))
     assert_same(flash_attn_func(wrapped[0], wrapped[1], wrapped[2]), flash_attn_func(q, k, v))
-    with pytest.raises(RuntimeError, match="^k is of type Wrapper"):
+    with pytest.raises(RuntimeError, match=r"^k is of type Wrapper"):
         flash_attn_func(q, Wrapper(at_an_offset(k)), v)
 
 

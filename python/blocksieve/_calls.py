@@ -41,14 +41,15 @@ def forward(q: Array, k: Array, v: Array, options: Options, with_lse: bool) -> t
 def packed_forward(q: Array, k: Array, v: Array, options: Options, with_lse: bool) -> tuple[Array, Array]:
     """`forward` on arrays that are known to be [total, heads, dim], whose views would add half to the host time."""
     kind, (total, heads, _) = kind_of(q, "q"), q.shape
-    inputs = _as_batch(kind, q, "q"), _as_batch(kind_of(k, "k"), k, "k"), _as_batch(kind_of(v, "v"), v, "v")
+    of_k, of_v = kind_of(k, "k").describe, kind_of(v, "v").describe
+    inputs = _as_batch(kind.describe(q, "q")), _as_batch(of_k(k, "k")), _as_batch(of_v(v, "v"))
     if total > _native.MAX_PACKED_TOKENS:
         _arguments.check_tokens(batch_view(q), "q", _native.MAX_PACKED_TOKENS)
     if options.key_lengths is not None or options.streaming is not None or options.modifiers is not None:
         options = upload_lists(options, batch_view(k))
     out = kind.empty_like(q)
     lse: Array = kind.empty(q, (1, heads, total), "float32") if with_lse else None
-    results = _as_batch(kind, out, "out"), kind.describe_new(lse) if with_lse else ABSENT
+    results = _as_batch(kind.describe_new(out)), kind.describe_new(lse) if with_lse else ABSENT
     _attend(attention_args(inputs, *results, options), kind, q)
     return out, lse[0] if with_lse else None
 
@@ -159,11 +160,9 @@ def _attend(args: bytes, kind: Kind, q: Array) -> int:
     return workspace_bytes.value
 
 
-def _as_batch(kind: Kind, packed: Array, name: str) -> bytes:
+def _as_batch(packed: bytes) -> bytes:
     """Describes its `batch_view`."""
-    address, dtype, device, total, heads, dim, _, by_token, by_head, by_dim, _ = _native.TENSOR.unpack(
-        kind.describe(packed, name)
-    )
+    address, dtype, device, total, heads, dim, _, by_token, by_head, by_dim, _ = _native.TENSOR.unpack(packed)
     return _native.TENSOR.pack(address, dtype, device, 1, heads, total, dim, 0, by_head, by_token, by_dim)
 
 

@@ -20,10 +20,13 @@ def span(shape: Sequence[int], strides: Sequence[int]) -> int:
         batch, heads, tokens, dim = shape
         by_batch, by_head, by_token, by_dim = strides
         return (batch - 1) * by_batch + (heads - 1) * by_head + (tokens - 1) * by_token + (dim - 1) * by_dim + 1
-    elements = 1
-    for length, stride in zip(shape, strides):
-        elements += (length - 1) * stride
-    return elements
+    if len(shape) == 3:
+        total, heads, dim = shape
+        by_token, by_head, by_dim = strides
+        return (total - 1) * by_token + (heads - 1) * by_head + (dim - 1) * by_dim + 1
+    if len(shape) == 1:
+        return (shape[0] - 1) * strides[0] + 1
+    return sum((length - 1) * stride for length, stride in zip(shape, strides)) + 1
 
 
 def held_address(tensor: Array, size: int) -> int:
