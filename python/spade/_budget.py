@@ -41,7 +41,7 @@ def _per_head(values: Tensor, name: str, heads: int, device: torch.device) -> Te
         raise ValueError(
             f"{name} has shape {list(values.shape)}, expected [{heads}] or [1, {heads}]: one for each head"
         )
-    return values.reshape(heads).to(device, torch.int32, non_blocking=values.is_cpu)
+    return values.reshape(heads).to(device, torch.int32, non_blocking=values.is_cpu and device.type == "cuda")
 
 
 def _top_k(value: Any) -> int:

@@ -26,7 +26,7 @@ def checked_heads(head_ids: Sequence[int] | Tensor, name: str, tokens: Tensor) -
     heads = head_ids.tolist() if isinstance(head_ids, Tensor) else list(head_ids)
     if not heads or not all(head in range(tokens.shape[2]) for head in heads):
         raise ValueError(f"{name} is {heads}, expected one or more heads from 0 to {tokens.shape[2] - 1}")
-    return torch.tensor(heads, dtype=torch.int64, device="cpu").to(tokens.device, non_blocking=True)
+    return torch.tensor(heads, dtype=torch.int64, device="cpu").to(tokens.device, non_blocking=tokens.is_cuda)
 
 
 def check_tokens(tokens: Tensor, name: str, tiling: Tiling) -> None:

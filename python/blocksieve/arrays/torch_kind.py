@@ -51,7 +51,8 @@ class TorchKind(Kind):
         return torch.empty_like(like)
 
     def from_numpy(self, like: Array, values: NDArray[Any]) -> Array:
-        return torch.from_numpy(values).to(like.device, non_blocking=True)
+        # CUDA stages pageable memory before it returns. Apple's GPUs would read it later, once it has been freed.
+        return torch.from_numpy(values).to(like.device, non_blocking=like.is_cuda)
 
     def to_numpy(self, array: Array) -> NDArray[Any]:
         return np.asarray(check_plain(array, "a mask or a length").numpy(force=True))
