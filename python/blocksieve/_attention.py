@@ -3,14 +3,26 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from blocksieve import _arguments, _calls, _dispatch
 from blocksieve._mask import BlockMask
 from blocksieve._modifiers import Dropout, checked_modifiers
 from blocksieve._native import UnsupportedError
 from blocksieve._options import TORCH, Options, Packing, Streaming, checked_options
-from blocksieve.arrays import Array, WrapperError, check_axes, is_cast_or_differentiated, is_tensor, is_traced, kind_of
+from blocksieve.arrays import (
+    Array,
+    WrapperError,
+    check_axes,
+    is_cast_or_differentiated,
+    is_flex_mask,
+    is_tensor,
+    is_traced,
+    kind_of,
+)
+
+if TYPE_CHECKING:
+    from torch.nn.attention.flex_attention import BlockMask as FlexMask
 
 PACKED_Q_AXES = ("total_q", "heads", "dim")
 PACKED_KV_AXES = ("total_k", "kv_heads", "dim")
@@ -21,7 +33,7 @@ def attention(
     q: Array,
     k: Array,
     v: Array,
-    mask: BlockMask | None = None,
+    mask: BlockMask | FlexMask | None = None,
     causal: bool = False,
     scale: float | None = None,
     key_lengths: Array | Sequence[int] | None = None,
@@ -41,7 +53,8 @@ def attention(
     Args:
         q: [batch, heads, q_tokens, dim], with any strides: a torch tensor, a NumPy array or a CuPy array.
         k, v: [batch, kv_heads, kv_tokens, dim], of q's dtype and on its device. kv_heads divides heads.
-        mask: None for dense attention.
+        mask: None for dense attention. FlexAttention's BlockMask is taken if whole blocks, with or without causality,
+            describe it exactly.
         causal: query i sees key j if j <= i + kv_tokens - q_tokens.
         scale: 1 / sqrt(dim) by default.
         key_lengths: integers [batch], as a list or on q's device. Hides the keys from that position on.
@@ -65,9 +78,15 @@ def attention(
     # Identity is the quickest test, and any other zero merely takes the longer way.
     if dropout is not NO_DROPOUT or alibi_slopes is not None or align_to_lengths is not False:
         modifiers = checked_modifiers(dropout, alibi_slopes, align_to_lengths, q)
+    is_flex = mask is not None and not isinstance(mask, BlockMask) and is_flex_mask(type(mask))
+    own = None if is_flex else mask
     options = checked_options(
-        mask, causal, scale, key_lengths, precision, backend, window, streaming, deterministic, None, modifiers
+        own, causal, scale, key_lengths, precision, backend, window, streaming, deterministic, None, modifiers
     )
+    if is_flex:
+        from blocksieve._flex import with_flex_mask
+
+        k, v, options = with_flex_mask(mask, q, k, v, options)
     return _attend(q, k, v, options, return_lse is not False and _arguments.flag(return_lse, "return_lse"))
 
 

@@ -12,7 +12,7 @@ from blocksieve import _arguments, _native
 from blocksieve._arguments import is_array
 from blocksieve._mask import BlockMask
 from blocksieve._modifiers import SEED, Dropout, Modifiers
-from blocksieve.arrays import Array, kind_of, type_text
+from blocksieve.arrays import Array, is_flex_mask, kind_of, type_text
 
 TORCH = "torch"  # the back end that is not native
 PRECISIONS = "full", "8bit"
@@ -66,7 +66,7 @@ class Options(NamedTuple):
 
 
 def checked_options(
-    mask: BlockMask | None,
+    mask: object,
     causal: bool,
     scale: float | None,
     key_lengths: Array | Sequence[int] | None,
@@ -82,7 +82,7 @@ def checked_options(
     if precision not in PRECISIONS:
         raise ValueError(f"precision is {precision!r}, expected 'full' or '8bit'")
     if mask is not None and not isinstance(mask, BlockMask):
-        raise TypeError(f"mask is {type_text(type(mask))}, expected a BlockMask (see BlockMask.from_dense) or None")
+        raise _not_a_mask(mask)
     return Options(
         mask,
         causal is not False and _arguments.flag(causal, "causal"),
@@ -96,6 +96,15 @@ def checked_options(
         modifiers,
         None,
         precision == "8bit",
+    )
+
+
+def _not_a_mask(value: object) -> TypeError:
+    if is_flex_mask(type(value)):
+        return TypeError("mask is a FlexAttention BlockMask, expected blocksieve's own: only `attention` takes both")
+    return TypeError(
+        f"mask is {type_text(type(value))}, expected a BlockMask of blocksieve, or None."
+        " It holds one flag for each whole block, and none for single tokens"
     )
 
 

@@ -14,6 +14,7 @@ __all__ = [
     "check_axes",
     "describe",
     "is_cast_or_differentiated",
+    "is_flex_mask",
     "is_symbolic",
     "is_tensor",
     "is_traced",
@@ -46,9 +47,16 @@ def check_axes(array: Array, name: str, axes: tuple[str, ...]) -> None:
         raise ValueError(f"{name} has shape {list(array.shape)}, expected [{', '.join(axes)}]")
 
 
+def is_flex_mask(value_type: type[Any]) -> bool:
+    """By name, since importing FlexAttention takes a second."""
+    return any(base.__name__ == "BlockMask" and base.__module__.startswith("torch.") for base in value_type.__mro__)
+
+
 def type_text(value_type: type[Any]) -> str:
     """Such as "a list" or "an int", for a message."""
     name = value_type.__name__
+    if name == "BlockMask":  # Several libraries have one.
+        return "a FlexAttention BlockMask" if is_flex_mask(value_type) else f"a {value_type.__module__}.{name}"
     return f"an {name}" if name.lower().startswith(("a", "e", "i", "o", "nd")) else f"a {name}"
 
 
