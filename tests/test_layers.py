@@ -28,6 +28,7 @@ OPTIONAL_LIBRARIES = {
         "_torch_ops/",
         "torch_backend/",
         "_fallback.py",
+        "_flex/",
         "_stand_ins.py",
         "arrays/torch_kind.py",
         "arrays/torch_state.py",
