@@ -15,7 +15,7 @@ import torch
 
 import blocksieve as bs
 from blocksieve import _native, cli
-from blocksieve.cli.checkup import isolation, probes
+from blocksieve.cli.checkup import isolation, owners, probes
 from checkout import ROOT, run, run_python
 from wheels import make_wheel
 
@@ -115,6 +115,15 @@ def test_a_torch_that_hangs(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr(isolation, "_PATIENCE_SECONDS", 1)
     assert isolation.isolated(probes.with_torch) == ([], "no answer within 1 s")
+
+
+@pytest.mark.parametrize("suffix", [".cpython-311-x86_64-linux-gnu.so", ".cp312-win_amd64.pyd", ".so"])
+def test_the_owner_of_an_extension_module_is_found(tmp_path, monkeypatch, suffix):
+    wheel = make_wheel(tmp_path, "rival", files={f"block_sparse_attn_cuda{suffix}": ""})
+    shutil.unpack_archive(wheel, tmp_path / "site", "zip")
+    monkeypatch.syspath_prepend(tmp_path / "site")
+    owned = [name for name, package in owners.describe().items() if "rival" in package["other_owners"]]
+    assert owned == ["block_sparse_attn_cuda"]
 
 
 def test_an_installed_rival_is_named_and_the_remedy_works(environment, tmp_path):

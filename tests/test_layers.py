@@ -7,7 +7,7 @@ from checkout import HEADER, ROOT, run_python
 
 SOURCES = ROOT / "src"
 PACKAGE = ROOT / "python" / "blocksieve"
-TRANSLATION = ROOT / "python" / "block_sparse_attn"
+TRANSLATION = ("block_sparse_attn", "block_sparse_attn_cuda")
 SPADE = ("spade", "spade_hy", "spade_utils")
 
 # The folders of src/ that each may include, besides itself and the public header.
@@ -119,14 +119,17 @@ def test_the_torch_back_end_calls_no_native_code():
         assert not [name for name in library_modules_that_import(f"blocksieve.{layer}") if "torch_backend/" in name]
 
 
-def test_the_translation_uses_only_public_names_and_torch():
-    assert library_modules_that_import("block_sparse_attn") == set()
-    trees = [ast.parse(path.read_text()) for path in TRANSLATION.rglob("*.py")]
-    imported = {name for tree in trees for name in imports(tree)}
+def test_the_translation_uses_only_public_names_the_backward_operator_and_torch():
+    assert {name for package in TRANSLATION for name in library_modules_that_import(package)} == set()
+    paths = [path for package in TRANSLATION for path in (ROOT / "python" / package).rglob("*.py")]
+    trees = {path: ast.parse(path.read_text()) for path in paths}
+    imported = {name for tree in trees.values() for name in imports(tree)}
     standard = {"__future__", "collections", "contextlib", "dataclasses", "math", "os", "re", "types", "typing"}
-    assert {name.partition(".")[0] for name in imported} - standard == {"block_sparse_attn", "blocksieve", "torch"}
+    assert {name.partition(".")[0] for name in imported} - standard == {*TRANSLATION, "blocksieve", "torch"}
+    del trees[ROOT / "python" / "block_sparse_attn" / "_gradients.py"]  # It spells the operator's arguments.
+    imported = {name for tree in trees.values() for name in imports(tree)}
     assert {name for name in imported if name.startswith("blocksieve.")} == {"blocksieve.arrays.is_traced"}
-    used = {name for tree in trees for name in re.findall(r"\b(?:bs|blocksieve)\.(_\w+)", ast.unparse(tree))}
+    used = {name for tree in trees.values() for name in re.findall(r"\b(?:bs|blocksieve)\.(_\w+)", ast.unparse(tree))}
     assert used == set()
 
 
@@ -158,7 +161,7 @@ print(torch.cuda.is_initialized(), "torch._dynamo" in sys.modules)
 def test_importing_the_translation_is_silent_and_leaves_the_gpu_alone():
     program = """
 import sys
-import block_sparse_attn, torch
+import block_sparse_attn, block_sparse_attn_cuda, torch
 
 print(torch.cuda.is_initialized(), {"torch._dynamo", "torch.utils.benchmark"} & set(sys.modules))
 """

@@ -26,12 +26,12 @@ def without_autocast(q: Tensor) -> Any:
     return nullcontext()
 
 
-def attend(q: Tensor, k: Tensor, v: Tensor, packing: Packing | None, rules: Rules, with_lse: bool = False) -> Any:
+def options_of(rules: Rules) -> dict[str, Any]:
+    """As keywords of blocksieve.attention."""
     options: dict[str, Any] = {
         "mask": None if rules.blocks is None else bs.BlockMask.from_dense(rules.blocks, rules.block),
         "causal": rules.causal,
         "scale": rules.scale,
-        "return_lse": with_lse,
         "window": rules.window,
         "streaming": rules.streaming,
         "deterministic": rules.deterministic,
@@ -42,10 +42,15 @@ def attend(q: Tensor, k: Tensor, v: Tensor, packing: Packing | None, rules: Rule
         options["alibi_slopes"] = rules.alibi_slopes
     if rules.cache_lengths is not None:
         options.update(key_lengths=rules.cache_lengths, align_to_lengths=True)
+    return options
+
+
+def attend(q: Tensor, k: Tensor, v: Tensor, packing: Packing | None, rules: Rules, with_lse: bool = False) -> Any:
+    options = options_of(rules)
     with without_autocast(q):
         if packing is None:
-            return bs.attention(q, k, v, **options)
-        return bs.varlen_attention(q, k, v, *packing, **options)
+            return bs.attention(q, k, v, return_lse=with_lse, **options)
+        return bs.varlen_attention(q, k, v, *packing, return_lse=with_lse, **options)
 
 
 def attend_with_extras(

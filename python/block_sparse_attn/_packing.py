@@ -9,6 +9,9 @@ from torch import Tensor
 
 from block_sparse_attn._checks import PACKED_AXES, check_list, check_qkv, count
 
+# What the functions with a block mask call the arguments that Blocksieve's errors name.
+NAMES = {"max_seqlen_q": "max_seqlen_q_", "max_seqlen_k": "max_seqlen_k_", "scale": "softmax_scale"}
+
 
 class Packing(NamedTuple):
     """The arguments of blocksieve.varlen_attention that follow q, k and v."""
@@ -52,3 +55,13 @@ def spread(rows: Tensor, cu_seqlens: Tensor, longest: int, fill: float) -> tuple
     tokens = torch.arange(longest, device=rows.device)
     sources = (starts[:-1, None] + tokens).masked_fill(tokens >= lengths[:, None], total)
     return torch.cat([rows, rows.new_full((1, *rows.shape[1:]), fill)])[sources], lengths
+
+
+def pack(rows: Tensor, cu_seqlens: Tensor, total: int) -> Tensor:
+    """The inverse of `spread`. A token of no sequence gets any row."""
+    batch, longest = rows.shape[:2]
+    if longest == 0:
+        return rows.new_zeros(total, *rows.shape[2:])
+    starts, tokens = cu_seqlens.long(), torch.arange(total, device=rows.device)
+    sequences = (torch.searchsorted(starts, tokens, right=True) - 1).clamp(0, batch - 1)
+    return rows[sequences, (tokens - starts[sequences]).clamp(0, longest - 1)]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -56,15 +56,22 @@ def _block_side(value: int, name: str) -> int:
     return side
 
 
-def new_dropout(p_dropout: float, q: Tensor) -> bs.Dropout | None:
-    """The interface keeps weights at a rate in steps of 1/256, yet scales them by the rate that was asked for."""
+def new_dropout(p_dropout: float, q: Tensor, randomness: torch.Generator | Tensor | None = None) -> bs.Dropout | None:
+    """The interface keeps weights at a rate in steps of 1/256, yet scales them by the rate that was asked for.
+
+    `randomness` is a seed, or the generator to draw one from.
+    """
     p = real(p_dropout, "p_dropout")
     if not p < 1:
         raise ValueError(f"p_dropout is {p}, expected less than 1")
     if p <= 0:
         return None
-    # Drawn here, because S_dmask and rng_state need it too.
-    seed = torch.randint(1 << 62, (1,), device=q.device)
+    if isinstance(randomness, Tensor):
+        seed = randomness
+    else:  # Drawn here, because S_dmask and rng_state need it too.
+        # The keyword, even as None, chooses another operator, which torch.compile may not know.
+        drawing: dict[str, Any] = {} if randomness is None else {"generator": randomness}
+        seed = torch.randint(1 << 62, (1,), device=q.device, **drawing)
     # The probability is 0 only where 1 - p rounds to 1, and there is then no factor to apply.
     return bs.Dropout(1 - (math.floor(255 * (1 - p)) + 1) / 256, seed, factor=1 / (1 - p))
 

@@ -4,21 +4,18 @@ from __future__ import annotations
 
 from typing import Any
 
-import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
-from block_sparse_attn import _heads, _rules
+from block_sparse_attn import _heads, _listed, _rules
 from block_sparse_attn._calls import attend, attend_with_extras
 from block_sparse_attn._errors import Rejecting
 from block_sparse_attn._heads import replace_ones_with_count
 from block_sparse_attn._index_lists import (
-    blocks_from_lists,
     convert_blockmask,
     convert_blockmask_col_reverse,
     convert_blockmask_row_reverse,
 )
-from block_sparse_attn._packing import checked_packing
+from block_sparse_attn._packing import NAMES, checked_packing
 from block_sparse_attn._s_dmask import _get_block_size, round_multiple
 
 __all__ = [
@@ -35,9 +32,6 @@ __all__ = [
     "round_multiple",
     "token_streaming_attn_func",
 ]
-
-_NAMES = {"max_seqlen_q": "max_seqlen_q_", "max_seqlen_k": "max_seqlen_k_", "scale": "softmax_scale"}
-_LIST_NAMES = {**_NAMES, "base_blockmask": "row_blockmask", "indices": "row_blockmask"}
 
 
 def block_sparse_attn_func(
@@ -83,7 +77,7 @@ def block_sparse_attn_func(
         out, laid out like q; with return_attn_probs, (out, softmax_lse, S_dmask). softmax_lse is float32
         [batch, heads, max_seqlen_q_]. A query that sees no key gets zeros and +inf. S_dmask is empty without dropout.
     """
-    with Rejecting(RuntimeError, _NAMES):
+    with Rejecting(RuntimeError, NAMES):
         if exact_streaming:
             _heads.check_exact_streaming(is_causal, streaming_info)
         block = _rules.checked_block(m_block_dim, n_block_dim)
@@ -166,23 +160,27 @@ def _block_sparse_attn_forward(
     Returns:
         (out, softmax_lse, S_dmask, rng_state). rng_state is int64 [2]: the seed of the dropout or 0, and then 0.
     """
-    with Rejecting(RuntimeError, _LIST_NAMES), torch.no_grad():
-        if exact_streaming:
-            _heads.check_exact_streaming(is_causal, streaming_info)
-        block = _rules.checked_block(m_block_dim, n_block_dim)
-        packing = checked_packing(q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q_, max_seqlen_k_)
-        _heads.check_head_lists(head_mask_type, streaming_info, q)
-        mask = None
-        if row_blockmask is not None:
-            _heads.check_mask(row_blockmask, "row_blockmask", cu_seqlens_q.shape[0] - 1, packing.longest(), block, q)
-            mask = blocks_from_lists(row_blockmask, block)
-        unit = None if exact_streaming else block
-        blocks, streaming = _heads.numbered_head_rules(head_mask_type, streaming_info, mask, unit)
-        causal, window = _rules.causality_and_window(is_causal, (window_size_left, window_size_right))
-        scale, dropout = _rules.checked_scale(softmax_scale), _rules.new_dropout(p_dropout, q)
-        rules = _rules.Rules(causal, window, scale, False, dropout, blocks, block, streaming)
-        seed: Any = q.new_zeros(1, dtype=torch.int64) if dropout is None else dropout.seed
-        return *attend_with_extras(q, k, v, packing, rules, return_softmax), pad(seed, (0, 1))
+    call = _listed.ListedCall(
+        q=q,
+        k=k,
+        v=v,
+        cu_seqlens_q=cu_seqlens_q,
+        cu_seqlens_k=cu_seqlens_k,
+        m_block_dim=m_block_dim,
+        n_block_dim=n_block_dim,
+        head_mask_type=head_mask_type,
+        streaming_info=streaming_info,
+        blockmask=row_blockmask,
+        max_seqlen_q_=max_seqlen_q_,
+        max_seqlen_k_=max_seqlen_k_,
+        p_dropout=p_dropout,
+        softmax_scale=softmax_scale,
+        is_causal=is_causal,
+        window_size_left=window_size_left,
+        window_size_right=window_size_right,
+        exact_streaming=exact_streaming,
+    )
+    return _listed.forward(call, return_softmax)
 
 
 _wrapped_block_sparse_attn_forward = _block_sparse_attn_forward

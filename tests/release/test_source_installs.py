@@ -16,9 +16,10 @@ REPORT = """
 import importlib.util, numpy, blocksieve as bs
 q = numpy.ones((1, 1, 70, 8), numpy.float32)
 print(*bs._native.BACKENDS, (bs.attention(q, q, 3 * q) == 3).all())
-print(*(bool(importlib.util.find_spec(name)) for name in ("block_sparse_attn", "spade", "spade_hy", "spade_utils")))
+packages = "block_sparse_attn", "block_sparse_attn_cuda", "spade", "spade_hy", "spade_utils"
+print(*(bool(importlib.util.find_spec(name)) for name in packages))
 """
-WORKS = "cpu True\nTrue True True True\n"
+WORKS = "cpu True\nTrue True True True True\n"
 
 
 @pytest.fixture(autouse=True)

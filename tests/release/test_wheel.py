@@ -23,7 +23,7 @@ from wheels import pip_install
 WHEEL = Path(os.environ["WHEEL"])
 LIBRARY = _native.library_path()
 PLATFORM = "win_amd64" if sys.platform == "win32" else f"manylinux_2_28_{platform.machine()}"
-PACKAGES = {"blocksieve", "block_sparse_attn", "spade", "spade_hy", "spade_utils"}
+PACKAGES = {"blocksieve", "block_sparse_attn", "block_sparse_attn_cuda", "spade", "spade_hy", "spade_utils"}
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="is about ELF files")
 
 

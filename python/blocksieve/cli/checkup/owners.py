@@ -10,7 +10,9 @@ from typing import TypedDict
 
 import blocksieve
 
-_PACKAGES = "block_sparse_attn", "spade", "spade_hy", "spade_utils"
+_PACKAGES = "block_sparse_attn", "block_sparse_attn_cuda", "spade", "spade_hy", "spade_utils"
+# In a distribution's lists: a folder, a module, an extension module or the bare name.
+_LISTED = re.compile(rf"^({'|'.join(_PACKAGES)})(?:/|\.py,|(?:\.[\w-]+)?\.(?:so|pyd),|$)", re.MULTILINE)
 
 
 class Package(TypedDict):
@@ -25,7 +27,7 @@ def describe() -> dict[str, Package]:
     for distribution in importlib.metadata.distributions():
         # An editable install has the first file alone, and some builders write the second alone.
         listing = "\n".join(distribution.read_text(name) or "" for name in ("top_level.txt", "RECORD"))
-        for package in set(re.findall(rf"^({'|'.join(_PACKAGES)})(?:/|\.py,|$)", listing, re.MULTILINE)):
+        for package in set(_LISTED.findall(listing)):
             name = distribution.metadata["Name"] or "an unnamed distribution"
             if name.lower() != "blocksieve":
                 owners[package].add(name)
