@@ -130,12 +130,63 @@ def test_long_calls_are_timed_once(run, tensors, monkeypatch):
         pytest.param(lambda x: x[0, 0], ["--layout", "bthd"], 1e-5, id="one-head"),
         pytest.param(lambda x: x.swapaxes(1, 2), ["--layout", "BSHD"], 1e-5, id="tokens-first"),
         pytest.param(lambda x: x[0].swapaxes(0, 1), ["--layout", "thd"], 1e-5, id="tokens-first-no-batch"),
+        pytest.param(lambda x: x.transpose(2, 0, 1, 3), ["--layout", "sbhd"], 1e-5, id="tokens-before-batch"),
+        pytest.param(lambda x: x[0].swapaxes(0, 1), ["--layout", "tbhd"], 1e-5, id="tokens-before-no-batch"),
     ],
 )
 def test_the_output_is_laid_out_like_the_input(run, tensors, name, change, options, tolerance):
     out = name.replace("in", "out")
     run(save(changed(tensors, change), name), *options, "--density", "1", "--out", out)
     assert distance(stored(out), change(formula(**tensors)).astype(np.float64)) < tolerance
+
+
+def shaped(q_shape, k_shape=None):
+    random = np.random.default_rng(0)
+    shapes = q_shape, k_shape or q_shape, k_shape or q_shape
+    return {name: random.standard_normal((*shape, 32), np.float32) for name, shape in zip("qkv", shapes)}
+
+
+@pytest.mark.parametrize(
+    ("q_shape", "k_shape", "options", "cause", "layout"),
+    [
+        ((512, 1, 8), None, [], "as bhtd is 512 sequences of 8 tokens", "tbhd"),
+        ((512, 1, 8), None, ["--layout", "bthd"], "as bthd is 512 sequences of 1 token;", "tbhd"),
+        ((512, 2, 8), (300, 2, 2), [], "512 sequences of 8 tokens", "tbhd"),
+        ((1, 2, 8), (300, 2, 8), [], "sequences of 8 tokens", "tbhd"),
+        ((300, 4, 2), None, [], "300 sequences of 2 tokens", "tbhd"),
+        ((1, 300, 8), (1, 6, 8), [], "more heads than tokens", "bthd"),
+        ((300, 8), None, [], "more heads than tokens", "bthd"),
+    ],
+)
+def test_misread_axes_are_refused_and_the_advice_works(run, refusal, q_shape, k_shape, options, cause, layout):
+    name = save(shaped(q_shape, k_shape))
+    line = refusal(name, *options)
+    assert cause in line
+    assert f"--layout {layout}" in line
+    report, at = run(name, "--layout", layout), layout.index("t") - (3 - len(q_shape))
+    assert (report["q_tokens"], report["kv_tokens"]) == (q_shape[at], (k_shape or q_shape)[at])
+
+
+@pytest.mark.parametrize(
+    ("q_shape", "k_shape"),
+    [
+        ((100, 1, 70), None),
+        ((16, 2, 300), (16, 2, 10)),
+        ((4, 8, 1), (4, 2, 300)),
+        ((2, 2, 40), None),
+        ((1, 1, 1), None),
+    ],
+    ids=["large-batch", "few-keys", "one-query", "short", "one-token"],
+)
+def test_unusual_shapes_that_need_no_layout(run, q_shape, k_shape):
+    report = run(save(shaped(q_shape, k_shape)))
+    assert (report["batch"], report["heads"], report["q_tokens"]) == q_shape
+
+
+def test_a_layout_that_is_given_is_obeyed_and_one_block_of_keys_gets_a_note(run):
+    report = run(save(shaped((512, 1, 8))), "--layout", "bhtd")
+    assert (report["batch"], report["relative_error"]) == (512, 0)
+    assert "8 tokens lie in one block" in report["notes"][0]
 
 
 @pytest.mark.parametrize("names", ["QKV", ("Query", "key", "VALUE")])
@@ -236,6 +287,56 @@ def test_a_known_grid_runs_the_engine(run, tensors, metadata, options, grid, sta
     assert (
         report["speedup"] == report["speedup_with_select"] == report["seconds"]["dense"] / report["seconds"]["sparse"]
     )
+
+
+@pytest.mark.parametrize("name", ["in.safetensors", "in.npz"])
+@pytest.mark.parametrize(
+    ("extras", "start"),
+    [
+        ({"grid": (2, 10, 10)}, 0),
+        ({"Grid": np.array([2, 10, 10], np.uint8)}, 0),
+        ({"grid": np.array([2, 10, 10], ml_dtypes.bfloat16)}, 0),
+        ({"grid": [[2.0, 10.0, 10.0]] * 2}, 0),
+        ({"grid": [[2], [10], [10]], "grid_start": 70}, 70),
+    ],
+)
+def test_a_grid_that_is_a_tensor_is_used(run, tensors, name, extras, start):
+    report = run(save({**tensors, **extras}, name), "--density", "0.4", "--out", "out.safetensors")
+    assert np.array_equal(stored(), bs.video_attention(*tensors.values(), (2, 10, 10), 0.4, start))
+    assert (report["grid"], report["grid_start"], report["notes"]) == ([2, 10, 10], start, [])
+
+
+def test_texts_in_an_npz_file(run, tensors):
+    report = run(save({**tensors, "grid": b"3x10x10", "description": "layer 7"}, "in.npz"))
+    assert (report["grid"], report["description"]) == ([3, 10, 10], "layer 7")
+    assert run(save({**tensors, "description": np.ones(9)}, "in.npz"))["description"] is None
+
+
+def test_options_come_before_metadata_and_metadata_before_tensors(run, tensors):
+    name = save({**tensors, "grid": (1, 10, 10)}, grid="2,10,10", grid_start="70")
+    reports = run(name), run(name, "--grid", "1,5,5", "--grid-start", "0")
+    assert [(report["grid"], report["grid_start"]) for report in reports] == [([2, 10, 10], 70), ([1, 5, 5], 0)]
+
+
+@pytest.mark.parametrize(
+    ("extras", "cause"),
+    [
+        *(
+            ({"grid": grid}, "`grid` is not frames, rows and columns")
+            for grid in [
+                *((30, 10), (3, 10, 9.5), (3, -10, 10), (3, 10, np.nan), (True,) * 3, (), {"frames": 3}),
+                *([[3, 10, 10], [1, 10, 10]], np.ones((3, 40, 40, 3)), np.zeros((3, 0))),
+            ]
+        ),
+        ({"grid": (3, 20, 20)}, "`grid` 3 x 20 x 20 ends at token 1,200, and q has 300"),
+        ({"grid": (3, 10, 10), "grid_start": 1}, "ends at token 301"),
+        ({"grid": (2, 10, 10), "grid_start": -1}, "`grid_start` is not a number of tokens"),
+    ],
+)
+def test_a_file_opens_whatever_its_tensor_grid_holds(run, tensors, extras, cause):
+    report = run(save({**tensors, **extras}, "in.npz"))
+    assert report["method"] == "select"
+    assert cause in report["notes"][0]
 
 
 @pytest.mark.parametrize(

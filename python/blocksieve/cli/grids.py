@@ -31,6 +31,10 @@ def parse(text: str) -> Sizes | None:
     return (int(found[1]), int(found[2]), int(found[3])) if found else None
 
 
+def parse_start(text: str) -> int | None:
+    return int(text) if re.fullmatch("[0-9]{1,12}", text) else None
+
+
 def sizes_text(sizes: Sizes) -> str:
     return " x ".join(map(str, sizes))
 
@@ -42,7 +46,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="F,H,W",
         help=f"frames, rows and columns of the tokens, for video_attention (default: the input's); {OFF}: use select",
     )
-    parser.add_argument("--grid-start", type=_start_option, metavar="N", help="tokens before the grid (default: 0)")
+    parser.add_argument(
+        "--grid-start", type=_start_option, metavar="N", help="tokens before the grid (default: the input's, or 0)"
+    )
 
 
 def _grid_option(text: str) -> Sizes | str:
@@ -55,6 +61,6 @@ def _grid_option(text: str) -> Sizes | str:
 
 
 def _start_option(text: str) -> int:
-    if not re.fullmatch("[0-9]{1,12}", text):
+    if (start := parse_start(text)) is None:
         raise argparse.ArgumentTypeError(f"got {text!r}, expected a number of tokens, 0 or more")
-    return int(text)
+    return start

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import argparse
-import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,10 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from blocksieve.cli import grids, tensor_files
+from blocksieve.cli import grids, layouts, remarks, tensor_files
 from blocksieve.cli.devices import DTYPES
-
-HEADS_FIRST, TOKENS_FIRST = "bhtd", "bthd"
 
 _NAMES = {"q": "query", "k": "key", "v": "value"}
 _LISTED_NAMES = 8
@@ -28,9 +24,10 @@ class Inputs:
     v: NDArray[Any]
     description: str | None = None
     grid: grids.Sizes | None = None  # as the input gives it: it need not fit the tokens
-    saved_layout: str = HEADS_FIRST
+    grid_start: int = 0
+    unused_grid: str | None = None  # why the input's `grid` is not taken
+    saved_layout: str = layouts.DEFAULT
     saved_axes: int = 4
-    has_unread_grid: bool = False  # a `grid` that means something else to the file's author
 
     @property
     def whole_grid(self) -> grids.Grid | None:
@@ -40,17 +37,7 @@ class Inputs:
 
     def as_saved(self, out: NDArray[Any]) -> NDArray[Any]:
         """[batch, heads, tokens, dim], with the axes that q had in its file."""
-        out = out.swapaxes(1, 2) if self.saved_layout == TOKENS_FIRST else out
-        return out.reshape(out.shape[4 - self.saved_axes :])
-
-
-def layout_option(text: str) -> str:
-    """The type of --layout. Other libraries call the token axis s, n or l."""
-    layout = "b" + re.sub("[snl]", "t", text.lower()).removeprefix("b")
-    if layout not in (HEADS_FIRST, TOKENS_FIRST):
-        wanted = f"{HEADS_FIRST} (batch, heads, tokens, dim) or {TOKENS_FIRST} (batch, tokens, heads, dim)"
-        raise argparse.ArgumentTypeError(f"got {text!r}, expected {wanted}")
-    return layout
+        return layouts.restored(out, self.saved_layout, self.saved_axes)
 
 
 def load(path: Path, layout: str | None = None) -> Inputs:
@@ -59,25 +46,15 @@ def load(path: Path, layout: str | None = None) -> Inputs:
         names = [_find_name(file.names, name) for name in _NAMES]
         saved = [_checked(name, file.read(name)) for name in names]
         _check_alike(names, saved)
-        axes = saved[0].ndim
-        q, k, v = (values.reshape((1,) * (4 - axes) + values.shape) for values in saved)
-        if layout is None and q.shape[1] > q.shape[2] and k.shape[1] > k.shape[2]:
-            raise ValueError(
-                f"{names[0]} has shape {list(saved[0].shape)}, which is more heads than tokens; "
-                f"pass --layout {TOKENS_FIRST} if tokens come before heads, or --layout {HEADS_FIRST} if not"
-            )
-        if layout is None or axes == 2:
-            layout = HEADS_FIRST
-        if layout == TOKENS_FIRST:
-            q, k, v = (values.swapaxes(1, 2) for values in (q, k, v))
+        layouts.check(names[0], saved[0], saved[1], layout)
+        layout = layout or layouts.DEFAULT
+        q, k, v = (layouts.arranged(values, layout) for values in saved)
         if (q.shape[0], q.shape[3]) != (k.shape[0], k.shape[3]) or q.shape[1] % k.shape[1]:
             raise ValueError(
                 f"{names[1]} has shape {list(saved[1].shape)}, expected the batch and dim of {names[0]}, "
-                f"{list(saved[0].shape)}, and a divisor of its {q.shape[1]} heads (the layout is {layout})"
+                f"{list(saved[0].shape)}, and a divisor of its {q.shape[1]} heads (the --layout is {layout})"
             )
-        grid = grids.parse(file.metadata.get("grid", ""))
-        is_unread = grid is None and "grid" in file.metadata
-        return Inputs(str(path), q, k, v, file.metadata.get("description"), grid, layout, axes, is_unread)
+        return Inputs(str(path), q, k, v, *remarks.read(file, q.shape[2]), layout, saved[0].ndim)
 
 
 def _find_name(names: list[str], wanted: str) -> str:

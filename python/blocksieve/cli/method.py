@@ -30,19 +30,19 @@ def choose(options: argparse.Namespace, inputs: Inputs, causal: bool) -> Method:
     if sizes is None:
         if options.grid_start is not None:
             raise ValueError(f"--grid-start is {options.grid_start}, but no grid is known: pass --grid F,H,W too")
-        unread = (
-            "Used select: the file's `grid` is not frames, rows and columns. Pass --grid F,H,W for video_attention."
-        )
-        return Method(*plain, notes=(unread,) * inputs.has_unread_grid)
+        unused = f"Used select: {inputs.unused_grid}. Pass --grid F,H,W for video_attention."
+        return Method(*plain, notes=(unused,) if inputs.unused_grid else ())
     if objection := _objection(options.block, inputs, causal):
         if options.grid or options.grid_start is not None:
             raise ValueError(
                 f"{'--grid' if options.grid else '--grid-start'} is for video_attention, which {objection}"
             )
         return Method(*plain, notes=(f"Used select and not video_attention, which {objection}.",))
-    grid, tokens = Grid(sizes, options.grid_start or 0), inputs.q.shape[2]
+    grid = Grid(sizes, inputs.grid_start if options.grid_start is None else options.grid_start)
+    tokens = inputs.q.shape[2]
     if grid.end > tokens:
-        room = f"the {tokens:,} of q" + (f" less the {grid.start:,} of --grid-start" if grid.start else "")
+        origin = "the input's grid_start" if options.grid_start is None else "--grid-start"
+        room = f"the {tokens:,} of q" + (f" less the {grid.start:,} of {origin}" if grid.start else "")
         name, advice = ("--grid", "") if options.grid else ("the input's grid", f"; pass --grid F,H,W or --grid {OFF}")
         raise ValueError(
             f"{name} {sizes_text(sizes)} has {grid.end - grid.start:,} tokens, expected at most {room}{advice}"

@@ -6,17 +6,13 @@ import argparse
 from functools import partial
 from pathlib import Path
 
-from blocksieve.cli import inputs, trial_command
+from blocksieve.cli import inputs, layouts, trial_command
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("file", type=Path, metavar="FILE", help="a .safetensors or .npz file with tensors q, k and v")
     trial_command.add_arguments(parser)
-    parser.add_argument(
-        "--layout",
-        type=inputs.layout_option,
-        help="bhtd for [batch, heads, tokens, dim] (default), or bthd for tokens before heads",
-    )
+    layouts.add_argument(parser)
     parser.add_argument("--causal", action="store_true", help="hide later keys from each query")
 
 

@@ -25,6 +25,7 @@ _PICKLED = "it is a pickle (as from torch.save), which could run code; save the 
 _DAMAGE = safetensors.SafetensorError, zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError
 _SAFETENSORS_HEADER_AT = 8
 _SAFETENSORS_FLOATS = "BF16", "F16", "F32", "F64"
+_SAFETENSORS_INTEGERS = "I8", "I16", "I32", "I64", "U8", "U16", "U32", "U64"
 
 
 @dataclass(frozen=True)
@@ -87,7 +88,7 @@ def _open_safetensors(path: Path) -> Iterator[TensorFile]:
     with safetensors.safe_open(path, framework="numpy") as file:
 
         def read(name: str) -> NDArray[Any]:
-            if (dtype := file.get_slice(name).get_dtype()) not in _SAFETENSORS_FLOATS:
+            if (dtype := file.get_slice(name).get_dtype()) not in _SAFETENSORS_FLOATS + _SAFETENSORS_INTEGERS:
                 raise ValueError(f"{name} has dtype {dtype}, expected one of {', '.join(_SAFETENSORS_FLOATS)}")
             return np.asarray(file.get_tensor(name))
 

@@ -87,9 +87,14 @@ def run_trial(inputs: Inputs, placement: Placement, method: Method, progress: Pr
         "speedup_with_select": seconds["dense"] / (seconds["sparse"] + seconds.get("select", 0)),
         "relative_error": error,
         "head_errors": head_errors,
-        "notes": [*method.notes, *placement.notes],
+        "notes": [*method.notes, *_one_block_notes(k.shape[2], block), *placement.notes],
     }
     return Trial(out, dense, Choice(blocks, *orders), grid or inputs.whole_grid, report)
+
+
+def _one_block_notes(keys: int, block: tuple[int, int]) -> list[str]:
+    note = f"k's {keys:,} tokens lie in one block, so nothing could be skipped. If it has more, see --layout."
+    return [note] if keys <= block[1] else []
 
 
 def relative_errors(found: NDArray[Any], exact: NDArray[Any]) -> tuple[float, list[float]]:
