@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import importlib
+import io
 import os
 import secrets
 import shutil
@@ -14,7 +15,7 @@ import threading
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import IO, BinaryIO, Callable, cast
+from typing import BinaryIO, Callable
 
 PICTURE_SUFFIXES = ".png", ".svg", ".pdf", ".jpg", ".jpeg"
 _TERMINATING_SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
@@ -49,19 +50,27 @@ def replacing(path: Path, inputs: Iterable[Path] = ()) -> Iterator[BinaryIO]:
             raise ValueError(f"cannot write {path}: it is also the input")
         if not os.access(target, os.W_OK):
             raise ValueError(f"cannot write {path}: it is read-only")
-    with ExitStack() as stack:
-        try:
-            # It has no name, so nothing is left behind however the process ends. A signal handler could not do that:
-            # it would have to wait for a native call, which may take minutes.
-            content = stack.enter_context(tempfile.TemporaryFile(dir=target.parent))
-        except OSError as error:
-            raise ValueError(f"cannot write {path}: {error.strerror}") from error
-        yield cast(BinaryIO, content)
-        content.seek(0)
+    with _naming(path), tempfile.TemporaryFile(dir=target.parent) as probe:
+        probe.write(b"\0")  # A full disk still takes an empty file.
+    # In memory, so nothing is left behind however the process ends. A signal handler could not see to that: it would
+    # have to wait for a native call, which may take minutes.
+    content = io.BytesIO()
+    yield content
+    content.seek(0)
+    with _naming(path):
         _publish(content, target)
 
 
-def _publish(content: IO[bytes], target: Path) -> None:
+@contextmanager
+def _naming(path: Path) -> Iterator[None]:
+    """The error of a write names no file, and the others name a temporary one."""
+    try:
+        yield
+    except OSError as error:
+        raise ValueError(f"cannot write {path}: {error.strerror or error}") from error
+
+
+def _publish(content: BinaryIO, target: Path) -> None:
     draft = target.with_name(f".blocksieve-{secrets.token_hex(8)}")
     with _unwinding_on_termination():
         try:

@@ -8,8 +8,8 @@ import json
 import re
 import sys
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
-from typing import Any, Callable, NoReturn
+from contextlib import redirect_stdout, suppress
+from typing import Any, Callable, NoReturn, TextIO, cast
 
 from rich.console import Console, RenderableType
 
@@ -29,12 +29,33 @@ class Parser(argparse.ArgumentParser):
         raise ValueError(message)
 
 
+class _Results:
+    """stdout, where a write fails at once and with a name. A buffered one would fail as Python exits."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def write(self, text: str) -> int:
+        try:
+            written = self._stream.write(text)
+            self._stream.flush()
+        except OSError as error:
+            with suppress(OSError):
+                self._stream.close()  # or Python would try again
+            raise ValueError(f"cannot write to standard output: {error.strerror or error}") from error
+        return written
+
+
 def execute(parser: Parser, command: Callable[[argparse.Namespace], int], arguments: Sequence[str] | None) -> int:
     """The exit status of `command`; or, for bad input, 2 and one line on stderr."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        return command(parser.parse_args(arguments))
+        with redirect_stdout(cast(TextIO, _Results(sys.stdout))):
+            return command(parser.parse_args(arguments))
     except KeyboardInterrupt:
         return _INTERRUPTED
     except OSError as error:
