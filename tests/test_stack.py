@@ -73,11 +73,11 @@ def execute(request, stack, tmp_path):
         (tmp_path / program).write_text(RECORDER)
         (tmp_path / program).chmod(0o755)
 
-    def calls(*options, status=0):
+    def calls(*options, status=0, edit=str):
         windows = name == "pwsh"
         script = stack("--profile", "RTX_40", "--os", "windows" if windows else "linux", *options, status=status)
         assert script.replace("\n", "").isprintable()
-        (tmp_path / "script.ps1").write_text(f'{script}last "${"env:" * windows}KERNEL_CACHE"\n')
+        (tmp_path / "script.ps1").write_text(f'{edit(script)}last "${"env:" * windows}KERNEL_CACHE"\n')
         record = tmp_path / "record"
         record.write_text("")
         quiet = {"POWERSHELL_TELEMETRY_OPTOUT": "1", "POWERSHELL_UPDATECHECK": "Off", "HOME": str(tmp_path)}
@@ -137,7 +137,7 @@ def test_a_profiles_key_cannot_choose_the_folder(config, stack):
 @pytest.mark.parametrize(
     "entry",
     [
-        *("a && b", "a; b", "a | b", "a & b", "a > b", "a\nb", "$(a)", "`a`", "a # b", '"a', "{pip} a && {pip} b"),
+        *("a && b", "a; b", "a | b", "a & b", "a > b", "a\nb", "$(a)", "`a`", "a # b", '"a'),
         *("pip install a", "git clone a", "setup.py develop", "yarn install a", "./build.sh", "python -m a"),
         *("a --target /usr", "a --targ=/usr", '"--python=/bin/sh" a', "-r https://example.org/list", "-e a", "-Ura"),
         *("a --trusted-host example.org", "a -i", "a -i --target", "a --index-url=file:///etc", "a --no-binary -e"),
@@ -161,6 +161,46 @@ def test_shell_lines_and_strange_options_are_left_for_review(kernel, stack, entr
 )
 def test_arguments_that_are_passed_on(kernel, entry, arguments):
     assert kernel(entry)[0]["command"] == f"./blocksieve-rtx_50/bin/python -m pip install {arguments or entry}"
+
+
+def test_a_shell_line_gets_the_environments_pip(config, stack, execute):
+    config["components"]["kernels"]["fused"]["cmd"] = "{pip} ninja && {pip} git+https://example.org/a"
+    config["gpu_profiles"]["RTX_40"] = {"python": "new", "kernels": ["fused"]}
+    calls = execute(edit=lambda script: script.replace("\n#   ", "\n"))
+    assert calls[1:3] == [("python", *PIP, "ninja"), ("python", *PIP, "git+https://example.org/a")]
+    assert execute()[1] == ("python", *PIP, "blocksieve")
+    assert "{pip}" not in json.dumps(stack("--profile", "RTX_40", "--json"))
+
+
+@pytest.mark.parametrize("home", ["~", "$HOME", "${HOME}", "%UserProfile%"])
+@pytest.mark.parametrize("rest", ["", "/hf", "/it's $(intruder)"])
+def test_the_home_folder_is_filled_in(config, execute, tmp_path, home, rest):
+    config["components"]["kernels"]["fused"]["cmd"] = f"'{home}/a-1-py3-none-any.whl'"
+    config["gpu_profiles"]["RTX_40"] = {"python": "new", "kernels": ["fused"], "env": {"KERNEL_CACHE": home + rest}}
+    _, wheel, _, variable = execute()
+    assert (wheel[-1], variable) == (f"{tmp_path}/a-1-py3-none-any.whl", ("last", f"{tmp_path}{rest}"))
+
+
+@pytest.mark.parametrize(
+    ("value", "unfilled"),
+    [
+        ("$XDG_CACHE_HOME/hf", "$XDG_CACHE_HOME"),
+        ("~/${USER}/$(hostname)", "${USER}, $(hostname)"),
+        (r"%LOCALAPPDATA%\hf", "%LOCALAPPDATA%"),
+        ("~ada/hf:~/hf", "~ada, ~"),
+        ("{dir}/hf", "{dir}"),
+        *((plain, None) for plain in ("~/hf", "a~/b", "50%", "https://example.org/%C3%A9%2Bcu%20", '{"a": 1}')),
+    ],
+)
+def test_what_is_not_filled_in_is_noted(config, stack, value, unfilled):
+    config["gpu_profiles"]["GTX_10"]["env"] = {"CACHE": value}
+    notes = [line for line in stack("--profile", "GTX_10", "--os", "linux").splitlines() if line.startswith("# NOTE")]
+    assert [note.rpartition(": ")[2] for note in notes] == [unfilled] * bool(unfilled)
+
+
+@pytest.mark.parametrize("entry", ["cd {dir} && echo ${X}", "a -f https://example.org/{dir}"])
+def test_an_unknown_placeholder_in_a_command_is_noted(kernel, entry):
+    assert kernel(entry)[0]["note"].endswith(": {dir}")
 
 
 def test_powershell_keeps_backslashes_and_gets_no_quote_that_it_would_mangle(kernel):

@@ -91,6 +91,8 @@ def _script(plan: Plan) -> Iterator[str]:
         yield ""
         # The number keeps a label from being read as a directive, such as PowerShell's "# SIG #".
         yield _comment(f"{number}. {step.label}")
+        if step.note is not None:
+            yield _comment(f"NOTE: {step.note}")
         if step.command is not None:
             yield step.command
         elif step.entry is None:

@@ -8,6 +8,8 @@ from urllib.parse import unquote, urlsplit
 
 from packaging.requirements import Requirement
 
+from blocksieve.cli.profiles.expansions import PIP
+
 # None of these installs elsewhere, reads more arguments from a file, or weakens TLS.
 _FLAGS = {
     *("-U", "--upgrade", "--pre", "--force-reinstall", "--no-deps", "--no-index", "--no-cache-dir"),
@@ -38,7 +40,7 @@ class NeedsReviewError(Exception):
 
 def pip_arguments(entry: str, windows: bool) -> tuple[list[str], list[str]]:
     """What follows `pip install`, and the file names of the wheels among it."""
-    words = _words(entry.strip().removeprefix("{pip} "), windows)
+    words = _words(entry.strip().removeprefix(f"{PIP} "), windows)
     wheels = []
     remaining = iter(words)
     for word in remaining:

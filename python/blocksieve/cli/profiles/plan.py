@@ -6,6 +6,7 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
+from blocksieve.cli.profiles import expansions
 from blocksieve.cli.profiles.config import Config, mapping, string
 from blocksieve.cli.profiles.entries import NeedsReviewError, pip_arguments
 from blocksieve.cli.profiles.systems import System
@@ -30,6 +31,7 @@ class Step:
     command: str | None = None
     reason: str | None = None
     entry: str | None = None
+    note: str | None = None
 
 
 class Plan:
@@ -110,9 +112,11 @@ class Plan:
             if misfits := [misfit for wheel in wheels if (misfit := self._system.misfit(wheel, self._python))]:
                 self.problems += [f"{where}: {misfit}" for misfit in misfits]
                 raise NeedsReviewError("a wheel does not fit this profile")
-            self.steps.append(Step(kind, label, self._pip(arguments)))
+            self.steps.append(Step(kind, label, self._pip(arguments), note=expansions.note_on_quoted(*arguments)))
         except NeedsReviewError as reason:
-            self.steps.append(Step(kind, label, reason=str(reason), entry=entry))
+            line = str(entry).replace(expansions.PIP, self._pip([]))
+            note = expansions.note_on_shell_line(line)
+            self.steps.append(Step(kind, label, reason=str(reason), entry=line, note=note))
 
     def _set(self, name: str, value: str) -> None:
         label = f"The variable {name}"
@@ -122,7 +126,8 @@ class Plan:
             if _POWERFUL_VARIABLES.fullmatch(name):
                 raise NeedsReviewError("it changes which code runs")
             self._need_quotable(value)
-            self.steps.append(Step("env", label, self._system.assignment(name, value)))
+            command = self._system.assignment(name, value)
+            self.steps.append(Step("env", label, command, note=expansions.note_on_quoted(value)))
             self.variables[name] = value
         except NeedsReviewError as reason:
             self.steps.append(Step("env", label, reason=str(reason), entry=f"{name}={value}"))

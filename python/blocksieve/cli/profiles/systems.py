@@ -12,6 +12,8 @@ from collections.abc import Iterable
 from packaging import tags
 from packaging.utils import InvalidWheelFilename, parse_wheel_filename
 
+from blocksieve.cli.profiles.expansions import under_home
+
 HOST = "windows" if sys.platform == "win32" else "linux"
 
 
@@ -24,6 +26,10 @@ class System(ABC):
 
     @abstractmethod
     def quote(self, word: str) -> str: ...
+
+    @abstractmethod
+    def home(self, rest: str) -> str:
+        """The path of the home folder and then `rest`, as one word."""
 
     @abstractmethod
     def assignment(self, name: str, value: str) -> str: ...
@@ -42,9 +48,13 @@ class System(ABC):
     def can_quote(self, word: str) -> bool:
         return word.isprintable()
 
+    def word(self, text: str) -> str:
+        """Quoted, but for a leading home folder, which is that of whoever runs the script."""
+        return self.quote(text) if (rest := under_home(text)) is None else self.home(rest)
+
     def command(self, program: str, arguments: Iterable[str]) -> str:
         """`program` is never the file's text."""
-        return " ".join([program, *map(self.quote, arguments)])
+        return " ".join([program, *map(self.word, arguments)])
 
     def misfit(self, wheel: str, python: tuple[int, int]) -> str:
         """Why pip would refuse a wheel of this name. Empty if it would not."""
@@ -74,8 +84,11 @@ class Linux(System):
     def quote(self, word: str) -> str:
         return shlex.quote(word)
 
+    def home(self, rest: str) -> str:
+        return '"$HOME"' + (rest and self.quote(rest))
+
     def assignment(self, name: str, value: str) -> str:
-        return f"export {name}={self.quote(value)}"
+        return f"export {name}={self.word(value)}"
 
     def launcher(self, version: str) -> list[str]:
         return [f"python{version}"]
@@ -100,8 +113,12 @@ class Windows(System):
         """PowerShell 5 does not escape a " for the program, and may read UTF-8's bytes as typographic quotes."""
         return word.isprintable() and word.isascii() and '"' not in word
 
+    def home(self, rest: str) -> str:
+        return f"($HOME + {self._literal(rest)})"
+
     def assignment(self, name: str, value: str) -> str:
-        return f"$env:{name} = {self._literal(value)}"
+        # Here a bare word would be a command.
+        return f"$env:{name} = {self._literal(value) if under_home(value) is None else self.word(value)}"
 
     def launcher(self, version: str) -> list[str]:
         return ["py", f"-{version}"]
