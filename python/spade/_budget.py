@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from spade._config import SparseHeadConfig
+from spade._uploads import upload
 
 _INTRA_OFF = 0.99  # and any threshold above it
 
@@ -41,7 +42,7 @@ def _per_head(values: Tensor, name: str, heads: int, device: torch.device) -> Te
         raise ValueError(
             f"{name} has shape {list(values.shape)}, expected [{heads}] or [1, {heads}]: one for each head"
         )
-    return values.reshape(heads).to(device, torch.int32, non_blocking=values.is_cpu and device.type == "cuda")
+    return upload(values.reshape(heads), device, torch.int32)
 
 
 def _top_k(value: Any) -> int:

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from blocksieve import _stages
 from spade._tiling import Tiling, block_counts, real_slots, slot_table
+from spade._uploads import upload
 
 
 class Reordered(NamedTuple):
@@ -26,7 +27,7 @@ def checked_heads(head_ids: Sequence[int] | Tensor, name: str, tokens: Tensor) -
     heads = head_ids.tolist() if isinstance(head_ids, Tensor) else list(head_ids)
     if not heads or not all(head in range(tokens.shape[2]) for head in heads):
         raise ValueError(f"{name} is {heads}, expected one or more heads from 0 to {tokens.shape[2] - 1}")
-    return torch.tensor(heads, dtype=torch.int64, device="cpu").to(tokens.device, non_blocking=tokens.is_cuda)
+    return upload(torch.tensor(heads, dtype=torch.int64, device="cpu"), tokens.device)
 
 
 def check_tokens(tokens: Tensor, name: str, tiling: Tiling) -> None:

@@ -13,6 +13,7 @@ from blocksieve.integrations.original.redirection import redirect, replace_withi
 from blocksieve.integrations.settings import Settings
 from checkout import run_python
 from reference import assert_accurate
+from uploads import OnlyCudaCopiesWithoutWaiting
 
 
 def controller(**settings):
@@ -70,6 +71,13 @@ def test_wans_self_attention_on_videos_of_two_sizes(device, layer):
     assert out.dtype == torch.float32
     assert_is_attention(out.to(v.dtype), q, k, v, key_lengths=[640, 105])
     assert {call.dense_reason for call in video.controller.report().calls} == {None if layer else "first layer"}
+
+
+def test_no_copy_of_the_lengths_outlives_its_source(device):
+    video, (q, k, v) = video_in_progress([(2, 32, 40)] * 2), tensors(device)
+    with OnlyCudaCopiesWithoutWaiting():
+        wan._self_attention(video, 1, WAN_STOCK, q=q, k=k, v=v, k_lens=torch.tensor([640, 640]))
+    assert video.controller.report().calls[0].dense_reason is None
 
 
 def test_a_causal_self_attention_stays_causal_and_is_reported():

@@ -11,7 +11,9 @@ from spade_problems import assert_attends, cu_seqlens, make_config, make_configs
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from blocksieve import _stages
+from spade._reordering import checked_heads
 from spade.engine import SparseAttnEngine, SparseExecutorTable
+from uploads import OnlyCudaCopiesWithoutWaiting
 
 SMALL_GRID = (2, 8, 16)
 
@@ -37,6 +39,15 @@ def test_the_schedule_and_the_records(start, sparse_steps):
     torch.testing.assert_close(engine.sparse_rate, is_sparse.half() * (9 / 16))
     assert engine.record_sim.dtype == torch.float16
     assert torch.equal(engine.record_sim != 0, is_sparse)
+
+
+def test_no_copy_outlives_its_source(device):
+    configs = make_configs(SMALL_GRID, text=128)
+    engine = make_engine(configs, lambda sim_val, **_: (torch.tensor([2] * len(sim_val)), 0.99, 0))
+    inputs = make_inputs(configs, device)
+    with OnlyCudaCopiesWithoutWaiting():
+        engine(*inputs, torch.tensor([0, 300, 384]))
+        checked_heads([1], "head_ids", inputs[0])
 
 
 def test_reset_and_saving(device):

@@ -50,6 +50,7 @@ def density_on_device(choice: VideoChoice) -> Tensor:
     if choice.key_lengths is None:
         lengths = torch.full((batch,), tokens, device=device)
     else:
+        # Apple's GPUs would read the temporary after it has been freed.
         lengths = torch.as_tensor(choice.key_lengths).to(device, torch.int64, non_blocking=device.type == "cuda")
     heads_that_keep = choice.mask.to_dense().sum(1, dtype=torch.int16)
     density: Tensor = exact_share(choice, heads_that_keep, lengths, partial(torch.arange, device=device))

@@ -16,6 +16,7 @@ from spade._groups import Group, Scheme, check_inputs, check_real_tokens, checke
 from spade._masks import choose_blocks, sparsity
 from spade._records import Records
 from spade._similarity import choose_schemes
+from spade._uploads import upload
 from spade.core import SparseHeadConfig, compile
 
 
@@ -199,8 +200,7 @@ class SparseAttnEngine:
             members.setdefault(winner, []).append(head)
         by_group = torch.tensor([head for heads in members.values() for head in heads], device="cpu")
         sizes = [len(heads) for heads in members.values()]
-        rows = by_group, similarities[by_group]
-        parts = (torch.split(row.to(device, non_blocking=device.type == "cuda"), sizes) for row in rows)
+        parts = (torch.split(upload(row, device), sizes) for row in (by_group, similarities[by_group]))
         groups = {}
         for winner, heads, sim_val in zip(members, *parts):
             policy = self.dync_policy_func(
@@ -221,6 +221,4 @@ def _real_lengths(cu_seqlens_q: Tensor | None, q: Tensor) -> Tensor:
     starts, entries = torch.as_tensor(cu_seqlens_q), 2 * len(q)
     if starts.dim() != 1 or len(starts) < entries:
         raise ValueError(f"cu_seqlens_q has shape {list(starts.shape)}, expected at least [{entries}]")
-    return (starts[1:entries:2] - starts[:entries:2]).to(
-        q.device, torch.int32, non_blocking=starts.is_cpu and q.is_cuda
-    )
+    return upload(starts[1:entries:2] - starts[:entries:2], q.device, torch.int32)

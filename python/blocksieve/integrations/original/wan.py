@@ -118,7 +118,7 @@ class _Call:
     def lengths(self) -> Tensor | None:
         if self.k_lens is None or (self.k_lens.is_cpu and min(self.k_lens.tolist()) >= self.k.shape[1]):
             return None
-        return self.k_lens.to(self.k.device, torch.int32, non_blocking=self.k.is_cuda)
+        return self.k_lens.to(self.k.device, torch.int32, non_blocking=self.k.is_cuda)  # Elsewhere that is unsafe.
 
     def can_run_on(self, stock: Callable[..., Tensor]) -> bool:
         """A function that the user has put in the place of `flash_attention` is taken to work."""
