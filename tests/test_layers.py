@@ -138,6 +138,7 @@ def test_spade_uses_only_public_names_the_stages_and_torch():
     trees = [ast.parse(path.read_text()) for package in SPADE for path in (ROOT / "python" / package).rglob("*.py")]
     imported = {name for tree in trees for name in imports(tree)}
     standard = {"__future__", "collections", "dataclasses", "functools", "math", "numbers", "os", "time", "typing"}
+    standard.add("warnings")
     assert {name.partition(".")[0] for name in imported} - standard == {"spade", "spade_utils", "blocksieve", "torch"}
     inner = {name for name in imported if name.startswith("blocksieve.")}
     assert inner == {"blocksieve._stages", "blocksieve.arrays.wants_gradient"}

@@ -29,9 +29,14 @@ def test_the_schedule_and_the_records(start, sparse_steps):
     sizes = {"timesteps": 3, "num_pipelines": 2, "num_layers": 3}
     engine = make_engine(configs, policy, 2, sparse_start_timestep=start, sparse_start_layer=1, **sizes)
     inputs = make_inputs(configs, "cpu", heads=2, dim=16)
+    warned = []
     for step in itertools.product(range(5), range(2), range(3)):
         assert (engine.now_timestep, engine.now_pipeline, engine.now_layer) == step
-        engine(*inputs)
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            engine(*inputs)
+        warned += [step for warning in caught if "reset()" in str(warning.message)]
+    assert warned == [(4 if 3 in sparse_steps else 3, 0, 0)]
     assert asked == list(itertools.product(sparse_steps, range(2), (1, 2)))
     is_sparse = torch.zeros(3, 2, 3, 2, dtype=torch.bool)
     is_sparse[[step for step in sparse_steps if step < 3], :, 1:] = True

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import numbers
+import warnings
 from collections.abc import Iterable, Sequence
 from typing import Any, Callable
 
@@ -161,9 +162,16 @@ class SparseAttnEngine:
         if self.now_timestep in self.sparse_timestep and self.now_layer >= self.sparse_start_layer:
             out = self._attend_sparse(q, k, v, dtype, lengths)
         else:
+            self._warn_if_past_the_end()
             out = attend_dense(q.to(dtype), k.to(dtype), v.to(dtype), lengths)
         self._advance_step()
         return out.to(q.dtype)
+
+    def _warn_if_past_the_end(self) -> None:
+        end = max(self.timesteps, max(self.sparse_timestep, default=0) + 1)
+        if self.sparse_timestep and (self.now_timestep, self.now_pipeline, self.now_layer) == (end, 0, 0):
+            message = f"the engine has run its {end} timesteps, so every call is now dense: reset() it for each video"
+            warnings.warn(message, stacklevel=4)
 
     def _attend_sparse(self, q: Tensor, k: Tensor, v: Tensor, dtype: torch.dtype, lengths: Tensor | None) -> Tensor:
         check_inputs(q=q, k=k, v=v)
