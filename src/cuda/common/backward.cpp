@@ -51,6 +51,7 @@ Gradient gradient_of(const Backward& pass, Side side, const Tensor& tensor, floa
                     .parts = parts,
                     .width = ceil_div(pass.dim, Gradient::kWidthUnit) * Gradient::kWidthUnit,
                     .pads_in_front = false,
+                    .run = kRunOfKeys,
                     .sums = nullptr};
   if (has_sums) gradient.sums = workspace.take<float>(static_cast<int64_t>(gradient.sum_count()));
   return gradient;
@@ -90,6 +91,7 @@ BackwardSetup::BackwardSetup(const Backward& given, const BackwardLayout& layout
       dv(gradient_of(pass, Side::kKeys, pass.dv, pass.modifiers.kept_factor, keys.parts, keys.parts > 1, workspace)),
       scale_in_base_two(pass.scale * std::numbers::log2e_v<float>) {
   dq.pads_in_front = layout.pads_in_front;
+  dq.run = layout.dq_run;
 }
 
 bool may_sum_dq(const Backward& pass) {

@@ -30,6 +30,13 @@ struct StatisticsTable {
   }
 };
 
+// The float sums of 16 rows lie as a warp holds them: a run of elements from each lane, and then the next run. They are
+// fastest where a run is what one atomic instruction adds. The host chooses, because the kernels that write and read
+// them may have been compiled for different targets.
+enum class SumRun : uint8_t { kOne = 1, kFour = 4 };
+// The sums of dk and dv take no atomics.
+inline constexpr SumRun kRunOfKeys = SumRun::kFour;
+
 // Where a kernel puts a gradient: in its tensor, or, if several tiles share in it, in float sums that are rounded
 // later.
 struct Gradient {
@@ -41,7 +48,8 @@ struct Gradient {
   int parts;
   int width;           // of a row of sums
   bool pads_in_front;  // of a short chunk of sums
-  float* sums;         // or null. Each run of 16 rows lies as a warp holds it; see gradient.cuh.
+  SumRun run;
+  float* sums;  // or null
 
   [[nodiscard]] size_t sum_count() const { return size_t{kChunk} * chunks.count() * width; }
 };
@@ -51,6 +59,7 @@ struct BackwardLayout {
   int key_rows;        // of a tile
   bool sums_dq;        // they add to sums of dq, which start as zeros
   bool pads_in_front;  // a short chunk of columns ends with its tokens
+  SumRun dq_run;
 };
 
 // A backward pass with its workspace laid out. Its tensors have vector rows.

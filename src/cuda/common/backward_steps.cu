@@ -77,13 +77,13 @@ __global__ void transpose_squares(const Mask mask, const Mask transposed) {
 // The first sum of any row of a chunk, in this lane's columns.
 __device__ const float* row_sums(const Gradient& gradient, int chunk_number, int row) {
   const int holder = row % 8 * kQuad + lane_index() % kQuad;
-  return band_sums(gradient, chunk_number, row / kWarpRows * kWarpRows, 0) + holder * kSumRun +
-         sum_offset(row / 8 % 2 * 2);
+  return band_sums(gradient, chunk_number, row / kWarpRows * kWarpRows, 0) + lane_offset(gradient.run, holder) +
+         sum_offset(gradient.run, row / 8 % 2 * 2);
 }
 
-__device__ float2 load_pair(const float* sums) {
-  if constexpr (kSumRun > 1) return __ldg(reinterpret_cast<const float2*>(sums));
-  return {__ldg(sums), __ldg(sums + sum_offset(1))};
+__device__ float2 load_pair(SumRun run, const float* sums) {
+  if (run == SumRun::kFour) return __ldg(reinterpret_cast<const float2*>(sums));
+  return {__ldg(sums), __ldg(sums + sum_offset(SumRun::kOne, 1))};
 }
 
 // A warp takes 16 rows of a head's first part.
@@ -114,8 +114,8 @@ __global__ void round_bands(const __grid_constant__ Gradient gradient, Side side
       for (int part = 0; part < gradient.parts; ++part) {
 #pragma unroll
         for (int i = 0; i < Sums<16>::kSize; i += 2) {
-          const float2 pair =
-              load_pair(rows[Sums<16>::side(i)] + part * part_floats + channel * kWarpRows + sum_offset(i / 4 * 4));
+          const float2 pair = load_pair(gradient.run, rows[Sums<16>::side(i)] + part * part_floats +
+                                                          channel * kWarpRows + sum_offset(gradient.run, i / 4 * 4));
           total.at[i] += pair.x;
           total.at[i + 1] += pair.y;
         }

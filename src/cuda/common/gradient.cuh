@@ -81,35 +81,34 @@ BLOCKSIEVE_DEVICE void differentiate(Operand<Element, kColumns>& weights, const 
   }
 }
 
-// The sums of 16 rows lie as a warp holds them: a run of elements from each lane, and then the next run. A run is what
-// one atomic instruction can add.
-#if __CUDA_ARCH__ >= 900
-inline constexpr int kSumRun = 4;
-#else
-inline constexpr int kSumRun = 1;
-#endif
-
 // Of a lane's element `i`, from its first.
-BLOCKSIEVE_DEVICE constexpr int sum_offset(int i) { return i / kSumRun * kSumRun * kWarp + i % kSumRun; }
+BLOCKSIEVE_DEVICE constexpr int sum_offset(SumRun run, int i) {
+  return i / 4 * 4 * kWarp + i % 4 * (run == SumRun::kFour ? 1 : kWarp);
+}
 
 // The first sum of the 16 rows from `row` on, counted from the start of a chunk.
 BLOCKSIEVE_DEVICE float* band_sums(const Gradient& gradient, int chunk_number, int row, int channel) {
   return gradient.sums + (int64_t{chunk_number} * kChunk + row) * gradient.width + channel * kWarpRows;
 }
 
-// The lane's first of those.
-BLOCKSIEVE_DEVICE float* lane_sums(const Gradient& gradient, int chunk_number, int row, int channel) {
-  return band_sums(gradient, chunk_number, row, channel) + lane_index() * kSumRun;
-}
+// Of a lane's first sum, from the first of its 16 rows.
+BLOCKSIEVE_DEVICE int lane_offset(SumRun run, int lane) { return lane * static_cast<int>(run); }
 
-// Adds a run of elements atomically.
-BLOCKSIEVE_DEVICE void add_run(float* sums, const float* run) {
+// Adds four of a lane's elements atomically. `sums` is the place of the first.
+BLOCKSIEVE_DEVICE void add_four(SumRun run, float* sums, const float* terms) {
 #if __CUDA_ARCH__ >= 900
-  asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};"
-               :
-               : "l"(sums), "f"(run[0]), "f"(run[1]), "f"(run[2]), "f"(run[3]));
+  // Predicates, because ptxas spills registers around a branch.
+  asm volatile(
+      "{ .reg .pred four; setp.eq.u32 four, %5, 4; @four red.global.add.v4.f32 [%0], {%1, %2, %3, %4};"
+      " @!four red.global.add.f32 [%0], %1; @!four red.global.add.f32 [%0 + 128], %2;"
+      " @!four red.global.add.f32 [%0 + 256], %3; @!four red.global.add.f32 [%0 + 384], %4; }"
+      :
+      : "l"(sums), "f"(terms[0]), "f"(terms[1]), "f"(terms[2]), "f"(terms[3]), "r"(static_cast<int>(run)));
 #else
-  asm volatile("red.global.add.f32 [%0], %1;" : : "l"(sums), "f"(run[0]));
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    asm volatile("red.global.add.f32 [%0], %1;" : : "l"(sums + sum_offset(run, i)), "f"(terms[i]));
+  }
 #endif
 }
 
@@ -133,10 +132,12 @@ BLOCKSIEVE_DEVICE void store_gradient(const Gradient& gradient, const Tiling::Ti
     return;
   }
   float* const part =
-      lane_sums(gradient, gradient.chunks.first_tile(tile.batch, tile.head, start), tile.first + row, 0);
+      band_sums(gradient, gradient.chunks.first_tile(tile.batch, tile.head, start), tile.first + row, 0) +
+      lane_offset(kRunOfKeys, lane_index());
 #pragma unroll
   for (int i = 0; i < sums.kSize; ++i) {
-    if (2 * i / Gradient::kWidthUnit * Gradient::kWidthUnit < gradient.width) part[sum_offset(i)] = sums.at[i];
+    if (2 * i / Gradient::kWidthUnit * Gradient::kWidthUnit < gradient.width)
+      part[sum_offset(kRunOfKeys, i)] = sums.at[i];
   }
 }
 

@@ -63,8 +63,14 @@ Kernel kernel_for_keys(const Backward& pass, int shared_bytes) {
 }  // namespace
 
 gpu::BackwardLayout backward_layout(const Backward& pass, int shared_bytes) {
-  return {
-      .key_rows = kernel_for_keys(pass, shared_bytes).rows, .sums_dq = gpu::may_sum_dq(pass), .pads_in_front = false};
+  // Atomics take four floats from 9.0 on. A GPU that is given less shared memory than it has stands in for an older
+  // one.
+  const gpu::DeviceFacts& device = gpu::facts(pass.q.device);
+  const bool adds_four = device.capability >= 90 && shared_bytes >= device.shared_bytes;
+  return {.key_rows = kernel_for_keys(pass, shared_bytes).rows,
+          .sums_dq = gpu::may_sum_dq(pass),
+          .pads_in_front = false,
+          .dq_run = adds_four ? gpu::SumRun::kFour : gpu::SumRun::kOne};
 }
 
 void launch_backward(const gpu::BackwardSetup& setup, int shared_bytes, const Context& context) {

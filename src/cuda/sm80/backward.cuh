@@ -240,10 +240,11 @@ class BackwardTile {
 #pragma unroll
       for (int band = 0; band < kQueryBands; ++band) {
         float* const sums =
-            gpu::lane_sums(dq, shared_.query_chunks[turn(step)], first_query + band * gpu::kWarpRows, channel);
+            gpu::band_sums(dq, shared_.query_chunks[turn(step)], first_query + band * gpu::kWarpRows, channel) +
+            gpu::lane_offset(dq.run, gpu::lane_index());
 #pragma unroll
-        for (int i = 0; i < share[band].kSize; i += gpu::kSumRun) {
-          gpu::add_run(sums + gpu::sum_offset(i), &share[band].at[i]);
+        for (int i = 0; i < share[band].kSize; i += 4) {
+          gpu::add_four(dq.run, sums + gpu::sum_offset(dq.run, i), &share[band].at[i]);
         }
       }
     }

@@ -43,7 +43,8 @@ gpu::BackwardLayout backward_layout(const Backward& pass) {
   const bool has_shape = key_rows == kConsumers * kConsumerRows && pass.dim > kPanelChannels;
   return {.key_rows = key_rows,
           .sums_dq = has_shape && pass.visibility.kv_tokens >= kLeastKeysToFuse && gpu::may_sum_dq(pass),
-          .pads_in_front = true};
+          .pads_in_front = true,
+          .dq_run = gpu::SumRun::kFour};
 }
 
 BackwardPlans plan_backward(const gpu::BackwardSetup& setup, Workspace& workspace) {
