@@ -13,6 +13,7 @@ blocksieve_joint_sources(gpu_host
   sm90/tensor_map.cpp)
 blocksieve_joint_sources(gpu_common
   common/backward_steps.cu
+  common/loading.cu
   common/quantize.cu
   common/staging.cu
   common/unowned.cu

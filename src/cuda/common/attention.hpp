@@ -7,6 +7,7 @@
 #include <string>
 
 #include "core/error.hpp"
+#include "cuda/common/loading.hpp"
 #include "cuda/common/quantize.hpp"
 #include "cuda/common/runtime.hpp"
 #include "cuda/common/staging.hpp"
@@ -31,7 +32,7 @@ inline std::string objection(const Problem& problem, bool (*serves)(int capabili
   const int64_t whole_chunks = std::max(problem.q.shape[2], problem.k.shape[2]) / kChunk;
   const double chunks = (static_cast<double>(problem.q.shape[0]) * whole_chunks + problem.batch) * problem.heads;
   if (chunks > kMaxChunks) return text("the heads have ", chunks, " chunks of 64 tokens, over ", kMaxChunks);
-  return {};
+  return why_kernels_do_not_load(problem.q.device);
 }
 
 // The softmax wants a positive scale, in base 2. The caller's sign, which may be 0, goes into q or the scores.

@@ -54,11 +54,25 @@ const ContextFunctions& context_functions() {
 
 }  // namespace
 
+std::string why_no_code(cudaError_t status) {
+  switch (status) {
+    case cudaErrorNoKernelImageForDevice:
+    case cudaErrorInvalidDeviceFunction:
+      return "this build has no kernels for this GPU's compute capability";
+    case cudaErrorInvalidKernelImage:
+    case cudaErrorInvalidPtx:
+    case cudaErrorJitCompilationDisabled:
+    case cudaErrorJitCompilerNotFound:
+    case cudaErrorUnsupportedPtxVersion:
+      return text("the driver cannot compile or load this build's kernels for this GPU: ", cudaGetErrorString(status));
+    default:
+      return {};
+  }
+}
+
 void check(cudaError_t status, const char* doing) {
   if (status == cudaSuccess) return;
-  if (status == cudaErrorNoKernelImageForDevice) {
-    throw Error(BLOCKSIEVE_UNSUPPORTED, "this build has no kernels for this GPU's compute capability");
-  }
+  if (const std::string reason = why_no_code(status); !reason.empty()) throw Error(BLOCKSIEVE_UNSUPPORTED, reason);
   throw Error(status == cudaErrorMemoryAllocation ? BLOCKSIEVE_OUT_OF_MEMORY : BLOCKSIEVE_CUDA_ERROR,
               text("CUDA failed while ", doing, ": ", cudaGetErrorString(status)));
 }

@@ -5,8 +5,12 @@
 #include <cuda_runtime.h>
 
 #include <cstdint>
+#include <string>
 
 namespace blocksieve::gpu {
+
+// If the status means that a GPU can run none of this build's kernels, why; else nothing.
+std::string why_no_code(cudaError_t status);
 
 // Throws an Error that says what was being done.
 void check(cudaError_t status, const char* doing);
