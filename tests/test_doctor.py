@@ -144,10 +144,17 @@ def test_an_installed_rival_is_named_and_the_remedy_works(environment, tmp_path)
 
 
 @needs_cc
-@pytest.mark.parametrize(("body", "cause"), [("return 0;", "has a relative error of"), ("abort();", "crashed")])
-def test_a_faulty_kernel_fails_the_self_test(environment, tmp_path, body, cause):
-    """The library is the real one, but for its attention, which computes nothing or crashes."""
-    (tmp_path / "faulty.c").write_text(f"#include <stdlib.h>\nint blocksieve_attention(void) {{ {body} }}")
+@pytest.mark.parametrize(
+    ("name", "body", "cause"),
+    [
+        ("attention", "return 0;", "has a relative error of"),
+        ("attention", "abort();", "crashed"),
+        ("backward", "return 0;", "dq at row"),
+    ],
+)
+def test_a_faulty_kernel_fails_the_self_test(environment, tmp_path, name, body, cause):
+    """The library is the real one, but for one function, which computes nothing or crashes."""
+    (tmp_path / "faulty.c").write_text(f"#include <stdlib.h>\nint blocksieve_{name}(void) {{ {body} }}")
     (tmp_path / "libblocksieve.so").symlink_to(LIBRARY)
     flags = "-shared", "-fPIC", "-Wl,--no-as-needed", f"-Wl,-rpath,{tmp_path}"
     run("cc", *flags, tmp_path / "faulty.c", LIBRARY, "-o", tmp_path / "faulty.so")

@@ -11,15 +11,19 @@ from numpy.typing import NDArray
 
 import blocksieve
 from _blocksieve_launcher import error_text
-from blocksieve import _native
+from blocksieve import _dispatch, _native
+from blocksieve._options import Options
 from blocksieve.arrays import Array
 from blocksieve.arrays.gpu_array import GpuArray
-from blocksieve.cli.benchmark.check import Reference
+from blocksieve.cli.benchmark.check import GradientReference, Reference
+from blocksieve.cli.benchmark.workloads import Workload
 from blocksieve.cli.checkup import driver
 from blocksieve.cli.devices import Cpu
 
 HEAD_SIZE = 128
-_SHAPE = 1, 2, 300, HEAD_SIZE  # ends in a part of a block on both axes
+_HEADS = 2
+# Each ends in a part of a block, and the keys are enough for the backward kernel that long sequences get.
+_QUERIES, _KEYS = 300, 2100
 _BLOCK = 128, 64
 
 
@@ -71,6 +75,8 @@ def native(number: int) -> Iterator[Any]:
     }
     yield objections
     for backend, objection in objections.items():
+        if "this build" in objection:  # The GPU is one that Blocksieve serves, so the install is at fault.
+            yield failed(device, "numpy", backend, objection)
         if objection:
             continue
         if on_cpu:
@@ -130,16 +136,22 @@ def _self_test(
     upload: Callable[[NDArray[Any]], Array],
     download: Callable[[Array], NDArray[Any]],
 ) -> SelfTest:
-    """Dense attention, a given mask and a selected one, on synthetic input, against the float64 formula."""
-    values = [Cpu().normal(_SHAPE, dtype, seed) for seed in range(3)]
+    """Dense attention and its gradients, a given mask and a selected one, on synthetic input, against float64."""
+    shapes = [(1, _HEADS, tokens, HEAD_SIZE) for tokens in (_QUERIES, _KEYS, _KEYS)]
+    values = [Cpu().normal(shape, dtype, seed) for seed, shape in enumerate(shapes)]
     reference = Reference(Cpu(), *values)
-    rows, columns = (-(-_SHAPE[2] // side) for side in _BLOCK)
-    checkerboard = np.indices((*_SHAPE[:2], rows, columns)).sum(0) % 2 == 0
+    of_gradients = GradientReference(
+        reference, Workload("self-test", _HEADS, _HEADS, _QUERIES, _KEYS, HEAD_SIZE, dtype)
+    )
+    checkerboard = np.indices((1, _HEADS, -(-_QUERIES // _BLOCK[0]), -(-_KEYS // _BLOCK[1]))).sum(0) % 2 == 0
     ran = backend
     try:
         q, k, v = map(upload, values)
         ran = backend or blocksieve.backends(q)[0]
-        errors = [reference.check(download(blocksieve.attention(q, k, v, backend=backend)))]
+        out, lse = blocksieve.attention(q, k, v, return_lse=True, backend=backend)
+        errors = [reference.check(download(out))]
+        gradients = _dispatch.backward(q, k, v, out, lse, upload(of_gradients.d_out), None, Options(backend=backend))
+        errors.append(of_gradients.check([download(gradient) for gradient in gradients]))
         given = blocksieve.BlockMask.from_dense(upload(checkerboard), _BLOCK)
         selected = blocksieve.select(q, k, density=0.5, block=_BLOCK)
         for mask, blocks in (given, checkerboard), (selected, download(selected.to_dense()).astype(bool)):
