@@ -196,6 +196,14 @@ typedef struct blocksieve_select_args {
   double budget;     /* in (0, 1]: the share of each row's blocks to keep */
   int32_t by_top_p;  /* the budget is instead the share of each row's estimated attention to cover */
   int32_t best_only; /* a density goes to the best blocks alone, and is not spread where attention is diffuse */
+
+  /* What a row keeps whatever its scores. Queries and keys stand as they do in attention. */
+  int32_t has_sink;
+  int32_t reserved;
+  int64_t sink;  /* the first keys, within the budget. Read if has_sink; the default is 1 if causal, and else 0. */
+  int64_t local; /* only if causal: the keys before its first query, on top of a density */
+  /* The rows of the last so many queries keep all that they see. If causal, those past key_lengths do not count. */
+  int64_t dense_queries;
 } blocksieve_select_args;
 
 BLOCKSIEVE_API blocksieve_status blocksieve_select_query(const blocksieve_select_args* args, size_t* workspace_bytes);

@@ -177,6 +177,14 @@ def attend(backend, q, k, v, blocks=None, block=(128, 128), packing=None, **opti
     return out.transpose(0, 1)[None], lse[None]
 
 
+def select_on(backend, q, k, **options):
+    """`select` has no argument that forces a back end."""
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        if backend.name == "torch":
+            monkeypatch.setattr("blocksieve.arrays.torch_kind.TorchKind.needs_torch", lambda *_: True)
+        return bs.select(q, k, **options)
+
+
 def differentiate(backend, q, k, v, d_out, d_lse=None, *mask, **options):
     """(out, lse, dq, dk, dv). A result whose gradient is None is left out of the loss."""
     leaves = [tensor.detach().requires_grad_() for tensor in (q, k, v)]

@@ -6,7 +6,16 @@ import pytest
 import torch
 
 import blocksieve as bs
-from problems import add_to_scores, assert_same, each_tuned_block, full_and_causal, hide_past, mask_shape, random_qkv
+from problems import (
+    add_to_scores,
+    assert_same,
+    each_tuned_block,
+    full_and_causal,
+    hide_past,
+    mask_shape,
+    random_qkv,
+    select_on,
+)
 
 # What float32 sums may move a block's score, or a share of a row's attention, by.
 ROUNDING = 1e-4
@@ -21,7 +30,7 @@ def with_distinct_blocks(q, k):
 
 
 def rows_by_the_rules(q, k, block, causal=False, scale=None, key_lengths=None):
-    """For each row: its place, the scores of the blocks that it can see, and which of them are on the diagonal."""
+    """For each row: its place, the scores of the blocks that it can see, and which of them are pinned."""
     q, k = q.cpu().double(), k.cpu().double().repeat_interleave(q.shape[1] // k.shape[1], 1)
     scale = q.shape[3] ** -0.5 if scale is None else scale
     for batch in range(q.shape[0]):
@@ -36,6 +45,7 @@ def rows_by_the_rules(q, k, block, causal=False, scale=None, key_lengths=None):
             first_end, last_end = (min(max(end, 0), length) for end in ends)
             seen = math.ceil(last_end / block[1])
             is_pinned = torch.arange(seen) >= ((first_end - 1) // block[1] if causal else seen)
+            is_pinned[:1] |= causal
             for head in range(q.shape[1]):
                 yield (batch, head, row), scores[head, :seen], is_pinned
 
@@ -140,6 +150,60 @@ def test_nothing_to_choose_from(device, sizes):
     mask = bs.select(q, k)
     assert mask.to_dense().shape == mask.shape == mask_shape(q, k, (128, 64))
     assert mask.density() == 0
+
+
+def pinned_blocks(backend, queries, keys, **options):
+    """Of the first head of each sequence, at the least density and with scores that would keep the block of key 700."""
+    q, k, _ = random_qkv(backend.device, batch=len(options.get("key_lengths", [0])), queries=queries, keys=keys)
+    add_to_scores(q, k, 9.0 * (torch.arange(keys) // 64 == 10))
+    blocks = select_on(backend, q, k, **{"density": 1e-9, **options}).to_dense()
+    return [[row.nonzero()[:, 0].tolist() for row in sequence[0]] for sequence in blocks]
+
+
+def test_a_causal_row_keeps_the_sink_like_its_diagonal(backend):
+    assert pinned_blocks(backend, 256, 1280, causal=True) == [[[0, 16, 17], [0, 18, 19]]]
+    assert pinned_blocks(backend, 256, 1280, causal=True, density=0.2) == [[[0, 10, 16, 17], [0, 10, 18, 19]]]
+    assert pinned_blocks(backend, 256, 1280, causal=True, sink=0) == [[[16, 17], [18, 19]]]
+    assert pinned_blocks(backend, 200, 200, causal=True, sink=10**12) == [[[0, 1], [0, 1, 2, 3]]]
+
+
+def test_a_sink_without_causality(backend):
+    assert pinned_blocks(backend, 100, 1280) == [[[10]]]
+    assert pinned_blocks(backend, 100, 1280, sink=65) == [[[0, 1]]]
+    assert pinned_blocks(backend, 100, 1280, sink=64, density=None, top_p=0.5) == [[[0, 10]]]
+
+
+def test_local_keys_come_on_top_of_a_density(backend):
+    assert pinned_blocks(backend, 128, 1280, causal=True, local=128) == [[[0, 16, 17, 18, 19]]]
+    assert pinned_blocks(backend, 128, 1280, causal=True, local=129, density=0.25) == [[[0, 10, *range(15, 20)]]]
+    assert pinned_blocks(backend, 128, 1280, causal=True, local=5000) == [[list(range(20))]]
+
+
+@pytest.mark.parametrize(("count", "rows"), [(0, []), (1, [3]), (16, [3]), (17, [2, 3]), (10**9, [0, 1, 2, 3])])
+@full_and_causal
+def test_the_last_queries_keep_all_that_they_see(backend, causal, count, rows):
+    (kept,) = pinned_blocks(backend, 400, 1424, causal=causal, dense_queries=count)
+    seen = [min(18 + 2 * row, 23) if causal else 23 for row in range(4)]
+    assert [row for row in range(4) if kept[row] == list(range(seen[row]))] == rows
+
+
+def test_padding_is_not_among_the_last_queries(backend):
+    lengths = [1280, 900, 700]
+    kept = pinned_blocks(backend, 1280, 1280, causal=True, key_lengths=lengths, dense_queries=10)
+    assert [[row for row, blocks in enumerate(rows) if len(blocks) > 3] for rows in kept] == [[9], [6, 7], [5]]
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"sink": -1}, "sink is -1"),
+        ({"dense_queries": 0.5}, "dense_queries is 0.5"),
+        ({"local": 64}, "local is 64, expected 0 unless causal"),
+    ],
+)
+def test_bad_pins(backend, options, cause):
+    with pytest.raises((TypeError, ValueError), match=cause):
+        pinned_blocks(backend, 100, 100, **options)
 
 
 def spread_scores(scores, is_pinned, kept_count, row, own_blocks):

@@ -146,6 +146,11 @@ def select_args(inputs: tuple[bytes, bytes], result: BlockMask, choice: Choice, 
         choice.budget,
         choice.by_top_p,
         not choice.spread,
+        choice.sink is not None,
+        0,
+        choice.sink or 0,
+        choice.local,
+        choice.dense_queries,
     )
 
 

@@ -33,7 +33,7 @@ def backward(
 def select(q: Tensor, k: Tensor, choice: Choice, options: Options) -> BlockMask:
     _stand_ins.check_select(q, k, choice, options)
     rules = _rules(q, k, options)
-    bits = torch_backend.select(q, k, *choice, rules.causal, rules.scale, rules.key_lengths)
+    bits = torch_backend.select(q, k, *choice[:4], rules.causal, rules.scale, rules.key_lengths, *choice[4:])
     return _mask(bits, mask_shape(q, k, choice.block)[3], choice.block)
 
 

@@ -35,7 +35,7 @@ ATTENTION_ARGS = struct.Struct(
     + f"{WINDOW.size}s{STREAMING.size}s{PACKING.size}s{DROPOUT.size}s{TENSOR.size}sii"
 )
 BACKWARD_ARGS = struct.Struct("NP" + f"{TENSOR.size}s" * 5 + "ii")
-SELECT_ARGS = struct.Struct("N" + f"{TENSOR.size}s" * 3 + f"{MASK.size}s" + "diidii")
+SELECT_ARGS = struct.Struct("N" + f"{TENSOR.size}s" * 3 + f"{MASK.size}s" + "diidiiiiqqq")
 CHUNKED_ATTENTION_ARGS = struct.Struct(f"{ATTENTION_ARGS.format}{TENSOR.size}s")  # with chunk_lengths
 BUDGET = struct.Struct(f"d{TENSOR.size}sii")
 RANK_ARGS = struct.Struct(f"N{TENSOR.size}s{MASK.size}s{BUDGET.size}s")

@@ -46,6 +46,9 @@ class Choice(NamedTuple):
     by_top_p: bool
     spread: bool
     block: tuple[int, int]
+    sink: int | None
+    local: int
+    dense_queries: int
 
 
 class Options(NamedTuple):

@@ -22,6 +22,10 @@ def select(
     key_lengths: Array | Sequence[int] | None = None,
     top_p: float | None = None,
     spread: bool = True,
+    *,
+    sink: int | None = None,
+    local: int = 0,
+    dense_queries: int = 0,
 ) -> BlockMask:
     """Chooses the blocks that matter, by the product of each block's mean query and mean key. Waits for no GPU.
 
@@ -33,8 +37,13 @@ def select(
         top_p: in (0, 1]: each row keeps the fewest blocks that hold this share of its estimated attention.
         spread: where a row's attention is diffuse, spread its density evenly over the blocks that do not stand out,
             since the best ones alone are then a biased sample. False keeps the best ones alone, as `top_p` does.
+        sink: every row keeps the blocks of the first so many keys, within its budget. 1 if `causal`, and else 0.
+        local: with `causal`, every row keeps the blocks of so many keys before its first query, on top of a density.
+        dense_queries: the rows of the last so many queries keep all that they see. With `causal`, those that stand past
+            `key_lengths` do not count.
 
     Equal scores go to the lower index. With `causal`, the blocks on the diagonal are kept first.
+    A block with a key that is not finite is always kept, and such a query is left out of its block's mean.
     """
     if density is not None and top_p is not None:
         raise ValueError(f"density is {density} and top_p is {top_p}, expected only one of them")
@@ -42,7 +51,15 @@ def select(
         budget = DEFAULT_DENSITY if density is None else _arguments.real(density, "density")
     else:
         budget = _arguments.real(top_p, "top_p")
-    choice = Choice(budget, top_p is not None, _arguments.flag(spread, "spread"), _arguments.block_size(block))
+    choice = Choice(
+        budget,
+        top_p is not None,
+        _arguments.flag(spread, "spread"),
+        _arguments.block_size(block),
+        None if sink is None else _arguments.reach(sink, "sink", ", or None"),
+        _arguments.reach(local, "local"),
+        _arguments.reach(dense_queries, "dense_queries"),
+    )
     options = checked_options(None, causal, scale, key_lengths)
     if is_traced(type(q), type(k)):
         from blocksieve import _torch_ops

@@ -33,7 +33,7 @@ def forward(q: Tensor, k: Tensor, v: Tensor, options: VideoOptions) -> tuple[Ten
         q_order, k_order, probe = choose_orders(q, k, grid, lengths, scale)
         queries, keys, values = to_places(q, q_order), to_places(k, k_order), to_places(v, k_order)
         pooling, own = Pooling(keys, probe, lengths), own_blocks(q_order, k_order)
-        bits = choose_blocks(queries, pooling, own, grid, scale, options.share, options.by_top_p)
+        bits = choose_blocks(queries, pooling, values, own, grid, scale, options.share, options.by_top_p)
         mask = BlockMask(bits, mask_shape(q, k, BLOCK)[3], BLOCK)
         exact = options.attention._replace(mask=mask, backend=TORCH)
         out, lse = _dispatch.forward(queries, keys, values, exact, with_lse=options.tail)

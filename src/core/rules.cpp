@@ -20,11 +20,6 @@ int checked_longest(const char* name, int64_t tokens) {
   return static_cast<int>(tokens);
 }
 
-int checked_reach(const char* name, int64_t reach) {
-  if (reach < 0) bad_value(name, " is ", reach, ", expected 0 or more");
-  return static_cast<int>(std::min<int64_t>(reach, kUnbounded));
-}
-
 // NaN is not.
 bool is_within(double value, double least, double past) { return value >= least && value < past; }
 
@@ -58,6 +53,11 @@ void check_reaches(const char* name, const Tensor& list) {
 }
 
 }  // namespace
+
+int checked_reach(const char* name, int64_t reach) {
+  if (reach < 0) bad_value(name, " is ", reach, ", expected 0 or more");
+  return static_cast<int>(std::min<int64_t>(reach, kUnbounded));
+}
 
 void set_sequences(Pairs& pairs, const blocksieve_packing& packing, const Tensor& key_lengths) {
   Visibility& rules = pairs.visibility;

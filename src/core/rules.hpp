@@ -5,6 +5,9 @@
 
 namespace blocksieve {
 
+// A number of tokens or blocks that may exceed the sequence by any amount.
+int checked_reach(const char* name, int64_t reach);
+
 void set_sequences(Pairs& pairs, const blocksieve_packing& packing, const Tensor& key_lengths);
 void set_window(Pairs& pairs, const blocksieve_window& window, bool causal);
 void set_streaming(Pairs& pairs, const blocksieve_streaming& streaming);

@@ -8,8 +8,8 @@
 #include <span>
 #include <vector>
 
+#include "cpu/strays.hpp"
 #include "cpu/thread_pool.hpp"
-#include "cpu/token.hpp"
 
 namespace blocksieve::cpu {
 namespace {
@@ -17,6 +17,7 @@ namespace {
 using Features = std::array<int8_t, kFeatures>;
 using Components = std::array<float, kFeatures>;
 
+// A stray counts as the mean of the others.
 struct Sample {
   std::vector<Token> centred = std::vector<Token>(kSamples);
   Token mean{};
@@ -25,9 +26,17 @@ struct Sample {
     const Interval moving = ordering.moving(plane.batch);
     for (int index = 0; index < kSamples && moving.size() > 0; ++index) {
       read_token(ordering.tokens(side), ordering.sample(plane, side, moving, index), centred[index]);
-      add_multiple(mean, centred[index], 1.0F / kSamples, ordering.dim);
     }
-    for (Token& token : centred) add_multiple(token, mean, -1, ordering.dim);
+    MeanWithoutStrays sum(ordering.dim, kSamples);
+    std::array<std::bitset<kChunk>, kSamples / kChunk> strays;
+    for (size_t group = 0; group < strays.size(); ++group) {
+      strays[group] = sum.add(std::span(centred).subspan(group * kChunk, kChunk));
+    }
+    mean = sum.mean();
+    for (int index = 0; index < kSamples; ++index) {
+      if (strays[index / kChunk][index % kChunk]) centred[index] = mean;
+      add_multiple(centred[index], mean, -1, ordering.dim);
+    }
   }
 };
 

@@ -123,7 +123,7 @@ void pool_block(const Pooling& pooling, const RowIndex& at) {
   }
   write_token(pooling.pooled_keys, at, key);
   write_token(pooling.pooled_values, at, value);
-  pooling.write_weights(at, entropy, spread);
+  pooling.write_weights(at, entropy, spread, dot(value, Token{}, dim));
 }
 
 int threads_to_move(const Regrouping& regrouping, const Context& context) {

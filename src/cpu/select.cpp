@@ -1,7 +1,7 @@
 #include "cpu/select.hpp"
 
 #include <algorithm>
-#include <array>
+#include <numeric>
 #include <set>
 #include <span>
 #include <vector>
@@ -9,6 +9,7 @@
 #include "core/workspace.hpp"
 #include "cpu/isa.hpp"
 #include "cpu/mask_row.hpp"
+#include "cpu/strays.hpp"
 #include "cpu/thread_pool.hpp"
 #include "select/spread.hpp"
 
@@ -77,6 +78,19 @@ void pool_key_block(const Selection& selection, const Kernels& kernels, const Ke
   if (keys > 0) kernels.mean(selection.k, {batch, head, block * pooled, std::min(keys, pooled)}, means.at(flat));
 }
 
+Token mean_query(const Selection& selection, const RowIndex& at) {
+  const int pooled = selection.tokens_to_pool(Side::kQueries);
+  const int end = std::min((at.row + 1) * pooled, selection.visibility.q_tokens);
+  MeanWithoutStrays sum(selection.dim, pooled);
+  std::vector<Token> group(kChunk);
+  for (int first = at.row * pooled; first < end; first += kChunk) {
+    group.resize(std::min(end - first, kChunk));
+    for (int query = first; Token& token : group) read_token(selection.q, {at.batch, at.head, query++}, token);
+    sum.add(group);
+  }
+  return sum.mean();
+}
+
 // Or the caller's scores in their place.
 std::vector<float> products_of_means(const Selection& selection, const Kernels& kernels, const KeyMeans& means,
                                      const RowIndex& at, int blocks) {
@@ -87,10 +101,7 @@ std::vector<float> products_of_means(const Selection& selection, const Kernels& 
     }
     return products;
   }
-  const int pooled = selection.tokens_to_pool(Side::kQueries);
-  const Tokens queries{at.batch, at.head, 0, static_cast<int>(selection.q.shape[2])};
-  std::array<float, kMaxDim> query_mean{};
-  kernels.mean(selection.q, queries.part(at.row * pooled, pooled), query_mean.data());
+  const Token query_mean = mean_query(selection, at);
   const int64_t first_mean = (at.batch * selection.kv_heads + selection.kv_head(at.head)) * selection.result.shape[3];
   kernels.products(query_mean.data(), means.at(first_mean), blocks, means.padded_dim, products.data());
   return products;
@@ -99,7 +110,7 @@ std::vector<float> products_of_means(const Selection& selection, const Kernels& 
 std::vector<Candidate> score_candidates(std::vector<float> scores, const RowRule& rule) {
   for (int block = 0; block < rule.candidates(); ++block) scores[block] = rule.score(block, scores[block]);
 
-  const float best_score = std::ranges::max(scores);
+  const float best_score = std::accumulate(scores.begin(), scores.end(), -kLargestScore, better_score);
   std::vector<Candidate> candidates(scores.size());
   for (int block = 0; block < rule.candidates(); ++block) {
     candidates[block] = {scores[block], block, rule.weight(scores[block], best_score)};
@@ -109,7 +120,8 @@ std::vector<Candidate> score_candidates(std::vector<float> scores, const RowRule
 
 Spread spread_for(const Selection& selection, int row, std::span<const Candidate> all,
                   std::span<const Candidate> skipped) {
-  const float best_score = std::ranges::max(all, {}, &Candidate::score).score;
+  float best_score = -kLargestScore;
+  for (const Candidate& candidate : all) best_score = better_score(best_score, candidate.score);
   const auto totals = [best_score](std::span<const Candidate> candidates) {
     BlockTotals sum{0, static_cast<int>(candidates.size())};
     for (const Candidate& candidate : candidates) sum.attention += attention_of(candidate.score, best_score);
@@ -138,7 +150,8 @@ void select_row(const Selection& selection, const Kernels& kernels, const KeyMea
   const uint64_t total = total_weight(candidates);
   const uint64_t target = rule.target(total);
   const uint64_t pinned_weight = total - total_weight(unpinned);
-  for (int block = 0; block < rule.candidates(); ++block) row.keep(block, !rule.rivals().has(block));
+  for (const auto& [score, block, weight] : candidates)
+    row.keep(block, !rule.rivals().has(block) || score == kNotFinite);
   for (const int block : own_blocks(rule)) {
     if (selection.budget.by_top_p != 0) {
       row.keep(block);

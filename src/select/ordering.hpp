@@ -3,7 +3,8 @@
 // Two keys are alike if queries score them alike, and the reverse. So each token first gets a few small integers, its
 // features, whose distances approximate the differences of its scores against a sample of the other side:
 //
-//   1. Y = the scores of kFeatures of the side's own tokens against that sample, both less their means.
+//   1. Y = the scores of kFeatures of the side's own tokens against that sample, both less their means. Samples
+//      leave out their strays (strays.hpp).
 //   2. Gram-Schmidt makes Y's rows orthonormal. They span most of what any token's scores can be.
 //   3. A token's features are its own scores' components along those rows: basis (token - mean), basis = Y sample.
 //

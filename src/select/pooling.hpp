@@ -36,12 +36,12 @@ struct Pooling {
   [[nodiscard]] BLOCKSIEVE_HOST_DEVICE int pooled_per_head() const { return static_cast<int>(biases.shape[2]); }
 
   // `spread` is the weighted mean of the keys' squared distances from the pooled one. The tail's error in a block grows
-  // with it, as well as with the block's attention.
-  BLOCKSIEVE_HOST_DEVICE void write_weights(const RowIndex& at, float entropy, float spread) const {
+  // with it, as well as with the block's attention. `taint` is 0 times the pooled value: NaN keeps the block.
+  BLOCKSIEVE_HOST_DEVICE void write_weights(const RowIndex& at, float entropy, float spread, float taint) const {
     const float bias = fminf(fmaxf(entropy, 0), logf(kChunk));
     *element_at<float>(biases, at.batch, at.head, at.row) = bias * std::numbers::log2e_v<float>;
     *element_at<float>(priors, at.batch, at.head, at.row) =
-        bias + (ranks_by_error ? 2 * logf(fmaxf(spread, 1e-12F)) : 0);
+        bias + taint + (ranks_by_error ? 2 * logf(fmaxf(spread, 1e-12F)) : 0);
   }
 };
 

@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "core/error.hpp"
+#include "core/rules.hpp"
 
 namespace blocksieve {
 namespace {
@@ -14,12 +15,20 @@ void check_share(const std::string& name, Real share) {
   if (std::isnan(share) || share <= 0 || share > 1) bad_value(name, " is ", share, ", expected a value in (0, 1]");
 }
 
+Pins checked_pins(const blocksieve_select_args& args) {
+  if (args.local > 0 && args.causal == 0) bad_value("local is ", args.local, ", expected 0 unless causal is set");
+  return {.sink = args.has_sink != 0 ? checked_reach("sink", args.sink) : static_cast<int>(args.causal != 0),
+          .local = checked_reach("local", args.local),
+          .dense_queries = checked_reach("dense_queries", args.dense_queries)};
+}
+
 }  // namespace
 
 Selection make_selection(const blocksieve_select_args& args) {
   const double* scale = args.has_scale != 0 ? &args.scale : nullptr;
   const Selection selection{make_pairs(args.q, args.k, args.key_lengths, scale, args.causal != 0), args.mask,
-                            Budget{args.budget, {}, args.by_top_p, 0}, args.by_top_p == 0 && args.best_only == 0};
+                            Budget{args.budget, {}, args.by_top_p, 0}, args.by_top_p == 0 && args.best_only == 0,
+                            checked_pins(args)};
   check_budget(selection.budget, selection.heads, selection.q.device);
   check_result_mask(args.mask, selection);
   return selection;

@@ -10,7 +10,7 @@ using Budget = blocksieve_budget;
 // In a block of a video. Its keys are one chunk.
 inline constexpr int kVideoQueries = 128;
 
-// What a video adds to a selection. Its q and k hold one token for each block.
+// What a video adds to a selection. Its q is in its order, and its k holds one token for each block.
 struct VideoHints {
   Interval grid{};  // only whole blocks of visible keys within it may be skipped, and only by queries within it
   Tensor q_order{};
@@ -19,10 +19,18 @@ struct VideoHints {
   Tensor block_of_key{};
 };
 
+// As in blocksieve_select_args.
+struct Pins {
+  int sink = 0;
+  int local = 0;
+  int dense_queries = 0;
+};
+
 struct Selection : Pairs {
   Mask result{};  // [batch, heads, q_blocks, kv_blocks]
   Budget budget{};
   bool spreads = false;
+  Pins pins{};
   Tensor scores{};  // if given, in place of q and k
   VideoHints video{};
 
@@ -30,7 +38,7 @@ struct Selection : Pairs {
 
   // How many tokens of q or k make a mean.
   [[nodiscard]] int tokens_to_pool(Side side) const {
-    return is_video() ? 1 : static_cast<int>(result.block[static_cast<int>(side)]);
+    return is_video() && side == Side::kKeys ? 1 : static_cast<int>(result.block[static_cast<int>(side)]);
   }
 };
 

@@ -107,9 +107,7 @@ struct Stages {
 
   void lay_out_gathering(const Video& video, Quantizes quantizes, Workspace& workspace) {
     const int tokens = video.visibility.q_tokens;
-    const int q_blocks = ceil_div(tokens, kVideoQueries);
-    queries = {
-        {video.q, ordering.q_order, video.out}, kVideoQueries, q_blocks, take_rows(workspace, video.q, q_blocks)};
+    queries = {{video.q, ordering.q_order, video.out}, kVideoQueries, ceil_div(tokens, kVideoQueries)};
 
     const int blocks = ceil_div(tokens, kChunk);
     const int pooled = ceil_div(blocks, kChunk) * kChunk;
@@ -140,7 +138,7 @@ struct Stages {
   }
 
   void lay_out_selection(const Video& video, Workspace& workspace) {
-    selection.q = queries.mean;
+    selection.q = queries.slots;
     selection.k = rows_of(pooling.pooled_keys, 0, pooling.blocks);
     selection.result = is_given(video.chosen) ? video.chosen : take_mask(workspace, video, pooling.blocks);
     selection.budget = video.budget;

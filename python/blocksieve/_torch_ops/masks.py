@@ -40,8 +40,8 @@ def mask_to_dense(mask: BlockMask) -> Any:
 
 
 def _run_select(q: Tensor, k: Tensor, budget: float, by_top_p: bool, spread: bool, block: list[int], *rest: Any) -> Any:
-    causal, scale, *lengths = rest
-    choice = Choice(budget, by_top_p, spread, _arguments.block_size(block))
+    sink, local, dense_queries, causal, scale, *lengths = rest
+    choice = Choice(budget, by_top_p, spread, _arguments.block_size(block), sink, local, dense_queries)
     return _dispatch.select(q, k, choice, Options(None, causal, scale, either(*lengths)))._bits
 
 
@@ -51,8 +51,8 @@ def _fake_bits(like: Tensor, shape: Sequence[int]) -> Tensor:
 
 define(
     "select",
-    "(Tensor q, Tensor k, float budget, bool by_top_p, bool spread, int[] block, bool causal, float? scale,"
-    " Tensor? key_lengths, SymInt[]? length_list) -> Tensor",
+    "(Tensor q, Tensor k, float budget, bool by_top_p, bool spread, int[] block, SymInt? sink, SymInt local,"
+    " SymInt dense_queries, bool causal, float? scale, Tensor? key_lengths, SymInt[]? length_list) -> Tensor",
     _run_select,
     lambda q, k, budget, by_top_p, spread, block, *rest: _fake_bits(q, mask_shape(q, k, block)),
 )

@@ -32,18 +32,23 @@ def _attend(problem: Problem, heads: slice, q: Tensor, k: Tensor, v: Tensor, out
     lse_tiles = q.new_full((*q.shape[:2], 1), -math.inf, dtype=torch.float32)
     # A fused kernel has a dropout pattern of its own, and would round a bias to 16 bits.
     may_fuse = not problem.rules.changes_weights and fused.is_suited(q, k, v, scale)
+    # A fused kernel may take a row whose score is not finite for one with no key, and give zeros. The lse tells.
+    is_suspect: Tensor | bool = ~(q.sum(dtype=torch.float32) + k.sum(dtype=torch.float32)).isfinite()
     for batch in batches(problem, heads):
-        may_fuse = bool(may_fuse)  # Not sooner, so that the device has work while the first batch is listed.
+        # Not sooner, so that the device has work while the first batch is listed.
+        may_fuse, is_suspect = bool(may_fuse), bool(is_suspect)
         is_fused = may_fuse and batch.keys <= fused.MOST_KEYS
         if is_fused:
             for step in fused.steps(problem, batch):
                 out_tiles[step.tiles] = fused.attend(step, q, k, v, scale)
         # The public fused call gives no lse, and the private ones differ between devices in its base and layout.
-        if not is_fused or lse is not None:
+        if not is_fused or lse is not None or is_suspect:
             for step in formula.steps(problem, batch):
                 step_out, lse_tiles[step.tiles] = formula.attend(step, q, k, None if is_fused else v, problem.rules)
                 if step_out is not None:
                     out_tiles[step.tiles] = step_out.to(q.dtype)
+    if is_suspect:
+        out_tiles.masked_fill_(lse_tiles.isnan(), math.nan)
     problem.queries.join(out_tiles, out)
     if lse is not None:
         problem.queries.join(lse_tiles, lse)

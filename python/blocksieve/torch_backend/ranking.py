@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 _LARGEST_SCORE = 1e38
+_NOT_FINITE = 2e38
 _ATTENTION_OF_BEST = 2.0**31
 _BONUS = 64
 _STANDS_OUT = 64
@@ -20,33 +21,47 @@ def finite(scores: Tensor) -> Tensor:
     return scores.nan_to_num(-_LARGEST_SCORE).clamp(-_LARGEST_SCORE, _LARGEST_SCORE)
 
 
+def marked(scores: Tensor) -> Tensor:
+    """Like `finite`, but a Ranking keeps every block whose score was not."""
+    return torch.where(scores.isfinite(), scores.clamp(-_LARGEST_SCORE, _LARGEST_SCORE), _NOT_FINITE)
+
+
 class Ranking:
     """Of some rows of a mask. Scores are finite and [batch, heads, rows, kv_blocks], and the rest broadcasts."""
 
     def __init__(
-        self, scores: Tensor, is_candidate: Tensor, is_pinned: Tensor, budget: float | Tensor, by_top_p: bool
+        self,
+        scores: Tensor,
+        is_candidate: Tensor,
+        is_pinned: Tensor,
+        budget: float | Tensor,
+        by_top_p: bool,
+        on_top: Tensor | int = 0,
     ) -> None:
+        """`on_top` counts the pinned blocks of each row that are no part of a density."""
         self._is_candidate, self._is_pinned = is_candidate.expand_as(scores), is_pinned
         self._is_free = self._is_candidate & ~is_pinned
-        self._best_score = scores.masked_fill(~is_candidate, -_LARGEST_SCORE).amax(3, keepdim=True)
-        relative = (scores - self._best_score).clamp(max=0).exp()
+        self._is_marked = is_candidate & (scores > 1.5 * _LARGEST_SCORE)
+        self._best_score = scores.masked_fill(~is_candidate | self._is_marked, -_LARGEST_SCORE).amax(3, keepdim=True)
+        relative = (scores - self._best_score).clamp(max=0).exp().masked_fill(self._is_marked, 0)
         self._attention = (1 + (relative * _ATTENTION_OF_BEST).long()) * is_candidate
         self._weights = self._attention if by_top_p else self._is_candidate.long()
-        total = _row_sums(self._weights)
+        on_top = 0 if by_top_p else on_top
+        total = _row_sums(self._weights) - on_top
         # Other devices may have no float64, and may then round a share that ends in a half the other way.
         exact = torch.float64 if total.is_cpu or total.is_cuda else torch.float32
         share = budget.to(exact) if isinstance(budget, Tensor) else total.new_full((), budget, dtype=exact)
         wanted = total.to(exact) * share.nan_to_num(0).clamp(0, 1)
         target = (wanted.ceil() if by_top_p else (wanted + 0.5).floor()).long().clamp(min=1)
         target = torch.where(share >= 1, total, target)
-        self._wanted = target - _row_sums(self._weights * is_pinned)
+        self._wanted = target + on_top - _row_sums(self._weights * is_pinned)
 
     def best(self, scores: Tensor) -> Tensor:
         """The pinned blocks, and the fewest best others that meet the target."""
         order = scores.masked_fill(~self._is_free, -math.inf).argsort(dim=3, descending=True, stable=True)
         weights = (self._weights * self._is_free).gather(3, order)
         is_taken = (weights.cumsum(3) - weights < self._wanted) & (weights > 0)
-        return torch.zeros_like(is_taken).scatter_(3, order, is_taken) | self._is_pinned
+        return torch.zeros_like(is_taken).scatter_(3, order, is_taken) | self._is_pinned | self._is_marked
 
     def bonus(self, scores: Tensor, is_kept: Tensor, is_own: Tensor, q_blocks: Tensor) -> Tensor:
         """What spreads a density, given the best blocks."""

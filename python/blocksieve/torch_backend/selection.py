@@ -5,10 +5,11 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from blocksieve._native import WORD_BITS
+from blocksieve._native import BLOCK_UNIT, WORD_BITS
 from blocksieve.torch_backend.bits import pack_blocks
 from blocksieve.torch_backend.problem import plain_arithmetic
-from blocksieve.torch_backend.ranking import Ranking, finite
+from blocksieve.torch_backend.ranking import Ranking, marked
+from blocksieve.torch_backend.strays import find_strays
 from blocksieve.torch_backend.tiling import Tiling, ceil_div, row_slices
 
 
@@ -22,6 +23,9 @@ def select(
     causal: bool,
     scale: float | None,
     key_lengths: Tensor | None,
+    sink: int | None = None,
+    local: int = 0,
+    dense_queries: int = 0,
 ) -> Tensor:
     """The words of a mask [batch, heads, q_blocks, kv_blocks], from checked arguments."""
     batch, heads, q_tokens, dim = q.shape
@@ -31,20 +35,28 @@ def select(
     if bits.numel() == 0:
         return bits
     with plain_arithmetic(q.device):
-        q_means, _ = block_means(q, block[0], None)
-        k_means, keys = block_means(k, block[1], key_lengths)
+        q_means = query_means(q, block[0])
+        k_means, keys = _key_means(k, block[1], key_lengths)
         k_means = k_means.repeat_interleave(heads // k.shape[1], 1)
         short_blocks = (keys.float() / block[1]).log()[:, None, None]
         first_keys = torch.arange(kv_blocks, device=q.device) * block[1]
         length = keys.sum(1).view(batch, 1, 1, 1)
+        is_sink = first_keys < (causal if sink is None else sink)
+        before_length = length - (kv_tokens - q_tokens)
+        real_queries = before_length.masked_fill((before_length <= 0) | (not causal), q_tokens)
         for rows in row_slices(q_blocks, batch * heads * kv_blocks):
             first_queries = torch.arange(rows.start, rows.stop, device=q.device)[:, None] * block[0]
             first_end = (first_queries + (kv_tokens - q_tokens + 1)).minimum(length)
             is_candidate = first_keys < ((first_end + (block[0] - 1)).minimum(length) if causal else length)
-            is_pinned = is_candidate & (first_keys + block[1] >= first_end) if causal else is_candidate & False
+            first_dense = first_queries.maximum(real_queries - dense_queries)
+            is_dense = first_dense < real_queries.minimum(first_queries + block[0])
+            is_pinned = is_candidate & (is_sink | is_dense | (first_keys + block[1] >= first_end) & causal)
+            is_local = is_candidate & ~is_pinned & (first_keys + block[1] >= first_end - local) & causal
             products = q_means[:, :, rows] @ k_means.mT
-            scores = finite(products * (dim**-0.5 if scale is None else scale) + short_blocks)
-            ranking = Ranking(scores, is_candidate, is_pinned, budget, by_top_p)
+            scores = marked(products * (dim**-0.5 if scale is None else scale) + short_blocks)
+            ranking = Ranking(
+                scores, is_candidate, is_pinned | is_local, budget, by_top_p, is_local.sum(3, keepdim=True)
+            )
             is_kept = ranking.best(scores)
             if spread and not by_top_p:
                 is_own = (first_keys + block[1] > first_queries) & (first_keys < first_queries + block[0])
@@ -54,7 +66,18 @@ def select(
     return bits
 
 
-def block_means(tensor: Tensor, size: int, lengths: Tensor | None) -> tuple[Tensor, Tensor]:
+def query_means(q: Tensor, size: int) -> Tensor:
+    """float32 [batch, heads, blocks, dim], without strays."""
+    batch, heads, tokens, dim = q.shape
+    tiling = Tiling(q, min(size, ceil_div(tokens, BLOCK_UNIT) * BLOCK_UNIT))
+    tiles = tiling.cut(q)
+    is_stray = find_strays(tiles)
+    counts = (tokens - tiling.first_tokens).clamp(max=size).repeat(heads)[:, None] - is_stray.sum(1)
+    sums = tiles.masked_fill_(is_stray, 0).sum(1, dtype=torch.float32)
+    return (sums / counts.clamp(min=1)).view(heads, batch, -1, dim).transpose(0, 1)
+
+
+def _key_means(tensor: Tensor, size: int, lengths: Tensor | None) -> tuple[Tensor, Tensor]:
     """[batch, heads, blocks, dim], and how many tokens each block [batch, blocks] has."""
     batch, heads, tokens, dim = tensor.shape
     tiling = Tiling(tensor, min(size, tokens), lengths)

@@ -8,8 +8,8 @@ from torch import Tensor
 from blocksieve._native import WORD_BITS
 from blocksieve._video_options import BLOCK
 from blocksieve.torch_backend.bits import pack_blocks
-from blocksieve.torch_backend.ranking import Ranking, finite
-from blocksieve.torch_backend.selection import block_means
+from blocksieve.torch_backend.ranking import Ranking, marked
+from blocksieve.torch_backend.selection import query_means
 from blocksieve.torch_backend.tiling import ceil_div, row_slices
 from blocksieve.torch_backend.video_pooling import Pooling
 
@@ -30,31 +30,39 @@ def own_blocks(q_order: Tensor, k_order: Tensor) -> Tensor:
 
 
 def choose_blocks(
-    q: Tensor, pooling: Pooling, own: Tensor, grid: range, scale: float, share: float | Tensor, by_top_p: bool
+    q: Tensor,
+    pooling: Pooling,
+    v: Tensor,
+    own: Tensor,
+    grid: range,
+    scale: float,
+    share: float | Tensor,
+    by_top_p: bool,
 ) -> Tensor:
-    """The words of a mask [batch, heads, q_blocks, kv_blocks], from q in its order."""
+    """The words of a mask [batch, heads, q_blocks, kv_blocks], from q and v in their orders."""
     batch, heads, q_blocks, _ = own.shape
     _, kv_heads, kv_blocks, _ = pooling.keys.shape
     bits = q.new_empty((batch, heads, q_blocks, ceil_div(kv_blocks, WORD_BITS)), dtype=torch.int32)
     if bits.numel() == 0:
         return bits
-    q_means = block_means(q, BLOCK_QUERIES, None)[0].to(q.dtype).float()
+    q_means = query_means(q, BLOCK_QUERIES).to(q.dtype).float()
     key_counts = pooling.key_counts[:, :, None]
     is_candidate, is_rival = key_counts > 0, (key_counts == BLOCK_KEYS) & _is_in_grid(grid, BLOCK_KEYS, q)
     may_skip = _is_in_grid(grid, BLOCK_QUERIES, q)[:, None]
     spread_bonus = 2 * (pooling.spreads() + _LEAST_SPREAD).log()
+    biases = pooling.bias + (0 * pooling.pool(v)).sum(3)  # NaN where a value is not finite
     for head in range(heads):
         head_share = share[head] if isinstance(share, Tensor) else share
         kv_head = head // (heads // kv_heads)
-        keys, bias = pooling.keys[:, kv_head, None], pooling.bias[:, kv_head, None, None]
+        keys, bias = pooling.keys[:, kv_head, None], biases[:, kv_head, None, None]
         for rows in row_slices(q_blocks, batch * kv_blocks):
-            scores = finite((q_means[:, head, None, rows] @ keys.mT) * scale + bias)
+            scores = marked((q_means[:, head, None, rows] @ keys.mT) * scale + bias)
             is_own = torch.zeros_like(scores, dtype=torch.bool).scatter_(3, own[:, head, None, rows], True)
             ranking = Ranking(scores, is_candidate, is_candidate & ~(is_rival & may_skip[rows]), head_share, by_top_p)
             if by_top_p:
                 is_kept = ranking.best(scores) | (is_own & is_candidate)
             else:
-                is_kept = ranking.best(finite(scores + spread_bonus[:, kv_head, None, None] + _OWN_BONUS * is_own))
+                is_kept = ranking.best(marked(scores + spread_bonus[:, kv_head, None, None] + _OWN_BONUS * is_own))
             bits[:, head, rows] = pack_blocks(is_kept[:, 0])
     return bits
 

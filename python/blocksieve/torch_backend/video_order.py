@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from blocksieve._video_options import BLOCK
+from blocksieve.torch_backend.strays import replace_strays
 from blocksieve.torch_backend.tiling import ceil_div
 
 _SAMPLES = 256
@@ -31,8 +32,9 @@ def choose_orders(
         queries, keys, group = q[sequence, :, moving], k[sequence, :, moving], heads // k.shape[1]
         turns = torch.arange(_SAMPLES, device=q.device)
         group_sample = torch.unflatten(_sample(queries), 0, (-1, group))[:, turns % group, turns]
+        group_sample = replace_strays(group_sample)
         probe[sequence] = scale * group_sample.mean(1)
-        query_features = _features(queries, _sample(keys).repeat_interleave(group, 0))
+        query_features = _features(queries, replace_strays(_sample(keys)).repeat_interleave(group, 0))
         q_order[sequence, :, moving] = _bisect(query_features, moving, BLOCK[0])
         k_order[sequence, :, moving] = _bisect(_features(keys, group_sample), moving, BLOCK[1])
     return q_order, k_order, probe
@@ -57,7 +59,7 @@ def _sample(tokens: Tensor) -> Tensor:
 
 def _features(tokens: Tensor, other_sample: Tensor) -> Tensor:
     """[heads, tokens, features], always finite."""
-    sample, others = _sample(tokens), other_sample - other_sample.mean(1, keepdim=True)
+    sample, others = replace_strays(_sample(tokens)), other_sample - other_sample.mean(1, keepdim=True)
     mean = sample.mean(1, keepdim=True)
     rows = (sample[:, :: _SAMPLES // _FEATURES] - mean) @ others.mT
     least = _LEAST_NOVELTY * torch.linalg.vector_norm(rows, dim=2, keepdim=True).amax(1, keepdim=True)
@@ -66,8 +68,9 @@ def _features(tokens: Tensor, other_sample: Tensor) -> Tensor:
         length = torch.linalg.vector_norm(row, dim=2, keepdim=True)
         row.div_(length).masked_fill_(length <= least, 0)
         later -= (later @ row.mT) * row
-    features = (tokens.contiguous() - mean) @ (rows @ others).mT
-    peak = _sample(features).abs().amax((1, 2), keepdim=True)
+    basis = (rows @ others).mT
+    features = (tokens.contiguous() - mean) @ basis
+    peak = ((sample - mean) @ basis).abs().amax((1, 2), keepdim=True)
     return features.div_(peak).nan_to_num_(0).clamp_(-_LARGEST_FEATURE, _LARGEST_FEATURE)
 
 

@@ -2,6 +2,7 @@
 #include "cuda/common/launch.cuh"
 #include "cuda/select/features.hpp"
 #include "cuda/select/float_product.cuh"
+#include "cuda/select/strays.cuh"
 
 namespace blocksieve::gpu {
 namespace {
@@ -19,7 +20,9 @@ class BasisFinder {
     float slab[kSamples][kSlab + 1];  // of a sample, less its mean. The odd width spreads a column over the banks.
     float by_warp[kFeatures][kWarp];
     float finished_rows[2][kSamples];
-    const Element* samples[2][kSamples];  // by side
+    const Element* samples[2][kSamples];  // by side; null for a stray, which counts as the mean of the others
+    uint32_t sizes[2 * kSamples];
+    int counts[2];  // of the samples that are not null
   };
 
   BLOCKSIEVE_DEVICE BasisFinder(const Ordering& ordering, SharedMemory& shared, int64_t index)
@@ -62,35 +65,55 @@ class BasisFinder {
 
  private:
   BLOCKSIEVE_DEVICE void find_samples() {
-    if (const auto thread = static_cast<int>(threadIdx.x); thread < 2 * kSamples && moving_.size() > 0) {
-      const auto side = static_cast<Side>(thread / kSamples);
-      const RowIndex at = ordering_.sample(plane_, side, moving_, thread % kSamples);
-      shared_.samples[thread / kSamples][thread % kSamples] =
-          element_at<Element>(ordering_.tokens(side), at.batch, at.head, at.row);
+    const auto thread = static_cast<int>(threadIdx.x);
+    if (thread < 2) shared_.counts[thread] = 0;
+    // Two threads share a sample, so that all have work.
+    static_assert(kBasisThreads == 4 * kSamples);
+    const int index = thread / 2;
+    const Element* sample = nullptr;
+    uint32_t size = 0;
+    if (moving_.size() > 0) {
+      const auto side = static_cast<Side>(index / kSamples);
+      const Tensor& tokens = ordering_.tokens(side);
+      const RowIndex at = ordering_.sample(plane_, side, moving_, index % kSamples);
+      sample = element_at<Element>(tokens, at.batch, at.head, at.row);
+#pragma unroll 8
+      for (int channel = thread % 2; channel < ordering_.dim; channel += 2) {
+        size = max(size, size_of(static_cast<float>(sample[channel * tokens.strides[3]])));
+      }
     }
+    size = max(size, __shfl_xor_sync(kAllLanes, size, 1));
+    if (thread % 2 == 0) shared_.sizes[index] = size;
+    __syncthreads();
+    if ((find_strays(shared_.sizes + index / kChunk * kChunk) >> index % kChunk & 1) != 0) sample = nullptr;
+    if (thread % 2 == 0) shared_.samples[index / kSamples][index % kSamples] = sample;
+    const int count = count_bits(lanes_where(sample != nullptr)) / 2;
+    if (lane_index() == 0) atomicAdd(&shared_.counts[index / kSamples], count);
     __syncthreads();
   }
 
   // Gives the mean of the lane's channel.
   BLOCKSIEVE_DEVICE float load_slab(Side side, int slab) {
     const int channel = slab * kSlab + lane_index();
+    const auto sample = [&](int i) { return shared_.samples[static_cast<int>(side)][i * kFeatures + warp_]; };
+    const int64_t offset = channel * ordering_.tokens(side).strides[3];
     float values[kLaneSamples] = {};
-    if (channel < ordering_.dim && moving_.size() > 0) {
-      const int64_t offset = channel * ordering_.tokens(side).strides[3];
 #pragma unroll
-      for (int i = 0; i < kLaneSamples; ++i) {
-        values[i] = static_cast<float>(shared_.samples[static_cast<int>(side)][i * kFeatures + warp_][offset]);
-      }
+    for (int i = 0; i < kLaneSamples; ++i) {
+      if (channel < ordering_.dim && sample(i) != nullptr) values[i] = static_cast<float>(sample(i)[offset]);
     }
+    const float share = 1.0F / static_cast<float>(max(shared_.counts[static_cast<int>(side)], 1));
     float part = 0;
 #pragma unroll
-    for (const float value : values) part = fmaf(value, 1.0F / kSamples, part);
+    for (const float value : values) part = fmaf(value, share, part);
     shared_.by_warp[warp_][lane_index()] = part;
     __syncthreads();
     float mean = 0;
     for (const auto& parts : shared_.by_warp) mean += parts[lane_index()];
 #pragma unroll
-    for (int i = 0; i < kLaneSamples; ++i) shared_.slab[i * kFeatures + warp_][lane_index()] = values[i] - mean;
+    for (int i = 0; i < kLaneSamples; ++i) {
+      shared_.slab[i * kFeatures + warp_][lane_index()] = sample(i) != nullptr ? values[i] - mean : 0;
+    }
     __syncthreads();
     return mean;
   }

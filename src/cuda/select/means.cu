@@ -1,60 +1,120 @@
-#include <cuda_bf16.h>
-#include <cuda_fp16.h>
-
+// A warp takes a block, a group of tokens at a time. It reads a group again only if that has strays to leave out.
 #include "cuda/common/launch.cuh"
-#include "cuda/common/staging.hpp"
 #include "cuda/select/means.hpp"
+#include "cuda/select/strays.cuh"
+#include "cuda/select/teams.cuh"
 
 namespace blocksieve::gpu {
 namespace {
 
-template <typename Element, int kWidth>
-struct alignas(sizeof(Element) * kWidth) Vector {
-  Element at[kWidth];
+constexpr int kChannels = Piece::kChannels;
+
+// A lane's channels of a token. Unlike a Piece, it may be float32.
+template <typename Element>
+struct alignas(kVectorBytes) Slice {
+  Element at[kChannels];
 };
 
-BLOCKSIEVE_HOST_DEVICE int64_t vector_count(const Tensor& tokens, const Means& means, int width) {
-  return tokens.shape[0] * tokens.shape[1] * means.blocks * (tokens.shape[3] / width);
+template <typename Element, bool kIsVector>
+BLOCKSIEVE_DEVICE Slice<Element> read_slice(const Tensor& tokens, const RowIndex& at, int channel) {
+  const Element* const first = element_at<Element>(tokens, at.batch, at.head, at.row, channel);
+  if constexpr (kIsVector) return *reinterpret_cast<const Slice<Element>*>(first);
+  Slice<Element> slice{};
+#pragma unroll
+  for (int i = 0; i < kChannels; ++i) {
+    if (channel + i < tokens.shape[3]) slice.at[i] = first[i * tokens.strides[3]];
+  }
+  return slice;
 }
 
-// A thread sums kWidth channels down one block.
-template <typename Element, int kWidth>
-__global__ void pool_blocks(const Tensor tokens, const Visibility rules, const Means means) {
-  const int64_t dim = tokens.shape[3];
-  for_each_thread(vector_count(tokens, means, kWidth), [&](int64_t flat) {
-    const int64_t channel = flat * kWidth % dim;
-    const auto [batch, head, block] = RowIndex::of(flat * kWidth / dim, tokens.shape[1], means.blocks);
-    const int first_token = block * means.block_tokens;
-    const int count = Sequence(rules, batch).readable(first_token, means.block_tokens);
-    const Element* first = element_at<Element>(tokens, batch, head, first_token, channel);
-    const float share = 1.0F / static_cast<float>(count);
-    float mean[kWidth] = {};
-#pragma unroll 8
-    for (int token = 0; token < count; ++token) {
-      const auto vector = *reinterpret_cast<const Vector<Element, kWidth>*>(first + token * tokens.strides[2]);
+// Gives in `sum` the lane's part of the sum, times `share`, of those tokens from `first` on that `wanted` has a bit
+// for. Writes the size of every token of the group, unless `sizes` is null.
+template <typename Element, bool kIsVector>
+BLOCKSIEVE_DEVICE void sum_group(float (&sum)[kChannels], uint32_t* sizes, const Tensor& tokens, const Teams& teams,
+                                 const RowIndex& first, uint64_t wanted, float share) {
+  constexpr int kAhead = 8;
+  const int team_count = kWarp / teams.lanes;
+  static_assert(kChunk % (kAhead * kWarp / Teams::kAhead) == 0);
 #pragma unroll
-      for (int i = 0; i < kWidth; ++i) mean[i] = fmaf(static_cast<float>(vector.at[i]), share, mean[i]);
+  for (float& channel : sum) channel = 0;
+  for (int token = lane_index() / teams.lanes; token < kChunk; token += kAhead * team_count) {
+    Slice<Element> slices[kAhead] = {};
+#pragma unroll
+    for (int i = 0; i < kAhead; ++i) {
+      if (const int own = token + i * team_count; (wanted >> own & 1) != 0 && teams.channel() < tokens.shape[3]) {
+        slices[i] = read_slice<Element, kIsVector>(tokens, {first.batch, first.head, first.row + own}, teams.channel());
+      }
     }
-    float* to = means.data + ((batch * tokens.shape[1] + head) * dim + channel) * means.blocks + block;
 #pragma unroll
-    for (int i = 0; i < kWidth; ++i) to[i * means.blocks] = mean[i];
+    for (int i = 0; i < kAhead; ++i) {
+      uint32_t size = 0;
+#pragma unroll
+      for (int channel = 0; channel < kChannels; ++channel) {
+        const auto value = static_cast<float>(slices[i].at[channel]);
+        sum[channel] = fmaf(value, share, sum[channel]);
+        size = max(size, size_of(value));
+      }
+      if (sizes == nullptr) continue;
+      size = teams.largest(size);
+      if (teams.channel() == 0) sizes[token + i * team_count] = size;
+    }
+  }
+}
+
+template <typename Element, bool kIsVector>
+__global__ void __launch_bounds__(Grid::kCoveringThreads)
+    average_blocks(const __grid_constant__ Tensor tokens, const __grid_constant__ Visibility rules, const Means means,
+                   const Teams teams) {
+  __shared__ uint32_t all_sizes[Grid::kCoveringThreads / kWarp][kChunk];
+  uint32_t* const sizes = means.without_strays ? all_sizes[warp_index()] : nullptr;
+  const int64_t dim = tokens.shape[3];
+  for_each_warp(tokens.shape[0] * tokens.shape[1] * means.blocks, [&](int64_t flat) {
+    const auto [batch, head, block] = RowIndex::of(flat, tokens.shape[1], means.blocks);
+    const int readable = Sequence(rules, batch).readable(block * means.block_tokens, means.block_tokens);
+    const float share = 1.0F / static_cast<float>(std::max(readable, 1));
+    float mean[kChannels] = {};
+    int count = 0;
+    for (int done = 0; done < readable; done += kChunk) {
+      uint64_t wanted = Interval{0, readable}.bits_from(done);
+      float sum[kChannels];
+      for (uint32_t* unjudged = sizes;; unjudged = nullptr) {
+        __syncwarp();
+        sum_group<Element, kIsVector>(sum, unjudged, tokens, teams, {batch, head, block * means.block_tokens + done},
+                                      wanted, share);
+        __syncwarp();
+        const uint64_t strays = unjudged != nullptr ? find_strays(unjudged) : 0;
+        if (strays == 0) break;
+        wanted &= ~strays;
+      }
+      count += __popcll(wanted);
+#pragma unroll
+      for (int i = 0; i < kChannels; ++i) mean[i] += sum[i];
+    }
+    teams.add(mean);
+    const float gain = static_cast<float>(readable) / static_cast<float>(std::max(count, 1));
+    float* const to = means.data + ((batch * tokens.shape[1] + head) * dim + teams.channel()) * means.blocks + block;
+#pragma unroll
+    for (int i = 0; i < kChannels; ++i) {
+      if (lane_index() < teams.lanes && teams.channel() + i < dim) to[i * means.blocks] = mean[i] * gain;
+    }
   });
 }
 
 template <typename Element>
-void pool_as(const Tensor& tokens, const Visibility& rules, const Means& means, const Context& context) {
-  constexpr int kWidth = kVectorBytes / sizeof(Element);
-  const bool wide = has_vector_rows(tokens);
-  launch(wide ? pool_blocks<Element, kWidth> : pool_blocks<Element, 1>,
-         Grid::covering(vector_count(tokens, means, wide ? kWidth : 1)), context, tokens, rules, means);
+void average_as(const Tensor& tokens, const Visibility& rules, const Means& means, const Context& context) {
+  const auto dim = static_cast<int>(tokens.shape[3]);
+  launch(
+      has_vector_rows(tokens) && dim % kChannels == 0 ? average_blocks<Element, true> : average_blocks<Element, false>,
+      Grid::covering(tokens.shape[0] * tokens.shape[1] * means.blocks * kWarp), context, tokens, rules, means,
+      Teams(dim));
 }
 
 }  // namespace
 
 void find_means(const Tensor& tokens, const Visibility& rules, const Means& means, const Context& context) {
-  auto run = pool_as<float>;
-  if (tokens.dtype == BLOCKSIEVE_BFLOAT16) run = pool_as<__nv_bfloat16>;
-  if (tokens.dtype == BLOCKSIEVE_FLOAT16) run = pool_as<__half>;
+  auto run = average_as<float>;
+  if (tokens.dtype == BLOCKSIEVE_BFLOAT16) run = average_as<__nv_bfloat16>;
+  if (tokens.dtype == BLOCKSIEVE_FLOAT16) run = average_as<__half>;
   run(tokens, rules, means, context);
 }
 

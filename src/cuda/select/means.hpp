@@ -10,6 +10,7 @@ struct Means {
   float* data;
   int blocks;
   int block_tokens;
+  bool without_strays;
 };
 
 // Tokens that `rules` puts past a sequence's length are not read. A block with no other token has the mean 0.

@@ -57,7 +57,8 @@ class Pool {
     }
     const float entropy = totals_[kShortfalls] / total + logf(total / Pooling::kTermFactor);
     const float spread = totals_[kSquares] / total - teams_.dot(key_, key_);
-    if (lane_index() == 0) job.write_weights(at, entropy, spread);
+    const float taint = teams_.dot(value_, {});
+    if (lane_index() == 0) job.write_weights(at, entropy, spread, taint);
     return {Piece::of<Element>(key_), Piece::of<Element>(value_)};
   }
 

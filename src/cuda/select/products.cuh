@@ -47,7 +47,7 @@ class GroupProducts {
   BLOCKSIEVE_DEVICE void multiply_means(const Means& q, const Means& k, Queries& queries) const {
     const int dim = selection_.dim;
     const auto thread = static_cast<int>(threadIdx.x);
-    const float* const own = q.data + (first_.batch * selection_.heads + first_.head) * dim * q.blocks;
+    const float* const own = means_of_head(q);
     for (int i = thread; i < dim * kGroupRows; i += kGroupThreads) {
       queries.means[i / kGroupRows][i % kGroupRows] = own[i / kGroupRows * q.blocks + row(i % kGroupRows)];
     }
@@ -68,16 +68,21 @@ class GroupProducts {
     }
   }
 
-  // Where q and k hold the means, in 16 bits and with vector rows. The order of a sum's terms is free, so a lane can
+  // Where k holds the means, in 16 bits and with vector rows. The order of a sum's terms is free, so a lane can
   // feed the tensor cores the neighbouring channels that it loads.
   template <typename Element>
-  BLOCKSIEVE_DEVICE void multiply_tokens(Queries& queries) const {
+  BLOCKSIEVE_DEVICE void multiply_tokens(const Means& q, Queries& queries) const {
     constexpr int kAhead = 4;
     static_assert(kMaxDim / kSlab == kGroupRows, "each warp reads one slab of the queries");
     const int warp = warp_index();
     const int channel = lane_index() % kQuad * Piece::kChannels;
-    queries.pieces[warp][lane_index()] =
-        TokenRows<true>(selection_.q, first_.batch, first_.head).read(row(row_in_warp(0)), warp * kSlab + channel);
+    float mean[Piece::kChannels] = {};
+#pragma unroll
+    for (int i = 0; i < Piece::kChannels; ++i) {
+      if (const int own = warp * kSlab + channel + i; own < selection_.dim)
+        mean[i] = means_of_head(q)[own * q.blocks + row(row_in_warp(0))];
+    }
+    queries.pieces[warp][lane_index()] = Piece::of<Element>(mean);
     __syncthreads();
     const TokenRows<true> keys(selection_.k, first_.batch, selection_.kv_head(first_.head));
     for (int first = warp * kWarpRows; first < columns_; first += kGroupRows * kWarpRows) {
@@ -101,6 +106,10 @@ class GroupProducts {
   }
 
  private:
+  [[nodiscard]] BLOCKSIEVE_DEVICE const float* means_of_head(const Means& q) const {
+    return q.data + (first_.batch * selection_.heads + first_.head) * selection_.dim * q.blocks;
+  }
+
   // A short group repeats its last.
   [[nodiscard]] BLOCKSIEVE_DEVICE int row(int index) const { return std::min(first_.row + index, last_row_); }
 

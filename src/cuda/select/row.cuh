@@ -18,7 +18,7 @@ class RowChooser {
         {0, rule_.candidates()}, [&](int block) { return rule_.score(block, scores_[block]); },
         [&](int block, float score) {
           scores_[block] = score;
-          best_ = fmaxf(best_, score);
+          best_ = better_score(best_, score);
         });
     best_ = max_over(kWarp, best_);
   }
@@ -154,7 +154,7 @@ class RowChooser {
       const uint32_t rank = competes ? rank_of(scores_[block]) : 0;
       const uint32_t tied = lanes_where(rank == cut.rank);
       const bool wins_tie = rank == cut.rank && count_bits(tied & ((1U << lane_index()) - 1)) < cut.ties;
-      visit(block, competes ? rank > cut.rank || wins_tie : block < rule_.candidates());
+      visit(block, competes ? rank > cut.rank || wins_tie || rank == rank_of(kNotFinite) : block < rule_.candidates());
       cut.ties -= count_bits(tied);
     }
   }
@@ -179,7 +179,7 @@ class RowChooser {
   int row_;
   float* scores_;
   Tally& tally_;
-  float best_ = -INFINITY;
+  float best_ = -kLargestScore;
 };
 
 }  // namespace blocksieve::gpu

@@ -47,8 +47,9 @@ struct Scratch {
 
   Means take_means(const Selection& selection, Side side, int64_t heads, Workspace& workspace) const {
     const int blocks = static_cast<int>(selection.result.shape[2 + static_cast<int>(side)]);
-    return {workspace.take<float>(source == Source::kMeans ? selection.batch * heads * selection.dim * blocks : 0),
-            blocks, selection.tokens_to_pool(side)};
+    const bool is_needed = source == Source::kMeans || (source == Source::kTokens && side == Side::kQueries);
+    return {workspace.take<float>(is_needed ? selection.batch * heads * selection.dim * blocks : 0), blocks,
+            selection.tokens_to_pool(side), side == Side::kQueries};
   }
 };
 
@@ -73,9 +74,9 @@ __global__ __launch_bounds__(kGroupThreads, kCtasPerSm) void choose_blocks(const
     } else if (scratch.source == Source::kMeans) {
       products.multiply_means(scratch.q, scratch.k, shared.queries);
     } else if (selection.q.dtype == BLOCKSIEVE_FLOAT16) {
-      products.multiply_tokens<__half>(shared.queries);
+      products.multiply_tokens<__half>(scratch.q, shared.queries);
     } else {
-      products.multiply_tokens<__nv_bfloat16>(shared.queries);
+      products.multiply_tokens<__nv_bfloat16>(scratch.q, shared.queries);
     }
     __syncthreads();
     if (row += warp; row < scratch.q.blocks) {
@@ -98,9 +99,9 @@ void select(const Selection& selection, const Context& context) {
   const DeviceScope scope(selection.result.device);
   Workspace workspace(context.workspace);
   const Scratch scratch(selection, workspace);
+  const auto all_of = [](const Tensor& tokens) { return Visibility{.kv_tokens = static_cast<int>(tokens.shape[2])}; };
+  if (scratch.source != Source::kGiven) find_means(selection.q, all_of(selection.q), scratch.q, context);
   if (scratch.source == Source::kMeans) {
-    const auto all_of = [](const Tensor& tokens) { return Visibility{.kv_tokens = static_cast<int>(tokens.shape[2])}; };
-    find_means(selection.q, all_of(selection.q), scratch.q, context);
     find_means(selection.k, selection.is_video() ? all_of(selection.k) : selection.visibility, scratch.k, context);
   }
   const Grid grid{.ctas = scratch.ctas,

@@ -57,6 +57,15 @@ struct Teams {
     return sum;
   }
 
+  // Within the lane's team.
+  [[nodiscard]] BLOCKSIEVE_DEVICE uint32_t largest(uint32_t value) const {
+#pragma unroll
+    for (int distance = 1; distance < kWarp; distance *= 2) {
+      if (distance < lanes) value = max(value, __shfl_xor_sync(kAllLanes, value, distance));
+    }
+    return value;
+  }
+
   // These two reduce over the lanes that have the same place in their teams.
   template <int kSize, typename Join>
   BLOCKSIEVE_DEVICE void join(float (&values)[kSize], const Join& join) const {
