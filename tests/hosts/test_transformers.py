@@ -165,7 +165,7 @@ def test_dropout_applies_in_training():
 
 @torch.no_grad()
 def test_a_sparse_row_depends_on_neither_its_padding_nor_its_neighbours(device):
-    attention = register(0.1, min_tokens=900)
+    attention = register(0.1, min_tokens=900, dense_queries=0)
     model, inputs = build("gemma3_text", device), batch([slice(37), slice(400)], device, 1200)
     positions = (inputs["attention_mask"].cumsum(1) - 1).clamp(min=0)
     ours, stock = ours_and_stock(model, lambda: model(**inputs, position_ids=positions).logits)
@@ -175,6 +175,25 @@ def test_a_sparse_row_depends_on_neither_its_padding_nor_its_neighbours(device):
     assert_close(ours[0, 37:], model(inputs["input_ids"][:1, 37:]).logits[0])
     assert_close(ours[1, 400:], stock[1, 400:])  # It is shorter than min_tokens.
     assert not torch.allclose(ours[0, 37:], stock[0, 37:], atol=0.05)
+
+
+@pytest.mark.parametrize("chunk", [1500, 900, 1400], ids=["whole", "in chunks", "a short last chunk"])
+@pytest.mark.parametrize("padding", [slice(0), slice(170), slice(1330, None)], ids=["none", "left", "right"])
+def test_the_last_queries_of_a_prompt_are_exact(device, padding, chunk):
+    """With one layer, a token's logits depend on its own row of attention alone."""
+    register(0.05, min_tokens=0, local=0)
+    model, inputs = build("llama", device, num_hidden_layers=1), batch([slice(0), padding], device, 1500)
+    ids, present = inputs.values()
+
+    def prefill():
+        cache = transformers.DynamicCache()
+        ends = [*range(chunk, 1500, chunk), 1500]
+        parts = [model(ids[:, first:end], present[:, :end], None, cache).logits for first, end in zip([0, *ends], ends)]
+        return torch.cat(parts, 1)[1, present[1].bool()]
+
+    ours, stock = ours_and_stock(model, prefill)
+    assert_close(ours[-256:], stock[-256:])
+    assert not torch.allclose(ours, stock, atol=0.05)
 
 
 @torch.no_grad()
@@ -269,6 +288,7 @@ def test_decoding_compiles_to_one_graph_and_prefill_still_runs(attention, compil
         ({"density": 0}, "density is 0.0"),
         ({"density": "0.2"}, "density is '0.2'"),
         ({"min_tokens": -1}, "min_tokens is -1"),
+        ({"dense_queries": -1}, "dense_queries is -1"),
         ({"name": "sdpa"}, "name is 'sdpa'"),
     ],
 )

@@ -4,7 +4,9 @@ import pytest
 import torch
 import transformers
 
-from checkout import ROOT
+import blocksieve as bs
+from checkout import ROOT, script
+from video_reference import relative_error
 
 pytest.importorskip("transformers", minversion="5.4")
 from blocksieve.integrations.transformers import register
@@ -41,7 +43,7 @@ def test_dense_sparse_and_back(model):
     register(1, min_tokens=512)
     torch.testing.assert_close(logits("blocksieve"), stock, rtol=0, atol=2e-3)
 
-    attention = register(0.15, min_tokens=512)
+    attention = register(0.15, min_tokens=512, dense_queries=0)
     sparse = logits("blocksieve")
     calls = attention.take_calls()
     assert [(call.step, call.layer, call.dense_reason) for call in calls] == [(0, layer, None) for layer in range(30)]
@@ -52,3 +54,29 @@ def test_dense_sparse_and_back(model):
     assert 1e-4 < divergence < 0.1
 
     assert torch.equal(logits("sdpa"), stock)
+
+
+def test_the_defaults_find_a_pass_key(model):
+    pass_key, tokenizer = script("pass_key"), transformers.AutoTokenizer.from_pretrained(NAME)
+    ids = pass_key.make_prompt(tokenizer, 3 * (ROOT / "LICENSE").read_text(), 4200, 0.3, "60417")
+    attention = register()
+    model.set_attn_implementation("blocksieve")
+    assert "60417" in pass_key.answer(model, tokenizer, ids)
+    assert max(call.density for call in attention.take_calls()) < 0.55
+
+
+@torch.no_grad()
+def test_select_keeps_the_sink_of_a_real_model(model):
+    ids = transformers.AutoTokenizer.from_pretrained(NAME)(
+        (ROOT / "LICENSE").read_text(), return_tensors="pt"
+    ).input_ids
+    model.set_attn_implementation("sdpa")
+    with script("capture").AttentionTap() as tap:
+        model(ids[:, :TOKENS], logits_to_keep=1)
+    for q, k, v in tap.calls[6], tap.calls[12]:
+        dense = bs.attention(q, k, v, causal=True)
+        errors = [
+            relative_error(bs.attention(q, k, v, bs.select(q, k, 0.3, causal=True, sink=sink), causal=True), dense)
+            for sink in (None, 0)
+        ]
+        assert errors[0] < 0.25 < errors[1]

@@ -6,7 +6,6 @@ import inspect
 from typing import Any
 
 from blocksieve import _arguments, _native
-from blocksieve._select import DEFAULT_DENSITY
 from blocksieve._video_options import checked_share
 
 try:
@@ -26,20 +25,30 @@ from blocksieve.integrations.transformers._prefill import Settings
 __all__ = ["Attention", "register"]
 
 
-def register(density: float = DEFAULT_DENSITY, *, min_tokens: int = 4096, name: str = "blocksieve") -> Attention:
+def register(
+    density: float = 0.3,
+    *,
+    min_tokens: int = 4096,
+    name: str = "blocksieve",
+    local: int = 256,
+    dense_queries: int = 256,
+) -> Attention:
     """Makes `attn_implementation="blocksieve"` available. A later call changes it, for loaded models too.
 
     Args:
-        density: in (0, 1], as in `select`. The first key block and the latest 256 keys are kept besides.
+        density: in (0, 1], as in `select`, which keeps the first block of keys too.
         min_tokens: a sequence with fewer keys is attended exactly.
         name: "blocksieve" and any ending, for models that are to have different settings in one process.
+        local: each block of queries keeps so many keys before it, on top of the density.
+        dense_queries: the last so many queries of a prompt, from which the answer starts, are attended exactly.
     """
     density = checked_share(_arguments.real(density, "density"), "density")
     min_tokens = _arguments.integer(min_tokens, "min_tokens", 0, _native.MAX_TOKENS)
     # transformers reads meanings into other names, and those of its own implementations must stay theirs.
     if not (isinstance(name, str) and name.startswith("blocksieve") and name.isidentifier()):
         raise ValueError(f"name is {name!r}, expected 'blocksieve', then only letters, digits and underscores")
-    attention = Attention(Settings(density, min_tokens))
+    pins = _arguments.reach(local, "local"), _arguments.reach(dense_queries, "dense_queries")
+    attention = Attention(Settings(density, min_tokens, *pins))
 
     def mask(**request: Any) -> object:
         return make_mask(min_tokens, request)

@@ -10,7 +10,6 @@ import torch
 import blocksieve as bs
 
 BLOCK = 128, 64
-_RECENT_TOKENS = 256
 
 Tokens = Union[slice, torch.Tensor]
 
@@ -27,6 +26,8 @@ class Run(NamedTuple):
 class Settings(NamedTuple):
     density: float
     min_tokens: int
+    local: int
+    dense_queries: int
 
 
 class Outcome(NamedTuple):
@@ -53,7 +54,7 @@ def attend(
         queries, keys, values = _take(q, run.rows, run.queries), *(_take(x, run.rows, run.keys) for x in (k, v))
         mask = None
         if run.window is None and keys.shape[2] >= settings.min_tokens:
-            mask, kept_and_visible = _choose_blocks(queries, keys, settings.density, scale)
+            mask, kept_and_visible = _choose_blocks(queries, keys, settings, scale)
             counts.append(kept_and_visible)
         window = None if run.window is None else (run.window - 1, 0)
         result = bs.attention(queries, keys, values, mask, causal=True, scale=scale, window=window, dropout=dropout)
@@ -88,15 +89,15 @@ def _joined(results: list[torch.Tensor], runs: Sequence[Run], shape: tuple[int, 
 
 
 def _choose_blocks(
-    q: torch.Tensor, k: torch.Tensor, density: float, scale: float | None
+    q: torch.Tensor, k: torch.Tensor, settings: Settings, scale: float | None
 ) -> tuple[bs.BlockMask, torch.Tensor]:
-    """The mask, and how many blocks are kept and how many are visible."""
-    blocks = bs.select(q, k, density, BLOCK, causal=True, scale=scale).to_dense()
-    first_queries = torch.arange(blocks.shape[2], device=q.device)[:, None] * BLOCK[0] + k.shape[2] - q.shape[2]
-    first_keys = torch.arange(blocks.shape[3], device=q.device) * BLOCK[1]
-    visible = first_keys < first_queries + BLOCK[0]
-    # Language models lean on the first token and on the latest ones, which the mean of a block does not show.
-    blocks |= visible & ((first_keys == 0) | (first_keys + BLOCK[1] > first_queries - _RECENT_TOKENS))
-    kept = blocks.sum(1, dtype=torch.int16).sum()  # A sum first copies its input to its own dtype.
-    counts = torch.stack([kept, visible.count_nonzero() * q.shape[0] * q.shape[1]])
-    return bs.BlockMask.from_dense(blocks, BLOCK), counts
+    """The mask, and how many blocks are kept and how many are visible.
+
+    Any chunk of a prompt may be the last, so each has dense queries. This attention is too sharp to spread.
+    """
+    pins = {"local": settings.local, "dense_queries": settings.dense_queries}
+    mask = bs.select(q, k, settings.density, BLOCK, causal=True, scale=scale, spread=False, **pins)
+    kept = mask.to_dense().sum(1, dtype=torch.int16).sum()  # A sum first copies its input to its own dtype.
+    key_ends = torch.arange(1, mask.shape[2] + 1, device=q.device) * BLOCK[0] + k.shape[2] - q.shape[2]
+    visible = (key_ends.clamp(max=k.shape[2]) + BLOCK[1] - 1) // BLOCK[1]
+    return mask, torch.stack([kept, visible.sum() * q.shape[0] * q.shape[1]])
