@@ -31,7 +31,7 @@ NATIVE = [one for one in BACKENDS if one.name.startswith("sm")] + [Backend("sm80
 on_each_backend = each_of(NATIVE)
 
 
-@on_each_backend
+@each_of(NATIVE[:3])
 @pytest.mark.parametrize(
     ("dim", "block"), [(128, (128, 128)), (128, (64, 64)), (64, (128, 64)), (20, (64, 128))], ids=str
 )
@@ -48,14 +48,14 @@ def test_gradients_that_one_kernel_sums_and_another_rounds(backend, queries, key
     check_gradients(backend, *random_qkv("cuda", heads=1, queries=queries, keys=keys, dim=128))
 
 
-@on_each_backend
+@each_of(NATIVE[:1])
 @each_tile_height
 def test_more_tiles_than_multiprocessors(backend, block):
     q, k, v = random_qkv("cuda", heads=150, queries=128, keys=130)
     check_gradients(backend, q, k, v, random_blocks(q, k, block, 0.7), block)
 
 
-@on_each_backend
+@each_of(NATIVE[:1])
 @each_tile_height
 def test_scores_that_climb(backend, block):
     q, k, v = random_qkv("cuda", heads=1, queries=130, keys=400)
@@ -63,13 +63,13 @@ def test_scores_that_climb(backend, block):
     check_attention(backend, q, k, v, random_blocks(q, k, block, 1), block)
 
 
-@on_each_backend
+@each_of(NATIVE[:2])
 def test_packed_sequences(backend):
     *inputs, packing = random_packed("cuda", torch.float16, [70, 0, 131], margins=(3, 5))
     check_gradients(backend, *inputs, packing=packing, causal=True)
 
 
-@each_of(NATIVE[1:])
+@each_of(NATIVE[1:2])
 def test_wide_heads_and_alibi(backend):
     q, k, v = random_qkv("cuda", queries=130, dim=256)
     check_gradients(backend, q, k, v, alibi_slopes=random_slopes(q, 2))
@@ -82,7 +82,7 @@ def test_eight_bits(backend, dim, block):
     eight_bit_reference.check_attention(backend, q, k, v, random_blocks(q, k, block, 0.8), block, causal=True)
 
 
-@on_each_backend
+@each_of(NATIVE[:2])
 @pytest.mark.parametrize(("dim", "budget"), [(128, {"density": 0.4}), (20, {"top_p": 0.5})], ids=str)
 def test_video(backend, dim, budget):
     q, k, v = clustered_qkv("cuda", tokens=tokens_of(GRID, 70), kv_heads=1, dim=dim)

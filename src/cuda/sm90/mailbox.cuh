@@ -11,9 +11,10 @@ class Mailbox {
  public:
   using Place = Cursor<kDepth>;
 
-  BLOCKSIEVE_DEVICE void init() {
+  // A message that several threads write is sent by each of them.
+  BLOCKSIEVE_DEVICE void init(uint32_t senders = 1) {
     for (Box& box : boxes_) {
-      ptx::mbarrier_init(&box.sent, 1);
+      ptx::mbarrier_init(&box.sent, senders);
       ptx::mbarrier_init(&box.discarded, 1);
     }
   }

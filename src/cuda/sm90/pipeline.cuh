@@ -84,7 +84,7 @@ template <typename Config>
 struct ForwardMemory {
   Arena<Config> arenas[Config::kPipelines];
   Signals<Config> signals[Config::kPipelines];
-  bool finished[kConsumers];
+  int finished;
 
   // By all threads.
   BLOCKSIEVE_DEVICE void init() {
@@ -97,7 +97,7 @@ struct ForwardMemory {
         pipeline.task.init(Config::kSharers * kConsumerWarps);
         pipeline.first_failed = kNoJob;
       }
-      finished[0] = finished[1] = false;
+      finished = 0;
     }
     ptx::fence_proxy_async(ptx::space_shared);
     __syncthreads();

@@ -31,7 +31,7 @@ class Handover {
  public:
   BLOCKSIEVE_DEVICE void init(uint32_t consumer_warps) {
     ptx::mbarrier_init(&filled_, 1);
-    ptx::mbarrier_init(&released_, consumer_warps);
+    ptx::mbarrier_init(&released_, consumer_warps * gpu::kWarp);
   }
 
   // The producer's side. The buffer is filled once TMA has reported `bytes` to the barrier that `fill` gives.
@@ -42,13 +42,11 @@ class Handover {
   }
 
   // The side of a consumer's warp. Both are single pieces of PTX: behind a branch in C++, ptxas would take the warp
-  // for divergent, and keep the matrix descriptors out of uniform registers.
+  // for divergent, and keep the matrix descriptors out of uniform registers. Every lane arrives, since an arrival
+  // orders only its own thread's reads.
   BLOCKSIEVE_DEVICE void await_fill(uint32_t parity) { wait(filled_, parity); }
   BLOCKSIEVE_DEVICE void release() {
-    asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; @p mbarrier.arrive.shared::cta.b64 _, [%0]; }"
-                 :
-                 : "r"(shared_address(&released_))
-                 : "memory");
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" : : "r"(shared_address(&released_)) : "memory");
   }
 
  private:
@@ -94,11 +92,12 @@ class Turns {
   }
 
   // Consumers with separate work need unequal numbers of turns: the first to finish passes until the other has too.
-  BLOCKSIEVE_DEVICE void finish(bool (&finished)[kConsumers]) const {
+  // `finished` has a bit for each.
+  BLOCKSIEVE_DEVICE void finish(int& finished) const {
     for (bool both = false; !both;) {
       take();
-      finished[consumer_] = true;
-      both = finished[1 - consumer_];
+      const int before = gpu::uniform(gpu::lane_index() == 0 ? atomicOr(&finished, 1 << consumer_) : 0);
+      both = (before >> (1 - consumer_) & 1) != 0;
       pass();
     }
   }

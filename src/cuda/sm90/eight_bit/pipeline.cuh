@@ -60,7 +60,7 @@ struct alignas(8 * kPanelRowBytes) Pipeline {
     }
     if (threadIdx.x == 0) {
       for (Handover& handover : handovers) handover.init(Config::kSharers * kConsumerWarps);
-      legs.init();
+      legs.init(gpu::kWarp);
       task.init(Config::kSharers * kConsumerWarps);
     }
   }

@@ -22,8 +22,9 @@ class Scout {
     for (int job = first_job; job < jobs; job = gpu::uniform(gpu::lane_index() == 0 ? atomicAdd(&queue.next, 1) : 0)) {
       explore(args_.plan.jobs[job]);
     }
-    pipeline_.legs.await_room(leg_).stages = 0;
-    send_leg();
+    Leg<kChunks>& last = pipeline_.legs.await_room(leg_);
+    if (gpu::lane_index() == 0) last.stages = 0;
+    pipeline_.legs.send(leg_);
     pipeline_.task.await_release(tasks_ % 2);
     if (is_elected()) publish({.stages = Task::kEnd});
   }
@@ -62,19 +63,14 @@ class Scout {
       const int lane = gpu::lane_index();
       Leg<kChunks>& leg = pipeline_.legs.await_room(leg_);
       Edge<kChunks>& edge = leg.edges[lane / kChunks];
-      leg.stages = std::min(left, int{Leg<kChunks>::kStages});
+      if (lane == 0) leg.stages = std::min(left, int{Leg<kChunks>::kStages});
       leg.chunks[lane / kChunks][lane % kChunks] = first_chunk + chunk;
-      edge.kinds = kinds | __shfl_xor_sync(gpu::kAllLanes, kinds, kChunks - 1);
+      const uint32_t of_stage = kinds | __shfl_xor_sync(gpu::kAllLanes, kinds, kChunks - 1);
+      if (lane % kChunks == 0) edge.kinds = of_stage;
       edge.chunks[lane % kChunks] = {exists ? chunk * kChunk : keys.count};
       edge.notes[lane % kChunks] = note;
-      send_leg();
+      pipeline_.legs.send(leg_);
     }
-  }
-
-  BLOCKSIEVE_DEVICE void send_leg() {
-    __syncwarp();
-    auto sent = leg_.take();
-    if (is_elected()) pipeline_.legs.send(sent);
   }
 
   // By one lane, once the task before has been released.
