@@ -16,7 +16,7 @@ from blocksieve.integrations.transformers import register
 @torch.no_grad()
 def measure(options: argparse.Namespace) -> int:
     text = options.text.read_text(encoding="utf-8-sig")
-    ids = transformers.AutoTokenizer.from_pretrained(options.model)(text, return_tensors="pt").input_ids
+    ids = transformers.AutoTokenizer.from_pretrained(options.model)(text, return_tensors="pt", verbose=False).input_ids
     if not 512 <= options.tokens <= ids.shape[1]:
         raise ValueError(f"--tokens is {options.tokens}, expected 512 to the text's {ids.shape[1]}")
     ids, scored = ids[:, : options.tokens].to(options.device), options.tokens // 4
@@ -42,6 +42,6 @@ if __name__ == "__main__":
     parser.add_argument("text", type=Path, help="a text file")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a name on the hub, or a folder")
     parser.add_argument("--tokens", type=int, default=4096)
-    parser.add_argument("--densities", type=terminal.density_option, nargs="+", default=[0.5, 0.25, 0.15])
+    parser.add_argument("--densities", type=terminal.density_option, nargs="+", default=[0.3, 0.15])
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     raise SystemExit(terminal.execute(parser, measure, None))

@@ -8,6 +8,7 @@ import torch
 import blocksieve as bs
 from blocksieve import _dispatch, _native
 from blocksieve.arrays import torch_kind
+from checkout import run_python
 from fallback_warnings import FALLING, warnings_of
 from foreign import on_foreign_device
 from problems import assert_same, random_blocks, random_qkv
@@ -102,3 +103,29 @@ def test_a_compiled_graph_falls_back_as_it_runs(monkeypatch):
     with pytest.warns(UserWarning, match=f"{FALLING} the GPU is too old"):
         results = both_passes(*inputs, attention=torch.compile(bs.attention, fullgraph=True, backend="aot_eager"))
     assert_same(results, expected)
+
+
+@pytest.mark.gpu
+def test_a_driver_that_cannot_compile_the_kernels():
+    """The driver is told to compile no PTX, which only a build without machine code for this GPU needs."""
+    program = """
+import os, sys, warnings
+os.environ.update(CUDA_DISABLE_PTX_JIT="1", CUDA_CACHE_DISABLE="1")
+import torch
+import blocksieve as bs
+
+q, k, v = torch.randn(3, 1, 2, 300, 64, dtype=torch.float16, device="cuda")
+if bs.backends(q) != ["torch"]:
+    sys.exit(print("native"))
+with warnings.catch_warnings(record=True) as caught:
+    mask = bs.BlockMask.from_dense(bs.select(q, k, 1).to_dense(), (128, 64))
+    outs = bs.attention(q, k, v, mask), bs.video_attention(q, k, v, (3, 10, 10), 1)
+for out in outs:
+    torch.testing.assert_close(out, torch.nn.functional.scaled_dot_product_attention(q, k, v), rtol=0, atol=2e-3)
+print(*(warning.message for warning in caught))
+"""
+    printed = run_python("-c", program)
+    if printed == "native\n":
+        pytest.skip("needs a build with no machine code for this GPU, such as one for 8.0 alone on Hopper")
+    assert FALLING in printed
+    assert "the driver cannot compile or load this build's kernels" in printed

@@ -87,7 +87,8 @@ def test_video_attention_shows_a_key_or_value(backend, name, budget, tail, value
     out, dense = bs.video_attention(q, k, v, GRID, **options), spoilt_rows(backend.attention(q, k, v))
     assert dense.any()
     assert spoilt_rows(out)[dense].all()
-    assert_same(out[:, 1], clean[:, 1])
+    # The back end torch attends tiles of like length together, whichever their heads, and rounds by the company.
+    torch.testing.assert_close(out[:, 1], clean[:, 1], rtol=0, atol=2**-5 if backend.name == "torch" else 0)
 
 
 @pytest.mark.parametrize("factor", [math.nan, math.inf, 100])
