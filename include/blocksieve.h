@@ -244,17 +244,20 @@ BLOCKSIEVE_API blocksieve_status blocksieve_mask_from_indices(const blocksieve_t
 
 /* ---- Video ----
  *
- * Self-attention over tokens of which some form a grid. Each head's queries and keys of the grid are put in an order
- * that brings like ones together, and cut into blocks of 128 queries and 64 keys. The best blocks of each row are
- * attended exactly. Each other one enters the same softmax as one pooled key: the tail. With w the softmax of probe . k
- * over the block, that key is the sum of w k, its value the sum of w v, and its score is raised by the entropy of w.
+ * Self-attention in which the queries are the last keys. Each head's free tokens, those of the grid that are not exact,
+ * are put in an order that brings like ones together, and cut into blocks of 128 queries and 64 keys. The blocks that
+ * matter most are attended exactly. Each other one enters the same softmax as one pooled key: the tail. With w the
+ * softmax of probe . k over the block, that key is the sum of w k, and its score is raised by the entropy of w and by
+ * the block's entry in `variances`. Its value is the sum of w v, plus reach u / sqrt(1 + |u|^2), where
+ * u = (scale q - probe) slope.
  *
- * Tokens outside the grid or past a length keep their places. A block that holds a token outside the grid is
- * kept in every row, or keeps its whole row, and so is a block of fewer than 64 visible keys. */
+ * Tokens outside the grid keep their places, and so do keys past a length. A block that holds a token that is not free
+ * is kept in every row, or keeps its whole row, and so is a block of fewer than 64 visible keys. The budget is a share
+ * of the other blocks. With a tail, rows share a density. */
 
 typedef enum blocksieve_video_stage {
-  BLOCKSIEVE_VIDEO_ORDER = 1,  /* writes q_order, k_order and probe */
-  BLOCKSIEVE_VIDEO_GATHER = 2, /* copies and pools the tokens in those orders; uses out as scratch */
+  BLOCKSIEVE_VIDEO_ORDER = 1,  /* writes q_order, k_order and probe, and more in the workspace */
+  BLOCKSIEVE_VIDEO_GATHER = 2, /* copies and pools the tokens; writes the statistics; uses out as scratch */
   BLOCKSIEVE_VIDEO_SELECT = 4, /* writes mask */
   BLOCKSIEVE_VIDEO_ATTEND = 8,
   BLOCKSIEVE_VIDEO_SCATTER = 16 /* writes out */
@@ -262,22 +265,22 @@ typedef enum blocksieve_video_stage {
 
 typedef struct blocksieve_video_args {
   size_t size;
-  blocksieve_tensor q;           /* [batch, heads, tokens, dim] */
-  blocksieve_tensor k;           /* [batch, kv_heads, tokens, dim]; kv_heads divides heads */
+  blocksieve_tensor q;           /* [batch, heads, q_tokens, dim] */
+  blocksieve_tensor k;           /* [batch, kv_heads, kv_tokens, dim]; kv_heads divides heads; at least q_tokens */
   blocksieve_tensor v;           /* like k */
   blocksieve_tensor out;         /* like q; overlaps no input */
   blocksieve_tensor key_lengths; /* optional, as for attention */
-  int64_t grid[3];               /* frames, rows, columns */
-  int64_t grid_start;            /* the grid's first token */
-  blocksieve_budget budget;
-  double scale; /* read if has_scale */
+  int64_t grid[3];               /* frames, rows, columns, of keys. All zero: every key from grid_start on. */
+  int64_t grid_start;            /* the grid's first key */
+  blocksieve_budget budget;      /* all zero: a density of 0.15, and dense attention over fewer than 8,192 keys */
+  double scale;                  /* read if has_scale */
   int32_t has_scale;
   int32_t no_tail;     /* skipped blocks are dropped */
   const char* backend; /* of the attention; null: the best that can run */
 
   /* What was chosen. These are optional results, and the tensors have a last stride of 1. */
-  blocksieve_tensor q_order; /* int32 [batch, heads, tokens]: the token at each place */
-  blocksieve_tensor k_order; /* likewise, [batch, kv_heads, tokens] */
+  blocksieve_tensor q_order; /* int32 [batch, heads, q_tokens]: the token at each place */
+  blocksieve_tensor k_order; /* likewise, [batch, kv_heads, kv_tokens] */
   blocksieve_tensor probe;   /* float32 [batch, kv_heads, dim]: scale times the mean of a sample of the queries */
   blocksieve_mask mask;      /* [batch, heads, query blocks, key blocks] of 128 x 64, over those orders */
 
@@ -285,6 +288,16 @@ typedef struct blocksieve_video_args {
    * workspace, in this call or an earlier one. */
   int32_t skipped_stages;
   int32_t precision; /* a blocksieve_precision, of the attention */
+
+  /* Pairs (start, stop) of keys, on the host, in any order. Their tokens see every key, and are seen by every query. At
+   * most 128 may remain once those that touch are joined. */
+  const int64_t* exact;
+  int64_t exact_count; /* of pairs */
+
+  /* The tail's statistics: optional results too. */
+  blocksieve_tensor variances; /* float32 [batch, kv_heads, key blocks] */
+  blocksieve_tensor slope;     /* of q's dtype, [batch, kv_heads, dim, dim] */
+  blocksieve_tensor reach;     /* float32 [batch, kv_heads] */
 } blocksieve_video_args;
 
 BLOCKSIEVE_API blocksieve_status blocksieve_video_query(const blocksieve_video_args* args, const char** backend,

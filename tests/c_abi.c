@@ -2,6 +2,7 @@
  * Prints each claim that fails. test_c_abi.py builds and runs it. */
 #include <blocksieve.h>
 #include <math.h>
+#include <stddef.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -269,6 +270,40 @@ static void a_video_needs_no_results_but_out(void) {
   free(context.workspace);
 }
 
+/* With no tail and a scale of zero, a query gets the mean of all values only if it sees every key. */
+static int sees_every_key(const blocksieve_video_args* args) {
+  blocksieve_context context = {.size = sizeof(blocksieve_context)};
+  EXPECT(blocksieve_video_query(args, NULL, &context.workspace_bytes) == BLOCKSIEVE_OK);
+  context.workspace = malloc(context.workspace_bytes + 1);
+  EXPECT(blocksieve_video(args, &context) == BLOCKSIEVE_OK);
+  free(context.workspace);
+  return near(out[0][0], 63.5F);
+}
+
+static void a_video_needs_no_grid_and_no_budget(void) {
+  const blocksieve_attention_args dense = dense_args();
+  blocksieve_video_args args = {.size = sizeof(blocksieve_video_args),
+                                .q = dense.q,
+                                .k = dense.k,
+                                .v = dense.v,
+                                .out = dense.out,
+                                .has_scale = 1,
+                                .no_tail = 1};
+  args.q.shape[2] = args.out.shape[2] = 8;
+  EXPECT(sees_every_key(&args));
+  args.budget.share = 0.5;
+  EXPECT(!sees_every_key(&args));
+  const int64_t exact[] = {0, BLOCK};
+  args.exact = exact;
+  args.exact_count = 1;
+  EXPECT(sees_every_key(&args));
+  args.size = offsetof(blocksieve_video_args, exact);
+  EXPECT(!sees_every_key(&args));
+  args.size = sizeof(args);
+  args.exact = NULL;
+  EXPECT(refused(blocksieve_video_query(&args, NULL, NULL), "exact"));
+}
+
 static void eight_bits_are_refused_where_they_have_no_kernel(void) {
   blocksieve_attention_args args = averaging_args();
   blocksieve_video_args video = {.size = sizeof(blocksieve_video_args),
@@ -306,6 +341,7 @@ int main(void) {
   tokens_outside_packed_sequences_get_zeros();
   bad_backward_calls_are_refused();
   a_video_needs_no_results_but_out();
+  a_video_needs_no_grid_and_no_budget();
   eight_bits_are_refused_where_they_have_no_kernel();
   an_older_caller_gets_the_defaults();
   a_newer_caller_is_served_until_it_sets_a_new_field();

@@ -37,11 +37,14 @@ def bound_of_one_row(dim):
     return 0.08 + 0.35 / math.sqrt(dim)
 
 
-def assert_near(out, q, k, v, visible, scale, bias=None, lse=None):
-    """Each query head has its own k and v here. A query that sees no key must get exactly 0 and -inf."""
+def assert_near(out, q, k, v, visible, scale, bias=None, lse=None, added=0):
+    """Each query head has its own k and v here. A query that sees no key must get exactly 0 and -inf.
+
+    `added` is what out should hold besides the weighted values.
+    """
     limits, sees_keys, is_seen = torch.finfo(out.dtype), visible.any(3), visible.any(2)[..., None]
     scores, weights = reference.scores_and_weights(q, k, visible, scale, torch.float64, bias)
-    exact = weights @ v.double()
+    exact = weights @ v.double() + added
 
     def mean_of_seen(values):
         return (values * is_seen).sum(2, keepdim=True) / is_seen.sum(2, keepdim=True).clamp(min=1)

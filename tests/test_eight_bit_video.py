@@ -8,8 +8,9 @@ from blocksieve._video_calls import Staged
 from eight_bit_reference import assert_near, no_falling_back, offset_keys, on_each_kernel  # noqa: F401
 from layouts import LAYOUTS
 from problems import assert_same, hide_past, soil_free_memory
-from video_problems import GRID, arrays_of, clustered_qkv, tokens_of
-from video_reference import Formula, assert_best, assert_lawful, relative_error
+from video_problems import GRID, arrays_of, clustered_qkv, correlated_qkv, tokens_of
+from video_reference import Formula, assert_lawful, relative_error
+from video_statistics import assert_best, assert_moments
 
 pytestmark = [on_each_kernel, pytest.mark.usefixtures("no_falling_back")]
 
@@ -23,10 +24,12 @@ def check_video(backend, q, k, v, grid=GRID, density=0.3, *, rows=None, **option
     soil_free_memory(q)
     out, choice = attend(backend, q, k, v, grid, density, **options)
     assert (out.shape, out.dtype) == (q.shape, q.dtype)
-    assert_lawful(choice, [density])
+    assert_lawful(choice, [density], options.get("tail", True))
     formula = Formula(q, k, v, choice, options.get("scale"), options.get("tail", True), rows)
     *inputs, bias = formula.exact_inputs()
-    assert_near(out[:, :, formula.rows], *inputs, formula.visible, formula.scale, bias)
+    assert_near(
+        out[:, :, formula.rows], *inputs, formula.visible, formula.scale, bias, added=formula.tilted_part(torch.float64)
+    )
     return out, choice
 
 
@@ -38,13 +41,24 @@ def test_the_formula(backend, dim, tail):
     check_video(backend, q, k, v + 2, tail=tail)
 
 
+@pytest.mark.parametrize("dim", [64, 128])
+def test_the_tail_to_second_order(backend, dim):
+    inputs = correlated_qkv(backend.device, tokens=1500, dim=dim)
+    assert_moments(check_video(backend, *inputs, None, 0.1)[1], *inputs)
+
+
+def test_exact_ranges_and_fewer_queries(backend):
+    q, k, v = correlated_qkv(backend.device, tokens=1500, dim=128)
+    check_video(backend, q[:, :, 700:], k, v, None, exact=[(100, 170), (900, 930)])
+
+
 def test_the_choice_is_as_good_as_in_full_precision_and_the_result_differs(backend):
     q, k, v = clustered_qkv(backend.device, torch.float16)
     v = torch.randn_like(v)
     out, choice = attend(backend, q, k, v)
     full_out, full_choice = attend(backend, q, k, v, precision="full")
     assert_same((choice.q_order, choice.k_order), (full_choice.q_order, full_choice.k_order))
-    assert_best(choice, q, k, 0.3, by_top_p=False)
+    assert_best(choice, q, k)
     assert relative_error(out, full_out) > 0.003
     assert_same(arrays_of(*attend(backend, q, k, v)), arrays_of(out, choice))
 

@@ -22,8 +22,9 @@ from problems import (
     random_qkv,
     random_slopes,
 )
-from video_problems import GRID, check_video, clustered_qkv, tokens_of
+from video_problems import GRID, check_video, clustered_qkv, correlated_qkv, tokens_of
 from video_reference import relative_error
+from video_statistics import assert_moments
 
 pytestmark = pytest.mark.gpu
 # The last has the card's own shared memory, and its widest atomics.
@@ -37,7 +38,8 @@ on_each_backend = each_of(NATIVE)
 )
 @pytest.mark.parametrize("deterministic", [False, True])
 def test_both_passes(backend, dim, block, deterministic):
-    q, k, v = random_qkv("cuda", backend.dtype(deterministic), kv_heads=1, queries=200, keys=700, dim=dim)
+    keys = 700 if backend.name == "sm90" else 270  # enough to go round each one's ring of buffers
+    q, k, v = random_qkv("cuda", backend.dtype(deterministic), kv_heads=1, queries=200, keys=keys, dim=dim)
     blocks = random_blocks(q, k, block, 0.8)
     check_gradients(backend, q, k, v, blocks, block, deterministic=deterministic, causal=True)
 
@@ -88,6 +90,15 @@ def test_video(backend, dim, budget):
     q, k, v = clustered_qkv("cuda", tokens=tokens_of(GRID, 70), kv_heads=1, dim=dim)
     q[:, :, 100:110] *= 30
     check_video(backend, q, k, v, grid_start=30, key_lengths=[700], **budget)
+
+
+@each_of(NATIVE[1:2])
+@pytest.mark.parametrize(("dim", "dtype"), [(40, torch.float16), (256, torch.bfloat16)], ids=str)
+def test_video_over_a_cache_with_exact_ranges(backend, dim, dtype):
+    """Keep float16 narrow: racecheck follows find_bases in that dtype alone."""
+    q, k, v = correlated_qkv("cuda", dtype, tokens=1400, heads=1, dim=dim)
+    q = q[:, :, 1000:]
+    assert_moments(check_video(backend, q, k, v, None, exact=[(5, 50), (1100, 1110)])[1], q, k, v)
 
 
 @on_each_kernel

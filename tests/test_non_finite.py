@@ -95,7 +95,8 @@ def test_video_attention_shows_a_key_or_value(backend, name, budget, tail, value
 @pytest.mark.parametrize("budget", [{"density": 0.3}, {"top_p": 0.6}], ids=["density", "top_p"])
 @pytest.mark.parametrize("kv_heads", [2, 1])
 def test_a_stray_query_leaves_the_rest_of_a_video_sound(backend, kv_heads, budget, factor):
-    q, k, v = clustered_qkv(backend.device, tokens=TOKENS, kv_heads=kv_heads)
+    # Any change moves one head's error by a twentieth, either way, so it takes several to show harm.
+    q, k, v = clustered_qkv(backend.device, tokens=TOKENS, batch=4, kv_heads=kv_heads)
     is_other = torch.ones(TOKENS, dtype=torch.bool).index_fill(0, torch.tensor(STRAYS), False)
     dense = backend.attention(q, k, v)[:, :, is_other]
     clean = bs.video_attention(q, k, v, GRID, backend=backend.name, **budget)

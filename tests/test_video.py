@@ -1,5 +1,7 @@
 """video_attention gives its formula on the choice that it reports, and that choice obeys its rules."""
 
+import math
+
 import pytest
 import torch
 
@@ -7,16 +9,17 @@ import blocksieve as bs
 import reference
 from layouts import DENSE_LAYOUTS, LAYOUTS
 from problems import assert_same, each_index_type, each_tuned_dim, hide_past
-from video_problems import GRID, arrays_of, check_video, clustered_qkv, tokens_of
+from video_problems import GRID, arrays_of, check_video, clustered_qkv, correlated_qkv, tokens_of
 from video_reference import (
     BLOCK_KEYS,
     BLOCK_QUERIES,
     assert_accurate,
-    assert_best,
     block_keys,
     lengths_of,
     relative_error,
+    rival_blocks,
 )
+from video_statistics import assert_best, assert_moments
 
 
 def attend(backend, *arguments, **options):
@@ -83,8 +86,19 @@ def test_counts(backend, density):
 
 
 def test_the_default_density(backend):
-    _, choice = attend(backend, *clustered_qkv(backend.device, tokens=1280), (5, 16, 16), return_choice=True)
+    q, k, v = clustered_qkv(backend.device, tokens=8192, heads=1, dim=16)
+    _, choice = attend(backend, q[:, :, -640:], k, v, return_choice=True)
     assert choice.density() == 0.15
+
+
+@pytest.mark.parametrize("tokens", [256, 4608, 8191])
+def test_with_no_budget_a_short_sequence_is_exact(backend, tokens):
+    q, k, v = clustered_qkv(backend.device, tokens=tokens, heads=1, dim=16)
+    q = q[:, :, -256:]
+    out, choice = attend(backend, q, k, v, return_choice=True)
+    assert_same((out, attend(backend, q, k, v)), [backend.attention(q, k, v)] * 2)
+    assert choice.density() == 1
+    assert attend(backend, q, k, v, None, 0.25, return_choice=True)[1].density() < 0.3
 
 
 def test_a_density_for_each_head(backend):
@@ -101,14 +115,47 @@ def banded_qkv(device, **sizes):
     return [tensor.to(device, torch.float16) for tensor in (0.1 * q + drift, 0.1 * k + drift, v)]
 
 
-@pytest.mark.parametrize(("name", "share"), [("density", 0.2), ("density", 0.6), ("top_p", 0.5), ("top_p", 0.9)])
-def test_the_best_blocks_are_kept(backend, name, share):
-    grid, sizes = (5, 15, 20), {"tokens": 1600, "batch": 2, "kv_heads": 1}
+@pytest.mark.parametrize(
+    "budget",
+    [{"density": 0.2}, {"density": 0.6}, {"density": 0.3, "tail": False}, {"top_p": 0.5}, {"top_p": 0.9}],
+    ids=str,
+)
+def test_the_best_blocks_are_kept(backend, budget):
+    """21 rows of blocks make two groups."""
+    grid, sizes = (5, 25, 20), {"tokens": 2600, "batch": 2, "kv_heads": 1}
     for q, k, v in banded_qkv(backend.device, **sizes), clustered_qkv(backend.device, torch.float16, **sizes):
-        options = {name: share, "grid_start": 40, "key_lengths": [1600, 1111], "return_choice": True}
-        _, choice = attend(backend, q, k, v, grid, **options)
-        assert_best(choice, q, k, share, by_top_p=name == "top_p")
+        _, choice = attend(
+            backend, q, k, v, grid, grid_start=40, key_lengths=[2600, 1111], return_choice=True, **budget
+        )
+        assert_best(choice, q, k, budget.get("tail", True), budget.get("top_p"))
         assert choice.density() < 1
+
+
+def test_own_keys_vote_where_they_hold_the_attention(backend):
+    _, k, v = clustered_qkv(backend.device, tokens=2000, dim=128)
+    q = (0.7 * k + torch.randn_like(k))[:, :, 600:]
+    assert_best(check_video(backend, q, k, v, None, 0.3, rows=range(0, 1400, 7))[1], q, k)
+
+
+@pytest.mark.parametrize(("dim", "tokens"), [(20, 2000), (64, 9000), (128, 3000), (200, 1500)])
+def test_the_tail_to_second_order(backend, dim, tokens):
+    if dim > backend.max_dim:
+        pytest.skip(f"{backend.name} takes head sizes up to {backend.max_dim}")
+    inputs = correlated_qkv(backend.device, backend.dtype(dim // 64), tokens=tokens, batch=2, kv_heads=1, dim=dim)
+    options = {"exact": [(300, 370)], "key_lengths": [tokens, 1300], "rows": range(0, tokens, 31)}
+    assert_moments(check_video(backend, *inputs, None, 0.1, **options)[1], *inputs)
+
+
+def test_a_long_cache_has_some_of_its_blocks_sampled(backend):
+    q, k, v = correlated_qkv(backend.device, tokens=66_000, heads=1, dim=16)
+    q = q[:, :, -300:]
+    _, choice = check_video(backend, q, k, v, None, 0.02, rows=range(0, 300, 9))
+    assert_moments(choice, q, k, v)
+    assert_best(choice, q, k)
+
+
+def test_the_least_top_p_keeps_a_block_besides_the_pinned_ones(backend):
+    check_video(backend, *clustered_qkv(backend.device, tokens=800), top_p=1e-30)
 
 
 def test_a_top_p_for_each_head(backend):
@@ -140,6 +187,47 @@ def test_text_is_attended_exactly(backend, before, after):
     reference.assert_accurate(out, q, k, v, rows=[*range(before), *range(tokens - after, tokens)])
 
 
+@pytest.mark.parametrize("queries", [900, 333], ids=["all queries", "fewer queries"])
+@pytest.mark.parametrize(
+    ("grid", "exact"),
+    [
+        (None, [(0, 1)]),
+        (None, [(899, 900), (400, 400), (500, 640), (10, 50), (30, 90), (90, 95)]),
+        (GRID, [(0, 70), (650, 720), (880, 900)]),
+        (None, [(start, start + 1) for start in range(0, 896, 7)]),
+        (None, [(0, 900)]),
+    ],
+    ids=["one token", "overlapping, in any order", "across a grid's edges", "128 ranges", "all"],
+)
+def test_exact_ranges(backend, grid, exact, queries):
+    q, k, v = correlated_qkv(backend.device, tokens=900, batch=2, kv_heads=1)
+    q, lengths = q[:, :, -queries:], hide_past([900, 610], k, v)
+    out, choice = check_video(backend, q, k, v, grid, 0.2, grid_start=20, exact=exact, key_lengths=lengths)
+    rows = sorted({key + queries - 900 for start, stop in exact for key in range(max(start, 900 - queries), stop)})
+    if rows:
+        reference.assert_accurate(out, q, k, v, key_lengths=lengths, rows=rows)
+    exact_keys = len({*range(20), *(key for start, stop in exact for key in range(start, stop))})
+    if grid is None:  # They are gathered, so that scattered ones cost few blocks.
+        assert rival_blocks(choice)[0].any(1).sum(1).min() >= (900 - exact_keys) // BLOCK_KEYS - 1
+
+
+def test_no_grid_is_a_grid_of_all_tokens(backend):
+    inputs = clustered_qkv(backend.device, tokens=700)
+    with_grid, without = (attend(backend, *inputs, grid, 0.3, 37, return_choice=True) for grid in (GRID, None))
+    assert_same(arrays_of(*without), arrays_of(*with_grid))
+
+
+@pytest.mark.parametrize("queries", [1, 128, 221, 700])
+def test_fewer_queries_than_keys(backend, queries):
+    """The keys are text, the grid and more text."""
+    q, k, v = correlated_qkv(backend.device, tokens=750, heads=4, kv_heads=2)
+    q = q[:, :, -queries:]
+    out, choice = check_video(backend, q, k, v, grid_start=70)
+    assert (choice.q_order.shape[2], choice.k_order.shape[2]) == (queries, 750)
+    reference.assert_accurate(out, q, k, v, rows=range(max(queries - 17, 0), queries))
+    assert (choice.density() < 1) == (queries > 128)
+
+
 @each_index_type
 def test_key_lengths(backend, index_type):
     """They end in the text after the grid, within the grid, on a block's edge, and in the text before it."""
@@ -149,6 +237,22 @@ def test_key_lengths(backend, index_type):
     clean = attend(backend, q, k, v, GRID, key_lengths=lengths, return_choice=True, **options)
     hidden = check_video(backend, q, k, v, key_lengths=hide_past(lengths, k, v).to(index_type), **options)
     assert_same(arrays_of(*hidden), arrays_of(*clean))
+
+
+@pytest.mark.parametrize("factor", [0, 10, math.nan])
+def test_padding_queries_do_not_reach_the_real_ones(backend, factor):
+    q, k, v = correlated_qkv(backend.device, tokens=2048)
+    out, choice = check_video(backend, q, k, v, None, key_lengths=[1000], rows=range(0, 2048, 7))
+    q[:, :, 1000:] *= factor
+    other_out, other = attend(backend, q, k, v, None, 0.3, key_lengths=[1000], return_choice=True)
+    assert_same(other.mask.to_dense()[:, :, :8], choice.mask.to_dense()[:, :, :8])
+    torch.testing.assert_close(other_out[:, :, :1000], out[:, :, :1000], rtol=0, atol=2**-5)
+
+
+def test_constant_keys_have_no_variance_however_large(backend):
+    q, k, v = clustered_qkv(backend.device, torch.float16)
+    choice = attend(backend, q, torch.full_like(k, 30_000), v, GRID, 0.3, return_choice=True)[1]
+    assert choice.variances.max() < 1e-3
 
 
 def test_each_sequence_has_its_own_choice(backend):
@@ -180,19 +284,20 @@ def test_constant_and_zero_heads(backend, budget):
 
 
 @pytest.mark.parametrize("shape", [(0, 2), (2, 0)], ids=["no-sequence", "no-head"])
-def test_nothing_to_do(backend, shape):
+@pytest.mark.parametrize("density", [None, 0.3])
+def test_nothing_to_do(backend, shape, density):
     q = torch.zeros(*shape, 663, 64, dtype=torch.bfloat16, device=backend.device)
-    out, choice = attend(backend, q, q, q, GRID, return_choice=True)
+    out, choice = attend(backend, q, q, q, GRID, density, return_choice=True)
     assert (out.shape, choice.mask.shape, choice.density()) == (q.shape, (*shape, 6, 11), 0)
 
 
 def test_every_call_gives_the_same_bits(backend):
     grid = 5, 19, 21
     inputs = clustered_qkv(backend.device, tokens=tokens_of(grid, 40))
-    first = arrays_of(*attend(backend, *inputs, grid, return_choice=True))
+    first = arrays_of(*attend(backend, *inputs, grid, 0.15, return_choice=True))
     for _ in range(2):
-        assert_same(arrays_of(*attend(backend, *inputs, grid, return_choice=True)), first)
-        assert_same(attend(backend, *inputs, grid), first[0])
+        assert_same(arrays_of(*attend(backend, *inputs, grid, 0.15, return_choice=True)), first)
+        assert_same(attend(backend, *inputs, grid, 0.15), first[0])
 
 
 def test_the_reported_density_counts_pairs(backend):

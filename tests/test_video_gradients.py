@@ -10,7 +10,7 @@ import reference
 from blocksieve.torch_backend import video_tail
 from layouts import LAYOUTS
 from problems import assert_same, hide_past, random_values
-from video_problems import GRID, check_video_gradients, clustered_qkv, differentiate_video
+from video_problems import GRID, check_video_gradients, clustered_qkv, correlated_qkv, differentiate_video
 
 
 def test_gradients(backend, dtype):
@@ -28,6 +28,24 @@ def test_text_lengths_and_grouped_heads(backend):
     q, k, v = clustered_qkv(backend.device, tokens=763, batch=3, heads=4, kv_heads=2, dim=40)
     lengths = hide_past([730, 500, 0], k, v)
     check_video_gradients(backend, q, k, v, GRID, 0.5, grid_start=30, key_lengths=lengths)
+
+
+def test_the_slope_exact_ranges_and_fewer_queries(backend):
+    q, k, v = correlated_qkv(backend.device, tokens=1100, kv_heads=1)
+    check_video_gradients(backend, q[:, :, 600:], k, v, None, 0.2, exact=[(40, 100), (700, 720)])
+
+
+def test_a_short_sequence_has_dense_gradients_by_default(backend):
+    q, k, v = clustered_qkv(backend.device)
+    d_out = random_values(q.shape, q.dtype, q.device)
+    gradients = differentiate_video(q, k, v, d_out, None, None, backend=backend.name)[2]
+    reference.assert_accurate_gradients(gradients, q, k, v, d_out)
+
+
+def test_no_query_head_gives_zero_gradients(backend):
+    q, k, v = clustered_qkv(backend.device)
+    gradients = differentiate_video(q[:, :0], k, v, q[:, :0], backend=backend.name)[2]
+    assert_same(gradients, [q[:, :0], torch.zeros_like(k), torch.zeros_like(v)])
 
 
 def test_a_grid_with_no_whole_block(backend):
@@ -81,6 +99,6 @@ def test_other_derivatives_are_refused():
         bs.video_attention(forward_ad.make_dual(q, v), k, v, GRID)
     with pytest.raises(ValueError, match="density requires a gradient"):
         bs.video_attention(q, k, v, GRID, torch.full((2,), 0.5, requires_grad=True))
-    (dq,) = torch.autograd.grad(bs.video_attention(q.requires_grad_(), k, v, GRID).sum(), q, create_graph=True)
+    (dq,) = torch.autograd.grad(bs.video_attention(q.requires_grad_(), k, v, GRID, 0.3).sum(), q, create_graph=True)
     with pytest.raises(NotImplementedError, match="no second derivative"):
         dq.sum().backward()

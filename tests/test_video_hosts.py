@@ -56,6 +56,18 @@ def test_the_density_may_change_between_calls():
         check_both_passes(function, layer, qkv, GRID, density, None)
 
 
+@pytest.mark.parametrize("density", [0.3, None])
+def test_one_graph_serves_a_growing_cache(density):
+    def over_cache(qkv):
+        q, k, v = qkv.permute(2, 0, 3, 1, 4).unbind()
+        return (bs.video_attention(q[:, :, -300:], k, v, density=density, exact=[(10, 90)], deterministic=True),)
+
+    function = compiled(over_cache, dynamic=True)
+    with torch._dynamo.config.patch(error_on_recompile=True):
+        for grid in GRID, (4, 9, 23):
+            check_both_passes(function, over_cache, layer_input("cpu", grid))
+
+
 def test_a_choice_leaves_a_graph():
     inputs = clustered_qkv("cpu")
     results = compiled(bs.video_attention)(*inputs, GRID, top_p=0.5, return_choice=True)
@@ -140,7 +152,7 @@ def test_numpy(dtype):
 def test_numpy_with_negative_strides(axis):
     views = [np.flip(to_numpy(tensor), axis) for tensor in clustered_qkv("cpu", torch.float32, batch=2)]
     copies = [view.copy() for view in views]
-    np.testing.assert_array_equal(bs.video_attention(*views, GRID), bs.video_attention(*copies, GRID))
+    np.testing.assert_array_equal(bs.video_attention(*views, GRID, 0.3), bs.video_attention(*copies, GRID, 0.3))
 
 
 def test_numpy_callers_do_not_load_torch():

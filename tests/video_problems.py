@@ -22,6 +22,15 @@ def clustered_qkv(device, dtype=torch.bfloat16, *, tokens=663, batch=1, heads=2,
     return [(centre + torch.randn(centre.shape)).to(dtype).to(device) for centre in centres]
 
 
+def correlated_qkv(device, dtype=torch.bfloat16, **sizes):
+    """As in a trained model, a value depends on its key, and keys vary most along a few directions."""
+    q, k, v = clustered_qkv("cpu", torch.float32, **sizes)
+    dim = q.shape[3]
+    directions = torch.randn(8, dim) / 8**0.5
+    q, k = (0.7 * x + 0.5 * torch.randn(*x.shape[:3], 8) @ directions for x in (q, k))
+    return [x.to(dtype).to(device) for x in (q, k, 0.5 * v + k @ torch.randn(dim, dim) / dim**0.5)]
+
+
 def tokens_of(grid, text=0):
     return math.prod(grid) + text
 
@@ -31,7 +40,8 @@ def check_video(backend, q, k, v, grid=GRID, density=0.3, *, rows=None, **option
     soil_free_memory(q)
     density = None if "top_p" in options else density
     out, choice = bs.video_attention(q, k, v, grid, density, return_choice=True, backend=backend.name, **options)
-    assert_lawful(choice, None if density is None else torch.as_tensor(density, dtype=torch.float64).view(-1).tolist())
+    densities = None if density is None else torch.as_tensor(density, dtype=torch.float64).view(-1).tolist()
+    assert_lawful(choice, densities, options.get("tail", True))
     assert_accurate(out, q, k, v, choice, scale=options.get("scale"), tail=options.get("tail", True), rows=rows)
     return out, choice
 
@@ -53,4 +63,5 @@ def check_video_gradients(backend, q, k, v, *arguments, **options):
 
 
 def arrays_of(out, choice):
-    return out, choice.q_order, choice.k_order, choice.probe, choice.mask.to_dense()
+    statistics = choice.probe, choice.variances, choice.slope, choice.reach
+    return out, choice.q_order, choice.k_order, *statistics, choice.mask.to_dense()

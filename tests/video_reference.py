@@ -14,12 +14,12 @@ import reference
 from reference import TINY_PAIRS, TINY_ULPS, Changes, assert_none, largest, mismatch
 
 BLOCK_QUERIES, BLOCK_KEYS = 128, 64
-OWN_BONUS = 1024
+GROUP_MEMBERS = 16
 
 
 def lengths_of(choice):
     """int64 [batch, 1, 1, 1]"""
-    batch, _, tokens = choice.q_order.shape
+    batch, _, tokens = choice.k_order.shape
     lengths = [tokens] * batch if choice.key_lengths is None else choice.key_lengths
     return torch.as_tensor(lengths, device=choice.q_order.device).long().view(-1, 1, 1, 1)
 
@@ -30,16 +30,49 @@ def block_keys(choice):
     return (lengths_of(choice) - firsts).clamp(0, BLOCK_KEYS)
 
 
-def blocks_with_text(choice, size):
-    """bool [blocks]: which blocks of this size hold a token outside the grid."""
-    places = torch.arange(choice.q_order.shape[2], device=choice.q_order.device) - choice.grid_start
-    is_text = (places < 0) | (places >= math.prod(choice.grid))
-    return torch.nn.functional.pad(is_text, (0, -len(places) % size)).view(-1, size).any(1)
+def keys_of_grid(choice):
+    """bool [kv_tokens]. The last entries are also those of the queries."""
+    places = torch.arange(choice.k_order.shape[2], device=choice.k_order.device) - choice.grid_start
+    return (places >= 0) & (places < (math.inf if choice.grid is None else math.prod(choice.grid)))
 
 
-def pinned_blocks(choice):
-    keys, is_dense_row = block_keys(choice), blocks_with_text(choice, BLOCK_QUERIES)[:, None]
-    return (keys > 0) & ((keys < BLOCK_KEYS) | blocks_with_text(choice, BLOCK_KEYS) | is_dense_row)
+def free_keys(choice):
+    """Likewise: those that may be skipped."""
+    is_free = keys_of_grid(choice)
+    for start, stop in choice.exact or ():
+        is_free[start:stop] = False
+    return is_free
+
+
+def free_blocks(choice, order, size):
+    """bool [batch, heads, blocks]: those that hold only free tokens."""
+    is_free = free_keys(choice)[choice.k_order.shape[2] - order.shape[2] :][order.long()]
+    return torch.nn.functional.pad(is_free, (0, -order.shape[2] % size), value=True).unflatten(2, (-1, size)).all(3)
+
+
+def rival_blocks(choice):
+    """bool [batch, heads, q_blocks, kv_blocks]: those that the budget is a share of."""
+    rows, columns = free_blocks(choice, choice.q_order, BLOCK_QUERIES), free_blocks(choice, choice.k_order, BLOCK_KEYS)
+    columns = columns.repeat_interleave(rows.shape[1] // columns.shape[1], 1)
+    return rows[..., None] & columns[:, :, None] & (block_keys(choice) == BLOCK_KEYS)
+
+
+def real_queries(choice):
+    """bool [batch, 1, q_tokens]. Fewer queries than keys are never padding."""
+    queries, keys = choice.q_order.shape[2], choice.k_order.shape[2]
+    return (torch.arange(queries, device=choice.q_order.device) < lengths_of(choice)[:, 0]) | (queries < keys)
+
+
+def real_rows(choice):
+    """bool [batch, heads, q_blocks, 1]: those that are not all padding."""
+    is_real = real_queries(choice).expand_as(choice.q_order).gather(2, choice.q_order.long())
+    return is_real[:, :, ::BLOCK_QUERIES, None]
+
+
+def in_groups(rows):
+    """From [batch, heads, q_blocks, ...], [batch, heads, groups, members, ...]: the rows that share a budget."""
+    missing = rows.new_zeros(*rows.shape[:2], -rows.shape[2] % GROUP_MEMBERS, *rows.shape[3:])
+    return torch.cat([rows, missing], 2).unflatten(2, (GROUP_MEMBERS, -1)).transpose(2, 3)
 
 
 def in_blocks(tokens, order, size):
@@ -60,90 +93,78 @@ class Pooled:
         sums = ((weights * tokens).sum(3) for tokens in (self.k, self.v))
         self.keys, self.values = (x + (x.to(dtype).to(x.dtype) - x).detach() for x in sums)
         self.bias = -(weights * log_weights.masked_fill(is_hidden, 0)).sum((3, 4))
-        self.spreads = (weights * (self.k - self.keys[:, :, :, None]).square()).sum((3, 4))
+        self.weights = weights
 
 
-def assert_best(choice, q, k, share, by_top_p, slack=0.01):
-    """The mask keeps the best blocks, as far as scores that are known to within `slack` can tell."""
-    pooled, group = Pooled(k.double(), k.double(), choice, q.dtype), q.shape[1] // k.shape[1]
-    keys, bias, spreads = (x.repeat_interleave(group, 1) for x in (pooled.keys, pooled.bias, pooled.spreads))
-    sums, counts = (in_blocks(x, choice.q_order, BLOCK_QUERIES).sum(3) for x in (q.double(), torch.ones_like(q)))
-    is_candidate, is_pinned = block_keys(choice) > 0, pinned_blocks(choice)
-    scores = (sums / counts).to(q.dtype).double() @ keys.mT * q.shape[3] ** -0.5 + bias[:, :, None]
-    rows = choice.q_order.argsort(2) // BLOCK_QUERIES
-    columns = (choice.k_order.argsort(2) // BLOCK_KEYS).repeat_interleave(group, 1)
-    is_own = torch.zeros_like(scores, dtype=torch.bool)
-    is_own.flatten(2).scatter_(2, rows * scores.shape[3] + columns, True)
-    if by_top_p:
-        weights = scores.masked_fill(~is_candidate, -math.inf).softmax(3)
-        least, most, is_forced = share * (1 - slack), share * (1 + slack), is_pinned | is_own
-    else:
-        weights, scores = is_candidate.double(), scores + 2 * (spreads[:, :, None] + 1e-12).log() + OWN_BONUS * is_own
-        least = most = (share * weights.sum(3, keepdim=True) + 0.5).floor().clamp(min=1)
-        is_forced = is_pinned
-
-    def weight_ahead(margin):
-        is_other = ~torch.eye(scores.shape[3], dtype=torch.bool, device=q.device)
-        is_ahead = is_pinned[..., None, :] | (scores[..., None, :] > scores[..., None] + margin)
-        return (weights[..., None, :] * (is_ahead & is_other)).sum(4)
-
-    kept = choice.mask.to_dense()
-    assert (kept | ~(is_candidate & (is_forced | (weight_ahead(-slack) < least)))).all(), "a good block is off"
-    assert (~kept | (is_candidate & (is_forced | (weight_ahead(slack) < most)))).all(), "a poor block is on"
-
-
-def assert_lawful(choice, densities=None):
+def assert_lawful(choice, densities=None, tail=True):
     """The orders are permutations, and the mask keeps what it must. `densities` has one for each head."""
-    places = torch.arange(choice.q_order.shape[2], device=choice.q_order.device)
-    is_text = (places < choice.grid_start) | (places >= choice.grid_start + math.prod(choice.grid))
-    is_fixed = is_text | (places >= lengths_of(choice)[:, 0])
+    keys = torch.arange(choice.k_order.shape[2], device=choice.k_order.device)
+    is_outside, is_padding = ~keys_of_grid(choice), keys >= lengths_of(choice)[:, 0]
     for order in choice.q_order, choice.k_order:
+        places, shift = keys[: order.shape[2]], len(keys) - order.shape[2]
+        pads = order is choice.k_order or not (shift or choice.exact)
         assert order.dtype == torch.int32
         assert (order.sort(2).values == places).all(), "an order is no permutation"
+        is_fixed = (is_outside | (is_padding & pads))[..., shift:]
         assert ((order == places) | ~is_fixed).all(), "a token outside the grid, or past a length, has moved"
 
     assert choice.mask.block == (BLOCK_QUERIES, BLOCK_KEYS)
-    keys = block_keys(choice)
-    kept = choice.mask.to_dense() & (keys > 0)
-    is_pinned = pinned_blocks(choice)
-    assert (kept | ~is_pinned).all(), "a block of text, or a short one, is off"
-    candidates = (keys > 0).sum(3)
-    assert (kept.sum(3) >= candidates.clamp(max=1)).all(), "a row is empty"
+    is_rival, kept = rival_blocks(choice), choice.mask.to_dense()
+    assert (kept | is_rival | (block_keys(choice) == 0)).all(), "a block of exact tokens, or a short one, is off"
+    rivals, counts = is_rival.sum(3, keepdim=True), (kept & is_rival).sum(3, keepdim=True)
+    least = rivals.clamp(max=1)
+    assert (counts >= least).all(), "a row is empty"
     if densities is not None:
-        shares = torch.tensor(densities, dtype=torch.float64, device=places.device)[:, None]
-        counts = (candidates * shares + 0.5).floor().long().clamp(min=1).minimum(candidates).maximum(is_pinned.sum(3))
-        assert kept.sum(3).tolist() == counts.expand(kept.shape[:3]).tolist()
+        is_shared = real_rows(choice) & tail
+        rivals, counts, least = (
+            torch.cat([in_groups(x * is_shared).sum(3), x * ~is_shared], 2) for x in (rivals, counts, least)
+        )
+        shares = torch.tensor(densities, dtype=torch.float64, device=keys.device)[:, None, None]
+        assert counts.tolist() == (rivals * shares + 0.5).floor().long().maximum(least).tolist()
 
 
 class Formula:
     """For the queries `rows`, in the caller's order."""
 
     def __init__(self, q, k, v, choice, scale=None, tail=True, rows=None):
-        _, heads, tokens, dim = q.shape
-        self.rows = torch.as_tensor(range(tokens) if rows is None else rows, dtype=torch.int64, device=q.device)
+        (_, heads, queries, dim), keys = q.shape, k.shape[2]
+        self.rows = torch.as_tensor(range(queries) if rows is None else rows, dtype=torch.int64, device=q.device)
         self.scale = dim**-0.5 if scale is None else scale
         self.inputs, self.choice, self.group = (q, k, v), choice, heads // k.shape[1]
-        self.is_visible = torch.arange(tokens, device=q.device) < lengths_of(choice)
+        self.is_visible = torch.arange(keys, device=q.device) < lengths_of(choice)
         q_blocks = choice.q_order.argsort(2)[:, :, self.rows, None] // BLOCK_QUERIES
         kept = choice.mask.to_dense().gather(2, q_blocks.expand(-1, -1, -1, choice.mask.shape[3]))
-        exact = kept.repeat_interleave(BLOCK_KEYS, 3)[..., :tokens] & self.is_visible
+        exact = kept.repeat_interleave(BLOCK_KEYS, 3)[..., :keys] & self.is_visible
         self.visible = torch.cat([exact, ~kept & (block_keys(choice) == BLOCK_KEYS) & tail], 3)
+        self._is_pooled = torch.arange(self.visible.shape[3], device=q.device)[:, None] >= keys
 
     def out(self, dtype):
         *inputs, bias = self._extended(*self._leaves(dtype))
-        return reference.formula(*inputs, self.visible, self.scale, dtype, Changes(bias))[0].detach()
+        plain = reference.formula(*inputs, self.visible, self.scale, dtype, Changes(bias))[0]
+        return (plain + self.tilted_part(dtype)).to(dtype).double().detach()
+
+    def tilted_part(self, dtype):
+        """What the slope adds to out."""
+        q, k, _, bias = self._extended(*self._leaves(dtype))
+        _, weights = reference.scores_and_weights(q, k, self.visible, self.scale, dtype, bias)
+        return (weights @ self._is_pooled.to(q.dtype) * self._tilts(q)).detach()
 
     def gradients(self, d_out, dtype):
         """Autograd carries them from the formula's keys back to the tokens."""
         leaves = self._leaves(dtype)
         q, k, v, bias = extended = self._extended(*leaves)
+        tilts, is_pooled = self._tilts(q), self._is_pooled.to(q.dtype)
         with torch.no_grad():
             _, weights = reference.scores_and_weights(q, k, self.visible, self.scale, dtype, bias)
-            others = v, d_out, d_out.new_zeros(d_out.shape[:3]), weights
-            d_extended = reference.gradient_formula(q, k, *others, self.scale, dtype, Changes())
+            # A query's share of tail is one more channel of out, in which a pooled value is 1.
+            wide_v = torch.cat([v, is_pooled.expand(*v.shape[:3], 1)], 3)
+            wide_d_out = torch.cat([d_out, (d_out * tilts).sum(3, keepdim=True)], 3)
+            others = wide_v, wide_d_out, d_out.new_zeros(d_out.shape[:3]), weights
+            dq, dk, dv = reference.gradient_formula(q, k, *others, self.scale, dtype, Changes())
             # A bias acts as one more channel of the keys, in which each query is 1.
             d_bias = reference.gradient_formula(torch.ones_like(q[..., :1]), bias.mT, *others, 1, dtype, Changes())[1]
-        return [d.to(dtype).double() for d in torch.autograd.grad(extended, leaves, [*d_extended, d_bias.mT])]
+        d_results = dq, dk, dv[..., :-1], d_bias.mT, weights @ is_pooled * d_out
+        return [d.to(dtype).double() for d in torch.autograd.grad([*extended, tilts], leaves, d_results)]
 
     def exact_inputs(self):
         return self._extended(*(x.double() for x in self.inputs))
@@ -156,8 +177,15 @@ class Formula:
         pooled, tokens = Pooled(k, v, self.choice, self.inputs[0].dtype), k.shape[2]
         keys = torch.cat([pooled.k.flatten(2, 3)[:, :, :tokens], pooled.keys], 2)
         values = torch.cat([pooled.v.flatten(2, 3)[:, :, :tokens], pooled.values], 2)
-        bias = torch.nn.functional.pad(pooled.bias, (tokens, 0))[:, :, None]
+        bias = torch.nn.functional.pad(pooled.bias + self.choice.variances, (tokens, 0))[:, :, None]
         return q[:, :, self.rows], *(x.repeat_interleave(self.group, 1) for x in (keys, values, bias))
+
+    def _tilts(self, q):
+        """What each query adds to a pooled value."""
+        of_heads = self.choice.probe[:, :, None], self.choice.slope, self.choice.reach[..., None, None]
+        probe, slope, reach = (x.to(q.dtype).repeat_interleave(self.group, 1) for x in of_heads)
+        u = (self.scale * q - probe) @ slope
+        return reach * u * (1 + u.square().sum(3, keepdim=True)).rsqrt()
 
 
 def assert_accurate(out, q, k, v, choice, **options):

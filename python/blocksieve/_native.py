@@ -17,6 +17,7 @@ CPU = 0  # GPU number i is device i + 1
 DTYPES = {"float32": 1, "float16": 2, "bfloat16": 3, "int32": 4, "int64": 5, "bool": 6}
 MAX_TOKENS = 1 << 24
 MAX_PACKED_TOKENS = 1 << 30
+MAX_DIM = 256
 BLOCK_UNIT = 64
 WORD_BITS = 32
 
@@ -40,7 +41,12 @@ CHUNKED_ATTENTION_ARGS = struct.Struct(f"{ATTENTION_ARGS.format}{TENSOR.size}s")
 BUDGET = struct.Struct(f"d{TENSOR.size}sii")
 RANK_ARGS = struct.Struct(f"N{TENSOR.size}s{MASK.size}s{BUDGET.size}s")
 VIDEO_ARGS = struct.Struct(
-    "N" + f"{TENSOR.size}s" * 5 + f"3qq{BUDGET.size}sdiiP" + f"{TENSOR.size}s" * 3 + f"{MASK.size}sii"
+    "N"
+    + f"{TENSOR.size}s" * 5
+    + f"3qq{BUDGET.size}sdiiP"
+    + f"{TENSOR.size}s" * 3
+    + f"{MASK.size}siiPq"
+    + f"{TENSOR.size}s" * 3
 )
 GATHER_ARGS = struct.Struct("N" + f"{TENSOR.size}s" * 2 + "q" + f"{TENSOR.size}s" * 5)
 ABSENT = b""  # packs as zeros

@@ -57,7 +57,7 @@ def check_video(q: Tensor, k: Tensor, v: Tensor, options: VideoOptions) -> None:
     tensors = stand_in(q, "q"), stand_in(k, "k", q), stand_in(v, "v", q)
     inputs = _calls.describe_inputs(*tensors)
     shown = options._replace(attention=_shown_options(options.attention, q, tensors[1]))
-    has_share_array = not isinstance(options.share, (float, list))
+    has_share_array = not isinstance(options.share, (float, list, type(None)))
     if has_share_array:
         shown = shown._replace(share=stand_in(options.share, options.share_name, q))
     shown = upload_video_lists(shown, tensors[1])

@@ -10,7 +10,7 @@ from blocksieve import _arguments, _calls, _native
 from blocksieve._mask import BlockMask, mask_shape
 from blocksieve._native import ABSENT, check, library
 from blocksieve._options import checked_options
-from blocksieve._video_options import BLOCK, VideoOptions, checked_grid, checked_share, upload_video_lists
+from blocksieve._video_options import BLOCK, NO_GRID, VideoOptions, checked_grid, checked_share, upload_video_lists
 from blocksieve.arrays import Array, describe, kind_of
 
 
@@ -20,6 +20,9 @@ class Chosen(NamedTuple):
     q_order: Array
     k_order: Array
     probe: Array
+    variances: Array
+    slope: Array
+    reach: Array
     mask: BlockMask
 
 
@@ -48,7 +51,7 @@ class Staged:
         q: Array,
         k: Array,
         v: Array,
-        grid: Sequence[int],
+        grid: Sequence[int] | None,
         density: float | Sequence[float] | Array,
         grid_start: int = 0,
         backend: str | None = None,
@@ -91,24 +94,29 @@ def video_args(
     """A blocksieve_video_args. It points into the arrays of `options`, which the caller holds."""
     scale, key_lengths, backend = options.attention.scale, options.attention.key_lengths, options.attention.backend
     if options.head_shares is None:
-        share, head_shares = options.share, ABSENT
+        share, head_shares = options.share or 0.0, ABSENT
     else:
         share, head_shares = 0.0, describe(options.head_shares, options.share_name, ("heads",))
+    *results, mask = [ABSENT] * len(Chosen._fields) if chosen is None else _describe_choice(chosen)
     return _native.VIDEO_ARGS.pack(
         _native.VIDEO_ARGS.size,
         *inputs,
         out,
         ABSENT if key_lengths is None else describe(key_lengths, "key_lengths", ("batch",)),
-        *options.grid,
+        *(options.grid or NO_GRID),
         options.grid_start,
         _native.BUDGET.pack(share, head_shares, options.by_top_p, 0),
         0.0 if scale is None else scale,
         scale is not None,
         not options.tail,
         0 if backend is None else ctypes.addressof(_native.BACKENDS[backend]),
-        *([ABSENT] * 4 if chosen is None else _describe_choice(chosen)),
+        *results[:3],
+        mask,
         skipped_stages,
         options.attention.eight_bit,
+        options.exact.ctypes.data if len(options.exact) else 0,
+        len(options.exact) // 2,
+        *results[3:],
     )
 
 
@@ -116,18 +124,32 @@ def _describe_inputs(q: Array, k: Array, v: Array) -> tuple[bytes, bytes, bytes]
     inputs = _calls.describe_inputs(q, k, v)
     _arguments.check_tokens(q, "q")
     _arguments.check_tokens(k, "k")
+    if k.shape[3] > _native.MAX_DIM:  # The core checks this too, but a slope is allocated first.
+        raise ValueError(f"k has head size {k.shape[3]}, expected 1 to {_native.MAX_DIM}")
     return inputs
 
 
+def choice_forms(q: Array, k: Array) -> list[tuple[tuple[int, ...], str | None]]:
+    """The shape and the dtype of each array of a choice, but for the mask. None is q's dtype."""
+    (batch, kv_heads, _, dim), blocks = k.shape, mask_shape(q, k, BLOCK)[3]
+    return [
+        (tuple(q.shape[:3]), "int32"),
+        (tuple(k.shape[:3]), "int32"),
+        ((batch, kv_heads, dim), "float32"),
+        ((batch, kv_heads, blocks), "float32"),
+        ((batch, kv_heads, dim, dim), None),
+        ((batch, kv_heads), "float32"),
+    ]
+
+
 def _empty_choice(q: Array, k: Array) -> Chosen:
-    kind = kind_of(q, "q")
-    q_order, k_order = kind.empty(q, q.shape[:3], "int32"), kind.empty(q, k.shape[:3], "int32")
-    probe = kind.empty(q, (*k.shape[:2], k.shape[3]), "float32")
-    return Chosen(q_order, k_order, probe, BlockMask._empty(q, mask_shape(q, k, BLOCK), BLOCK))
+    kind, of_q = kind_of(q, "q"), str(q.dtype).removeprefix("torch.")
+    arrays = [kind.empty(q, shape, dtype or of_q) for shape, dtype in choice_forms(q, k)]
+    return Chosen._make([*arrays, BlockMask._empty(q, mask_shape(q, k, BLOCK), BLOCK)])
 
 
 def _describe_choice(chosen: Chosen) -> list[bytes]:
-    return [*map(kind_of(chosen.q_order, "q_order").describe_new, chosen[:3]), chosen.mask._describe()]
+    return [*map(kind_of(chosen.q_order, "q_order").describe_new, chosen[:-1]), chosen.mask._describe()]
 
 
 def _workspace_bytes(args: bytes) -> int:

@@ -12,17 +12,20 @@ from blocksieve._options import Options, upload_lists
 from blocksieve.arrays import Array, kind_of, wants_gradient
 
 BLOCK = 128, 64
+LEAST_SPARSE_KEYS = 8192  # with no budget given
+NO_GRID = 0, 0, 0
 
 
 class VideoOptions(NamedTuple):
     """Python values here have been checked. Arrays, and whatever depends on q and k, are left to the core."""
 
-    grid: tuple[int, int, int]
+    grid: tuple[int, int, int] | None
     grid_start: int
-    share: Any  # a float for all heads, or a list or an array with one for each
+    share: Any  # a float for all heads, or a list or an array with one for each; None: the default
     by_top_p: bool = False
     tail: bool = True
     attention: Options = Options()  # its scale, key_lengths, backend, deterministic and eight_bit
+    exact: Any = ()  # starts and stops, in turn
 
     @property
     def share_name(self) -> str:
@@ -37,13 +40,31 @@ class VideoOptions(NamedTuple):
         return self._replace(attention=self.attention._replace(eight_bit=False))
 
 
-def checked_grid(grid: Sequence[int], grid_start: int) -> tuple[tuple[int, int, int], int]:
+def checked_grid(grid: Sequence[int] | None, grid_start: int) -> tuple[tuple[int, int, int] | None, int]:
+    grid_start = _arguments.integer(grid_start, "grid_start", 0, _native.MAX_TOKENS)
+    if grid is None:
+        return None, grid_start
     if not isinstance(grid, (tuple, list)) or len(grid) != 3:
-        raise TypeError(f"grid is {grid!r}, expected three integers (frames, rows, columns)")
+        raise TypeError(f"grid is {grid!r}, expected three integers (frames, rows, columns), or None")
     frames, rows, columns = (
         _arguments.integer(grid[axis], f"grid[{axis}]", 1, _native.MAX_TOKENS) for axis in range(3)
     )
-    return (frames, rows, columns), _arguments.integer(grid_start, "grid_start", 0, _native.MAX_TOKENS)
+    return (frames, rows, columns), grid_start
+
+
+def checked_exact(exact: Sequence[Sequence[int]] | None) -> tuple[int, ...]:
+    """The starts and stops, in turn."""
+    if exact is None:
+        return ()
+    if not isinstance(exact, (tuple, list)) or not all(
+        isinstance(pair, (tuple, list)) and len(pair) == 2 for pair in exact
+    ):
+        raise TypeError(f"exact is {exact!r}, expected a list of pairs (start, stop), or None")
+    return tuple(
+        _arguments.integer(edge, f"the {name} of exact[{index}]", 0, _native.MAX_TOKENS)
+        for index, pair in enumerate(exact)
+        for edge, name in zip(pair, ("start", "stop"))
+    )
 
 
 def checked_share(share: Any, name: str) -> Any:
@@ -66,7 +87,9 @@ def _checked_number(share: object, name: str) -> float:
 
 
 def upload_video_lists(options: VideoOptions, k: Array) -> VideoOptions:
-    """The options, with each list as an array on k's device."""
+    """The options, with each list as an array on k's device, and the exact ranges as one on the host."""
+    if len(options.exact):
+        options = options._replace(exact=np.array(options.exact, np.int64))
     if isinstance(options.share, list):
         kind = kind_of(k, "k")
         if kind.is_capturing(k):  # A replay would copy from host memory that is long gone.

@@ -16,7 +16,7 @@ struct VideoCall {
       : video(make_video(args)),
         engine{api::choose_backend(video, args.backend), api::mask_operations(video.q.device),
                api::token_operations(video.q)},
-        workspace_bytes(video.has_queries() ? engine.workspace_bytes(video) : 0) {}
+        workspace_bytes(video.has_work() ? engine.workspace_bytes(video) : 0) {}
 };
 
 }  // namespace
@@ -36,7 +36,7 @@ blocksieve_status blocksieve_video(const blocksieve_video_args* args, const bloc
     const Context where = api::read_context(context, call.workspace_bytes);
     api::check_rules(call.video, where);
     api::check_budget_values(call.video.budget, where);
-    if (call.video.has_queries()) call.engine.run(call.video, where);
+    if (call.video.has_work()) call.engine.run(call.video, where);
   });
 }
 

@@ -19,6 +19,7 @@ struct ChunkRules {
   struct Head {
     const int32_t* lengths;
     const float* biases;
+    int whole_chunks;  // none of the first so many is short or pooled
   };
 
   // Int32 [batch, kv_heads, chunks], if any of this applies. Only so many keys of each are seen.
@@ -27,17 +28,25 @@ struct ChunkRules {
   int first_pooled = kUnbounded;
   // Float32 [batch, kv_heads, pooled keys], contiguous: what is added to their scaled scores, in base 2.
   Tensor biases{};
+  // Optional, [batch]: as in Head. It spares a walk the reading of each chunk's length.
+  const int32_t* whole_chunks = nullptr;
+  // A result, if there are pooled keys: float32 [batch, heads, queries], their share of each row's softmax. The problem
+  // then has no lse, and no rule that would make a walk start in the middle of a row: pooled chunks come last.
+  Tensor shares{};
 
   [[nodiscard]] BLOCKSIEVE_HOST_DEVICE bool any() const { return is_given(lengths); }
   [[nodiscard]] BLOCKSIEVE_HOST_DEVICE bool is_pooled(int chunk) const { return chunk >= first_pooled; }
 
   [[nodiscard]] BLOCKSIEVE_HOST_DEVICE Head head(int64_t batch, int64_t kv_head) const {
-    return {element_at<int32_t>(lengths, batch, kv_head), element_at<float>(biases, batch, kv_head)};
+    return {element_at<int32_t>(lengths, batch, kv_head), element_at<float>(biases, batch, kv_head),
+            whole_chunks != nullptr ? whole_chunks[batch]
+            : any()                 ? 0
+                                    : kUnbounded};
   }
 
   // Whether the chunk is short or pooled. Few are, and this is much quicker than `present`.
   [[nodiscard]] BLOCKSIEVE_HOST_DEVICE bool apply_to(const Head& head, int chunk) const {
-    return any() && (is_pooled(chunk) || length_of(head, chunk) < kChunk);
+    return chunk >= head.whole_chunks && (is_pooled(chunk) || length_of(head, chunk) < kChunk);
   }
 
   // Null unless the chunk is pooled.
@@ -47,7 +56,7 @@ struct ChunkRules {
 
   // Bit n tells whether the chunk's key n is there for a tile with this row of the mask.
   [[nodiscard]] BLOCKSIEVE_HOST_DEVICE uint64_t present(const Head& head, const uint32_t* row, int chunk) const {
-    if (!any()) return ~uint64_t{0};
+    if (chunk < head.whole_chunks) return ~uint64_t{0};
     const int length = length_of(head, chunk);
     return is_pooled(chunk) ? skipped_blocks(row, chunk - first_pooled, length) : Interval{0, length}.bits_from(0);
   }

@@ -30,6 +30,7 @@ inline constexpr int kPartChunks = 16;
 // What ChannelFacts are made from, for a part of a head: kPartChunks of its chunks.
 struct ChannelSums {
   float count;
+  float key_count;
   float keys;
   float values;
   float least_value;

@@ -4,13 +4,15 @@ blocksieve_joint_sources(cpu
   forward.cpp
   isa.cpp
   masks.cpp
+  moments.cpp
   order.cpp
   regroup.cpp
   schedule.cpp
   scratch.cpp
   select.cpp
   thread_pool.cpp
-  unused.cpp)
+  unused.cpp
+  vote.cpp)
 # No file here takes an instruction-set flag: kernel/prelude.hpp says why.
 target_sources(blocksieve PRIVATE kernel/avx2.cpp kernel/avx512.cpp kernel/avx512_wide.cpp kernel/portable.cpp)
 

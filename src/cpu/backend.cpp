@@ -3,6 +3,7 @@
 #include "cpu/backward.hpp"
 #include "cpu/cpu.hpp"
 #include "cpu/forward.hpp"
+#include "cpu/moments.hpp"
 #include "cpu/order.hpp"
 #include "cpu/regroup.hpp"
 
@@ -13,21 +14,28 @@ std::string objection(const Problem& problem) {
   return problem.q.device == BLOCKSIEVE_CPU ? "" : text("q is on ", device_name(problem.q.device), ", expected cpu");
 }
 
-size_t workspace_bytes(const Problem& /*problem*/) { return 0; }
+template <typename Job>
+size_t no_workspace(const Job& /*job*/) {
+  return 0;
+}
 
 }  // namespace
 
 const Backend kBackend{.name = "cpu",
                        .objection = objection,
-                       .workspace_bytes = workspace_bytes,
+                       .workspace_bytes = no_workspace<Problem>,
                        .forward = forward,
                        .backward_workspace_bytes = backward_workspace_bytes,
                        .backward = backward};
 
-const TokenOperations kTokenOperations{.order_workspace_bytes = [](const Ordering& /*ordering*/) { return size_t{0}; },
+const TokenOperations kTokenOperations{.order_workspace_bytes = no_workspace<Ordering>,
                                        .order = order,
                                        .gather = gather,
                                        .pool = pool,
-                                       .scatter = scatter};
+                                       .scatter = scatter,
+                                       .moments_workspace_bytes = no_workspace<Moments>,
+                                       .find_moments = find_moments,
+                                       .tilt_workspace_bytes = no_workspace<Tilting>,
+                                       .tilt = tilt};
 
 }  // namespace blocksieve::cpu

@@ -17,6 +17,17 @@ inline constexpr int kTileRows = 128;
 // A multiple of every vector's lanes. Means are padded to it with zeros.
 inline constexpr int kMeanPadding = 16;
 
+inline constexpr int kProductColumns = 2 * kMeanPadding;
+
+// A matrix with any strides.
+struct LeftFactor {
+  const float* first;
+  int rows;
+  int terms;
+  ptrdiff_t row_stride;
+  ptrdiff_t term_stride;
+};
+
 struct ForwardKernel {
   // A tile may be cut at multiples of this without changing a bit of the result.
   int panel_rows;
@@ -38,6 +49,8 @@ struct Kernels {
   void (*mean)(const Tensor&, const Tokens&, float* result);
   // The product of one mean with each of `count` others.
   void (*products)(const float* mean, const float* others, int count, int padded_dim, float* results);
+  // sums += left times right. Rows of `right` and of `sums` have `columns` floats: a multiple of kProductColumns.
+  void (*add_product)(const LeftFactor& left, const float* right, int columns, float* sums);
 };
 
 namespace portable {

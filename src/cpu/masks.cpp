@@ -5,6 +5,7 @@
 #include "cpu/mask_row.hpp"
 #include "cpu/select.hpp"
 #include "cpu/thread_pool.hpp"
+#include "cpu/vote.hpp"
 
 namespace blocksieve::cpu {
 namespace {
@@ -60,6 +61,8 @@ const MaskOperations kMaskOperations{.select_workspace_bytes = select_workspace_
                                      .from_dense = from_dense,
                                      .to_dense = to_dense,
                                      .from_indices = from_indices,
-                                     .list_tail = list_tail};
+                                     .list_tail = list_tail,
+                                     .vote_workspace_bytes = vote_workspace_bytes,
+                                     .vote = vote};
 
 }  // namespace blocksieve::cpu

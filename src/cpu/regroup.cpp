@@ -81,7 +81,8 @@ void gather_block(const Gathering& gathering, const RowIndex& at) {
   Summary summary(gathering);
   Token values{};
   for (int slot = at.row * gathering.block; slot < (at.row + 1) * gathering.block; ++slot) {
-    if (fill_slot(gathering, {at.batch, at.head, slot}, values) != kNoToken) summary.add(values);
+    if (fill_slot(gathering, {at.batch, at.head, slot}, values) != kNoToken && gathering.wants_summary())
+      summary.add(values);
   }
   summary.write(at);
 }
@@ -116,14 +117,18 @@ void pool_block(const Pooling& pooling, const RowIndex& at) {
     add_multiple(value, values[i], weight(i), dim);
     entropy += weight(i) * (best - scores[i] + std::log(total));
   }
-  float spread = 0;
+  const float* const variances = element_at<float>(pooling.offset_variances, at.batch, at.head);
+  Token squares{};
   for (size_t i = 0; i < keys.size(); ++i) {
-    add_multiple(keys[i], key, -1, dim);
-    spread += weight(i) * dot(keys[i], keys[i], dim);
+    const float its_weight = weight(i);
+    for (int channel = 0; channel < dim; ++channel) {
+      squares[channel] += its_weight * (keys[i][channel] - key[channel]) * (keys[i][channel] - key[channel]);
+    }
   }
+  const float spread = std::transform_reduce(variances, variances + dim, squares.begin(), 0.0F);
   write_token(pooling.pooled_keys, at, key);
   write_token(pooling.pooled_values, at, value);
-  pooling.write_weights(at, entropy, spread, dot(value, Token{}, dim));
+  pooling.write_weights(at, entropy, spread, dot(key, Token{}, dim) + dot(value, Token{}, dim));
 }
 
 int threads_to_move(const Regrouping& regrouping, const Context& context) {
@@ -141,8 +146,8 @@ void gather(const Gathering& gathering, const Context& context) {
 }
 
 void pool(const Pooling& pooling, const Context& context) {
-  parallel_for(row_count(pooling.biases), threads_to_move(pooling.keys, context), [&](int64_t flat) {
-    pool_block(pooling, RowIndex::of(flat, pooling.biases.shape[1], pooling.pooled_per_head()));
+  parallel_for(row_count(pooling.spreads), threads_to_move(pooling.keys, context), [&](int64_t flat) {
+    pool_block(pooling, RowIndex::of(flat, pooling.spreads.shape[1], pooling.pooled_per_head()));
   });
 }
 

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <numeric>
-#include <set>
 #include <span>
 #include <vector>
 
@@ -73,13 +72,12 @@ void pool_key_block(const Selection& selection, const Kernels& kernels, const Ke
   const auto [batch, head, block] = RowIndex::of(flat, selection.kv_heads, selection.result.shape[3]);
   const auto block_keys = static_cast<int>(selection.result.block[1]);
   const int keys = Sequence(selection.visibility, batch).readable(block * block_keys, block_keys);
-  const int pooled = selection.tokens_to_pool(Side::kKeys);
   // A block with no readable key is no row's candidate.
-  if (keys > 0) kernels.mean(selection.k, {batch, head, block * pooled, std::min(keys, pooled)}, means.at(flat));
+  if (keys > 0) kernels.mean(selection.k, {batch, head, block * block_keys, keys}, means.at(flat));
 }
 
 Token mean_query(const Selection& selection, const RowIndex& at) {
-  const int pooled = selection.tokens_to_pool(Side::kQueries);
+  const auto pooled = static_cast<int>(selection.result.block[0]);
   const int end = std::min((at.row + 1) * pooled, selection.visibility.q_tokens);
   MeanWithoutStrays sum(selection.dim, pooled);
   std::vector<Token> group(kChunk);
@@ -130,46 +128,35 @@ Spread spread_for(const Selection& selection, int row, std::span<const Candidate
   return {selection, row, best_score, totals(all), totals(skipped)};
 }
 
-std::set<int> own_blocks(const RowRule& rule) {
-  std::set<int> blocks;
-  for (int query = 0; query < kVideoQueries; ++query) {
-    if (const int block = rule.own_block(query); block != kNoBlock) blocks.insert(block);
-  }
-  return blocks;
-}
-
 void select_row(const Selection& selection, const Kernels& kernels, const KeyMeans& means, int64_t flat) {
   MaskRow row(selection.result, flat);
   const RowIndex at = RowIndex::of(flat, selection.result);
   const RowRule rule(selection, at);
   if (rule.candidates() == 0) return;
+  choose_row(row, rule, products_of_means(selection, kernels, means, at, rule.candidates()),
+             selection.spreads ? &selection : nullptr, at.row);
+}
 
-  std::vector<Candidate> candidates =
-      score_candidates(products_of_means(selection, kernels, means, at, rule.candidates()), rule);
+}  // namespace
+
+void choose_row(MaskRow& row, const RowRule& rule, std::vector<float> products, const Selection* spreading,
+                int q_block) {
+  std::vector<Candidate> candidates = score_candidates(std::move(products), rule);
   const auto unpinned = std::span(candidates).subspan(rule.rivals().begin, rule.rivals().size());
   const uint64_t total = total_weight(candidates);
   const uint64_t target = rule.target(total);
   const uint64_t pinned_weight = total - total_weight(unpinned);
   for (const auto& [score, block, weight] : candidates)
     row.keep(block, !rule.rivals().has(block) || score == kNotFinite);
-  for (const int block : own_blocks(rule)) {
-    if (selection.budget.by_top_p != 0) {
-      row.keep(block);
-    } else {
-      candidates[block].score += kOwnBlockBonus;
-    }
-  }
   if (pinned_weight >= target) return;
   std::span<Candidate> chosen = best_candidates(unpinned, target - pinned_weight);
-  if (selection.spreads && chosen.size() < unpinned.size()) {
-    const Spread spread = spread_for(selection, at.row, candidates, unpinned.subspan(chosen.size()));
+  if (spreading != nullptr && chosen.size() < unpinned.size()) {
+    const Spread spread = spread_for(*spreading, q_block, candidates, unpinned.subspan(chosen.size()));
     for (Candidate& candidate : unpinned) candidate.score = spread.score(candidate.block, candidate.score);
     chosen = best_candidates(unpinned, target - pinned_weight);
   }
   for (const Candidate& candidate : chosen) row.keep(candidate.block);
 }
-
-}  // namespace
 
 size_t select_workspace_bytes(const Selection& selection) {
   Workspace workspace;

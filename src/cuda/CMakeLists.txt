@@ -27,6 +27,10 @@ blocksieve_joint_sources(gpu_select
   select/pool.cu
   select/regroup.cu
   select/select.cu)
+blocksieve_joint_sources(gpu_video
+  select/moments.cu
+  select/tilt.cu
+  select/vote.cu)
 # The macros of <windows.h> must not reach other files.
 target_sources(blocksieve PRIVATE common/driver.cpp)
 target_sources(blocksieve PRIVATE sm80/backward.cu sm80/forward.cu sm80/int8.cu)

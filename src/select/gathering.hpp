@@ -44,6 +44,7 @@ struct Gathering : Regrouping {
   [[nodiscard]] bool wants_more_than_mean() const {
     return is_given(maximum) || is_given(minimum) || is_given(cosines);
   }
+  [[nodiscard]] bool wants_summary() const { return is_given(mean) || wants_more_than_mean(); }
 
   // Terms of a mean are multiplied by this, which is exact and keeps their sum finite.
   [[nodiscard]] float term_factor() const {

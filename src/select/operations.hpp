@@ -5,10 +5,12 @@
 
 #include "core/backend.hpp"
 #include "select/gathering.hpp"
+#include "select/moments.hpp"
 #include "select/ordering.hpp"
 #include "select/pooling.hpp"
 #include "select/selection.hpp"
 #include "select/tail.hpp"
+#include "select/voting.hpp"
 
 namespace blocksieve {
 
@@ -19,6 +21,8 @@ struct MaskOperations {
   void (*to_dense)(const Mask&, const Tensor& blocks, const Context&);
   void (*from_indices)(const Tensor& indices, const Tensor& counts, const Mask&, const Context&);
   void (*list_tail)(const Tail&, const Context&);
+  size_t (*vote_workspace_bytes)(const Voting&);
+  void (*vote)(const Voting&, const Context&);
 };
 
 struct TokenOperations {
@@ -27,6 +31,10 @@ struct TokenOperations {
   void (*gather)(const Gathering&, const Context&);
   void (*pool)(const Pooling&, const Context&);
   void (*scatter)(const Regrouping&, const Context&);
+  size_t (*moments_workspace_bytes)(const Moments&);
+  void (*find_moments)(const Moments&, const Context&);
+  size_t (*tilt_workspace_bytes)(const Tilting&);
+  void (*tilt)(const Tilting&, const Context&);
   // Takes the statistics that `pool` needs to quantize. Null on a device with no 8-bit kernel.
   void (*measure)(const Problem&, const Quantized&, const Context&) = nullptr;
 };

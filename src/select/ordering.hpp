@@ -17,16 +17,26 @@
 #include <cmath>
 #include <cstdint>
 
-#include "select/selection.hpp"
+#include "select/layout.hpp"
 
 namespace blocksieve {
 
 // Tuned on real input: see docs/error.md.
 inline constexpr int kSamples = 256;
 inline constexpr int kFeatures = 32;
-inline constexpr int kPowerSteps = 4;
+inline constexpr int kPowerSteps = 10;
 // A row of Y that Gram-Schmidt leaves shorter than this share of the longest is noise, and becomes zero.
 inline constexpr float kLeastNovelty = 1e-3F;
+
+// All queries of a key head get the same variances, and too much harms them far more than too little. So a sampled
+// query counts as no farther from the mean than this many times the mean distance in the flattest query head.
+BLOCKSIEVE_HOST_DEVICE float offset_factor(float distance, float least_mean_distance) {
+  constexpr float kFarthest = 1.25F;
+  return fminf(kFarthest * least_mean_distance / distance, 1);
+}
+
+// The channels of a sampled query are padded to a multiple of this.
+inline constexpr int kOffsetUnit = 32;
 
 inline constexpr int kLargestFeature = 127;
 // Added to a product of features, it gives a rank that is positive and below 2^kRankBits.
@@ -43,10 +53,7 @@ BLOCKSIEVE_HOST_DEVICE int8_t as_feature(float value) {
 BLOCKSIEVE_HOST_DEVICE float feature_gain(float peak) { return peak > 1e-30F ? 100 / peak : 0; }
 
 // A step of the power method makes a direction from the sum of the samples' features, each times a weight: its product
-// with the direction before, or at first its index. In integers, so that the sum does not depend on its order.
-BLOCKSIEVE_HOST_DEVICE int centred_weight(int product, int sum_of_products, int samples) {
-  return product * samples - sum_of_products;
-}
+// with the direction before, or at first its index, less the mean weight. The sum is of integers, so its order is free.
 BLOCKSIEVE_HOST_DEVICE int8_t as_direction(float sum, float largest_sum) {
   return as_feature(sum / fmaxf(largest_sum, 1) * kLargestFeature);
 }
@@ -71,12 +78,17 @@ struct Split {
   }
 };
 
-struct Ordering : Pairs {
-  Interval grid;
-  // The results, as in blocksieve_video_args.
+struct Ordering : VideoHeads {
+  // The results: these three as in blocksieve_video_args,
   Tensor q_order;
   Tensor k_order;
   Tensor probe;
+  // and these in float32.
+  Tensor key_mean;  // [batch, kv_heads, dim], of the sample
+  Tensor offsets;   // [batch, kv_heads, kSamples, channels]: scale * a sampled query - probe, times offset_factor; then
+                    // zeros
+  Tensor variances;   // [batch, kv_heads, dim]: their mean squares
+  Tensor own_scores;  // [batch, heads, queries]: of the query's own key less the mean, in base 2, where it is present
 
   [[nodiscard]] BLOCKSIEVE_HOST_DEVICE int64_t planes() const { return batch * (heads + kv_heads); }
   [[nodiscard]] BLOCKSIEVE_HOST_DEVICE Plane plane(int64_t index) const {
@@ -90,29 +102,48 @@ struct Ordering : Pairs {
     return element_at<int32_t>(plane.side == Side::kQueries ? q_order : k_order, plane.batch, plane.head);
   }
 
-  // The tokens that change places, and the only ones that are read.
-  [[nodiscard]] BLOCKSIEVE_HOST_DEVICE Interval moving(int64_t sequence) const {
-    return grid.within({0, Sequence(visibility, sequence).length});
+  [[nodiscard]] BLOCKSIEVE_HOST_DEVICE Places places(int64_t sequence, Side side) const {
+    return {layout, sequence, side};
   }
+
+  // In a list of all planes' tokens.
+  [[nodiscard]] BLOCKSIEVE_HOST_DEVICE int64_t first_token(const Plane& plane) const {
+    const int64_t queries = heads * layout.q_tokens;
+    return plane.batch * (queries + kv_heads * layout.kv_tokens) + (plane.side == Side::kKeys ? queries : 0) +
+           plane.head * layout.tokens(plane.side);
+  }
+  [[nodiscard]] int64_t all_tokens() const { return first_token({Side::kQueries, batch, 0}); }
 
   // A sampled token of either side, for this plane. There is one in each of kSamples equal parts, at a place that the
   // golden ratio gives: even steps would keep hitting the same column of the grid. Some token must be moving.
-  [[nodiscard]] BLOCKSIEVE_HOST_DEVICE RowIndex sample(const Plane& plane, Side side, const Interval& moving,
+  [[nodiscard]] BLOCKSIEVE_HOST_DEVICE RowIndex sample(const Plane& plane, Side side, const Places& of_side,
                                                        int index) const {
     const int64_t group = heads / kv_heads;
     int64_t head = plane.head;
     if (side != plane.side) head = side == Side::kKeys ? head / group : head * group + index % group;
     const int64_t place = index << 16 | ((index * 40503 + 32768) & 0xFFFF);
-    return {plane.batch, head, moving.begin + static_cast<int>(place * moving.size() / (kSamples << 16))};
+    const Interval& moving = of_side.moving();
+    return {plane.batch, head,
+            of_side.token_at(moving.begin + static_cast<int>(place * moving.size() / (kSamples << 16)))};
+  }
+
+  // Over the sampled queries of a key head that share a query head with sample `index`.
+  [[nodiscard]] BLOCKSIEVE_HOST_DEVICE float mean_in_head(const float* of_samples, int index) const {
+    const auto group = static_cast<int>(std::min<int64_t>(heads / kv_heads, kSamples));
+    float sum = 0;
+    for (int other = index % group; other < kSamples; other += group) sum += of_samples[other];
+    return sum / static_cast<float>(ceil_div(kSamples - index % group, group));
   }
 
   // Of halvings, for the side that needs the most.
-  [[nodiscard]] int levels() const { return std::bit_width(static_cast<uint32_t>(grid.outer_chunks().size() - 1)); }
+  [[nodiscard]] int levels() const {
+    return std::bit_width(static_cast<uint32_t>(std::max(layout.grid.outer_chunks().size(), 1) - 1));
+  }
 
   // Level n has 2^n splits, of which some may not exist.
   [[nodiscard]] BLOCKSIEVE_HOST_DEVICE Split split(const Plane& plane, int level, int index) const {
     const int block = plane.side == Side::kQueries ? kVideoQueries : kChunk;
-    const Interval all = moving(plane.batch);
+    const Interval all = places(plane.batch, plane.side).moving();
     Interval blocks{all.begin / block, ceil_div(all.end, block)};
     for (int bit = level - 1; bit >= 0; --bit) {
       const int middle = blocks.begin + blocks.size() / 2;

@@ -7,18 +7,6 @@ namespace blocksieve {
 
 using Budget = blocksieve_budget;
 
-// In a block of a video. Its keys are one chunk.
-inline constexpr int kVideoQueries = 128;
-
-// What a video adds to a selection. Its q is in its order, and its k holds one token for each block.
-struct VideoHints {
-  Interval grid{};  // only whole blocks of visible keys within it may be skipped, and only by queries within it
-  Tensor q_order{};
-  // As in Pooling.
-  Tensor priors{};
-  Tensor block_of_key{};
-};
-
 // As in blocksieve_select_args.
 struct Pins {
   int sink = 0;
@@ -32,14 +20,6 @@ struct Selection : Pairs {
   bool spreads = false;
   Pins pins{};
   Tensor scores{};  // if given, in place of q and k
-  VideoHints video{};
-
-  [[nodiscard]] BLOCKSIEVE_HOST_DEVICE bool is_video() const { return is_given(video.q_order); }
-
-  // How many tokens of q or k make a mean.
-  [[nodiscard]] int tokens_to_pool(Side side) const {
-    return is_video() && side == Side::kKeys ? 1 : static_cast<int>(result.block[static_cast<int>(side)]);
-  }
 };
 
 Selection make_selection(const blocksieve_select_args& args);

@@ -13,6 +13,7 @@ struct Tail {
   Visibility rules;  // of the caller's keys, with the chosen mask
   Mask walked;       // that mask, with a column more for each chunk of pooled keys
   ChunkRules chunks;
+  int32_t* whole_chunks;  // those of `chunks`
 
   [[nodiscard]] BLOCKSIEVE_HOST_DEVICE int64_t words() const { return mask_rows(walked) * mask_words(walked); }
   [[nodiscard]] BLOCKSIEVE_HOST_DEVICE int64_t items() const { return words() + walked.shape[0] * walked.shape[3]; }
@@ -24,6 +25,7 @@ struct Tail {
     }
     const int64_t batch = (item - words()) / walked.shape[3];
     const auto chunk = static_cast<int>((item - words()) % walked.shape[3]);
+    if (chunk == 0) whole_chunks[batch] = Sequence(rules, batch).length / kChunk;
     *element_at<int32_t>(chunks.lengths, batch, 0, chunk) = std::min(std::max(keys_from(batch, chunk), 0), int{kChunk});
   }
 

@@ -59,45 +59,44 @@ Tensor rows_of(Tensor tensor, int first, int count) {
 // The ordered queries lie in the caller's `out`. The ordered keys and values are followed by the pooled ones, which
 // serve both the selection and the tail. The first stages' scratch lies where the ordered output will.
 struct Stages {
-  Ordering ordering;
+  Ordering ordering{};
   Gathering queries;
   Pooling pooling{};
-  Selection selection;
+  Moments moments{};
+  Voting voting{};
   Tail tail{};
   Problem attention;
-  Regrouping scattering;
+  Tilting scattering{};
   Context early_scratch;
-  Context attention_scratch;
+  Context late_scratch;
 
   Stages(const Engine& engine, const Video& video, const Context& context, Workspace& workspace)
-      : ordering{video, video.grid, take_lists(workspace, video.q, BLOCKSIEVE_INT32, video.q.shape[2], video.q_order),
-                 take_lists(workspace, video.k, BLOCKSIEVE_INT32, video.k.shape[2], video.k_order),
-                 take_lists(workspace, video.k, BLOCKSIEVE_FLOAT32, video.dim, video.probe)},
-        selection{video},
-        attention(video),
-        early_scratch(context),
-        attention_scratch(context) {
+      : attention(video), early_scratch(context), late_scratch(context) {
+    lay_out_ordering(video, workspace);
     lay_out_gathering(video, video.eight_bit ? engine.backend.quantizes(video) : Quantizes::kNothing, workspace);
-    lay_out_selection(video, workspace);
+    lay_out_moments(video, workspace);
+    lay_out_voting(video, workspace);
     lay_out_tail(video, workspace);
-
-    attention.q = queries.slots;
-    attention.quantized = pooling.quantized;
-    if (is_given(pooling.keys.slots)) attention.k = pooling.keys.slots;
-    if (is_given(pooling.values.slots)) attention.v = pooling.values.slots;
-    attention.visibility = {.q_tokens = video.visibility.q_tokens,
-                            .kv_tokens = static_cast<int>(tail.walked.shape[3]) * kChunk,
-                            .mask = tail.walked};
-    attention.chunks = tail.chunks;
-    attention.out = shaped(video.q, video.q.dtype, video.q.shape[2], video.dim);
+    if (!video.is_dense) lay_out_attention(video);
     // Named, because clang-tidy 23 crashes on a call through a pointer within std::max.
     const auto ordering_bytes = engine.tokens.order_workspace_bytes(ordering);
-    const auto selection_bytes = engine.masks.select_workspace_bytes(selection);
-    early_scratch.workspace_bytes = std::max({bytes_of(attention.out), ordering_bytes, selection_bytes});
-    attention.out.data = take_scratch(early_scratch, workspace);
-    attention_scratch.workspace_bytes = engine.backend.workspace_bytes(attention);
-    take_scratch(attention_scratch, workspace);
-    scattering = {.tokens = video.out, .order = ordering.q_order, .slots = attention.out, .key_lengths = {}};
+    const auto moments_bytes = engine.tokens.moments_workspace_bytes(moments);
+    const auto voting_bytes = engine.masks.vote_workspace_bytes(voting);
+    const Tensor ordered_out = shaped(video.q, video.q.dtype, video.q.shape[2], video.dim);
+    early_scratch.workspace_bytes = std::max({bytes_of(ordered_out), ordering_bytes, moments_bytes, voting_bytes});
+    scattering = {{.tokens = video.out, .order = ordering.q_order, .slots = ordered_out, .key_lengths = {}},
+                  video.q,
+                  tail.chunks.shares,
+                  ordering.probe,
+                  moments.slope,
+                  moments.reach,
+                  video.scale};
+    scattering.slots.data = take_scratch(early_scratch, workspace);
+    if (!video.is_dense) attention.out = scattering.slots;
+    const auto attention_bytes = video.has_queries() ? engine.backend.workspace_bytes(attention) : 0;
+    const auto tilting_bytes = engine.tokens.tilt_workspace_bytes(scattering);
+    late_scratch.workspace_bytes = std::max(attention_bytes, tilting_bytes);
+    take_scratch(late_scratch, workspace);
   }
 
  private:
@@ -105,11 +104,22 @@ struct Stages {
     return context.workspace = workspace.take<std::byte>(static_cast<int64_t>(context.workspace_bytes));
   }
 
-  void lay_out_gathering(const Video& video, Quantizes quantizes, Workspace& workspace) {
-    const int tokens = video.visibility.q_tokens;
-    queries = {{video.q, ordering.q_order, video.out}, kVideoQueries, ceil_div(tokens, kVideoQueries)};
+  void lay_out_ordering(const Video& video, Workspace& workspace) {
+    ordering = {
+        {video.q, video.k, video.batch, video.heads, video.kv_heads, video.dim, video.scale, video.layout},
+        take_lists(workspace, video.q, BLOCKSIEVE_INT32, video.q.shape[2], video.q_order),
+        take_lists(workspace, video.k, BLOCKSIEVE_INT32, video.k.shape[2], video.k_order),
+        take_lists(workspace, video.k, BLOCKSIEVE_FLOAT32, video.dim, video.probe),
+        take_lists(workspace, video.k, BLOCKSIEVE_FLOAT32, video.dim),
+        take(workspace, shaped(video.k, BLOCKSIEVE_FLOAT32, kSamples, ceil_div(video.dim, kOffsetUnit) * kOffsetUnit)),
+        take_lists(workspace, video.k, BLOCKSIEVE_FLOAT32, video.dim),
+        take_lists(workspace, video.q, BLOCKSIEVE_FLOAT32, video.q.shape[2])};
+  }
 
-    const int blocks = ceil_div(tokens, kChunk);
+  void lay_out_gathering(const Video& video, Quantizes quantizes, Workspace& workspace) {
+    queries = {{video.q, ordering.q_order, video.out}, kVideoQueries, ceil_div(video.layout.q_tokens, kVideoQueries)};
+
+    const int blocks = ordering.key_blocks();
     const int pooled = ceil_div(blocks, kChunk) * kChunk;
     const int pooled_chunks = video.has_tail ? pooled / kChunk : 0;
     const auto in_order = [&](const Tensor& of, bool is_quantized) {
@@ -125,65 +135,116 @@ struct Stages {
                .values = values,
                .blocks = blocks,
                .probe = ordering.probe,
-               .ranks_by_error = video.budget.by_top_p == 0,
+               .offset_variances = ordering.variances,
                .pooled_keys = pooled_keys,
                .pooled_values = pooled_values,
-               .biases = take_lists(workspace, video.k, BLOCKSIEVE_FLOAT32, pooled),
-               .priors = take_lists(workspace, video.k, BLOCKSIEVE_FLOAT32, pooled),
-               .block_of_key = take_lists(workspace, video.k, BLOCKSIEVE_INT32, tokens),
+               .entropies = take_lists(workspace, video.k, BLOCKSIEVE_FLOAT32, pooled),
+               .spreads = take_lists(workspace, video.k, BLOCKSIEVE_FLOAT32, pooled),
+               .block_of_key = take_lists(workspace, video.k, BLOCKSIEVE_INT32, video.layout.kv_tokens),
                .quantized = video.eight_bit
                                 ? Quantized(quantizes, video.dim, heads, heads * (blocks + pooled_chunks), workspace)
                                 : Quantized{},
                .pooled_chunks = pooled_chunks};
   }
 
-  void lay_out_selection(const Video& video, Workspace& workspace) {
-    selection.q = queries.slots;
-    selection.k = rows_of(pooling.pooled_keys, 0, pooling.blocks);
-    selection.result = is_given(video.chosen) ? video.chosen : take_mask(workspace, video, pooling.blocks);
-    selection.budget = video.budget;
-    selection.video = {video.grid, ordering.q_order, pooling.priors, pooling.block_of_key};
+  void lay_out_moments(const Video& video, Workspace& workspace) {
+    moments = {ordering,
+               pooling.keys,
+               pooling.values,
+               ordering.probe,
+               ordering.offsets,
+               pooling.pooled_keys,
+               pooling.pooled_values,
+               pooling.entropies,
+               pooling.spreads,
+               take_lists(workspace, video.k, BLOCKSIEVE_FLOAT32, pooling.blocks, video.variances),
+               is_given(video.slope) ? video.slope : take_rows(workspace, video.k, video.dim),
+               take_lists(workspace, video.k, BLOCKSIEVE_FLOAT32, 1, video.reach),
+               take_lists(workspace, video.k, BLOCKSIEVE_FLOAT32, pooling.pooled_per_head())};
+  }
+
+  void lay_out_voting(const Video& video, Workspace& workspace) {
+    voting = {ordering,
+              is_given(video.chosen) ? video.chosen : take_mask(workspace, video, pooling.blocks),
+              video.budget,
+              video.has_tail,
+              ordering.q_order,
+              ordering.own_scores,
+              ordering.key_mean,
+              pooling.block_of_key,
+              pooling.pooled_keys,
+              pooling.spreads,
+              moments.biases};
   }
 
   void lay_out_tail(const Video& video, Workspace& workspace) {
     const int chunks = pooling.blocks + pooling.pooled_chunks;
     tail.rules = video.visibility;
-    tail.rules.mask = selection.result;
+    tail.rules.mask = voting.result;
     tail.walked = take_mask(workspace, video, chunks);
+    tail.whole_chunks = workspace.take<int32_t>(video.batch);
     tail.chunks = {.lengths = {.data = workspace.take<int32_t>(video.batch * chunks),
                                .dtype = BLOCKSIEVE_INT32,
                                .device = video.q.device,
                                .shape = {video.batch, 1, chunks},
                                .strides = {chunks, 0, 1}},
                    .first_pooled = pooling.blocks,
-                   .biases = pooling.biases};
+                   .biases = moments.biases,
+                   .whole_chunks = tail.whole_chunks};
+    if (video.has_tail) tail.chunks.shares = take_lists(workspace, video.q, BLOCKSIEVE_FLOAT32, video.layout.q_tokens);
+  }
+
+  void lay_out_attention(const Video& video) {
+    attention.q = queries.slots;
+    attention.quantized = pooling.quantized;
+    if (is_given(pooling.keys.slots)) attention.k = pooling.keys.slots;
+    if (is_given(pooling.values.slots)) attention.v = pooling.values.slots;
+    attention.visibility = {.q_tokens = video.visibility.q_tokens,
+                            .kv_tokens = static_cast<int>(tail.walked.shape[3]) * kChunk,
+                            .mask = tail.walked};
+    attention.chunks = tail.chunks;
   }
 };
+
+// A dense call needs the other stages only to report what it chose.
+bool is_attention_alone(const Video& video) { return video.is_dense && video.has_queries() && !video.has_results(); }
 
 }  // namespace
 
 size_t Engine::workspace_bytes(const Video& video) const {
+  if (is_attention_alone(video)) return backend.workspace_bytes(video);
   Workspace workspace;
   [[maybe_unused]] const Stages stages(*this, video, {}, workspace);
   return workspace.bytes();
 }
 
 void Engine::run(const Video& video, const Context& context) const {
+  const auto runs = [&](blocksieve_video_stage stage) { return (video.skipped_stages & stage) == 0; };
+  if (is_attention_alone(video)) {
+    if (runs(BLOCKSIEVE_VIDEO_ATTEND)) backend.forward(video, context);
+    return;
+  }
   Workspace workspace(context.workspace);
   const Stages stages(*this, video, context, workspace);
-  const auto runs = [&](blocksieve_video_stage stage) { return (video.skipped_stages & stage) == 0; };
   if (runs(BLOCKSIEVE_VIDEO_ORDER)) tokens.order(stages.ordering, stages.early_scratch);
   if (runs(BLOCKSIEVE_VIDEO_GATHER)) {
-    tokens.gather(stages.queries, context);
+    if (video.has_queries()) tokens.gather(stages.queries, context);
     if (video.eight_bit) tokens.measure(video, stages.pooling.quantized, context);
     tokens.pool(stages.pooling, context);
+    tokens.find_moments(stages.moments, stages.early_scratch);
   }
+  if (!video.has_queries()) return;
   if (runs(BLOCKSIEVE_VIDEO_SELECT)) {
-    masks.select(stages.selection, stages.early_scratch);
+    masks.vote(stages.voting, stages.early_scratch);
     masks.list_tail(stages.tail, context);
   }
-  if (runs(BLOCKSIEVE_VIDEO_ATTEND)) backend.forward(stages.attention, stages.attention_scratch);
-  if (runs(BLOCKSIEVE_VIDEO_SCATTER)) tokens.scatter(stages.scattering, context);
+  if (runs(BLOCKSIEVE_VIDEO_ATTEND)) backend.forward(stages.attention, stages.late_scratch);
+  if (!runs(BLOCKSIEVE_VIDEO_SCATTER) || video.is_dense) return;
+  if (video.has_tail) {
+    tokens.tilt(stages.scattering, stages.late_scratch);
+  } else {
+    tokens.scatter(stages.scattering, context);
+  }
 }
 
 }  // namespace blocksieve

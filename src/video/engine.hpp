@@ -11,7 +11,7 @@ struct Engine {
   const MaskOperations& masks;
   const TokenOperations& tokens;
 
-  // Both are for a video that has queries.
+  // Both are for a video that has work.
   [[nodiscard]] size_t workspace_bytes(const Video& video) const;
   void run(const Video& video, const Context& context) const;
 };

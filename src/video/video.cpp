@@ -1,6 +1,7 @@
 #include "video/video.hpp"
 
 #include <cmath>
+#include <vector>
 
 #include "core/error.hpp"
 
@@ -9,6 +10,9 @@ namespace {
 
 // The tail's bias is divided by the scale.
 constexpr double kLeastScale = 1e-30;
+constexpr double kDefaultDensity = 0.15;
+// With fewer, choosing blocks takes about as long as it saves.
+constexpr int kLeastSparseKeys = 8192;
 constexpr int kAllStages = 2 * BLOCKSIEVE_VIDEO_SCATTER - 1;
 
 Problem dense_problem(const blocksieve_video_args& args) {
@@ -25,56 +29,113 @@ Problem dense_problem(const blocksieve_video_args& args) {
 }
 
 Interval checked_grid(const int64_t (&grid)[3], int64_t start, int64_t tokens) {
-  if (std::ranges::min(grid) < 1 || std::ranges::max(grid) > kMaxTokens) {
+  const bool is_absent = std::ranges::count(grid, 0) == 3;
+  if (!is_absent && (std::ranges::min(grid) < 1 || std::ranges::max(grid) > kMaxTokens)) {
     bad_value("grid is ", shape_text(grid), ", expected sizes of 1 to ", kMaxTokens, " for the ", tokens,
-              " tokens of q");
+              " tokens of k");
   }
-  if (start < 0 || start > tokens) bad_value("grid_start is ", start, ", expected 0 to the ", tokens, " tokens of q");
-  const int64_t count = std::min<int64_t>(grid[0] * grid[1], int64_t{1} << 38) * grid[2];
+  if (start < 0 || start > tokens) bad_value("grid_start is ", start, ", expected 0 to the ", tokens, " tokens of k");
+  const int64_t count = is_absent ? tokens - start : std::min<int64_t>(grid[0] * grid[1], int64_t{1} << 38) * grid[2];
   if (count > tokens - start) {
-    bad_value("grid ", shape_text(grid), " has ", count, " tokens, expected at most ", tokens - start, ": q has ",
+    bad_value("grid ", shape_text(grid), " has ", count, " tokens, expected at most ", tokens - start, ": k has ",
               tokens, " and grid_start is ", start);
   }
   return {static_cast<int>(start), static_cast<int>(start + count)};
 }
 
-// An optional result, with a row of `size` for each head of `tokens`.
-void check_result(const char* name, const Tensor& result, int32_t dtype, const Tensor& tokens, int64_t size,
-                  const char* axes) {
-  if (!is_given(result)) return;
+// Rising, and apart.
+std::vector<Interval> checked_ranges(const int64_t* pairs, int64_t count, int64_t tokens) {
+  if (count < 0) bad_value("exact_count is ", count, ", expected 0 or more");
+  if (count > 0 && pairs == nullptr) bad_value("exact is null, expected ", count, " pairs");
+  std::vector<Interval> ranges;
+  for (int64_t index = 0; index < count; ++index) {
+    const int64_t start = pairs[2 * index];
+    const int64_t stop = pairs[2 * index + 1];
+    if (start < 0 || start > stop || stop > tokens) {
+      bad_value("exact[", index, "] is (", start, ", ", stop, "), expected 0 <= start <= stop <= the ", tokens,
+                " tokens of k");
+    }
+    if (start < stop) ranges.push_back({static_cast<int>(start), static_cast<int>(stop)});
+  }
+  std::ranges::sort(ranges, {}, &Interval::begin);
+  std::vector<Interval> joined;
+  for (const Interval& range : ranges) {
+    if (joined.empty() || range.begin > joined.back().end) joined.push_back(range);
+    joined.back().end = std::max(joined.back().end, range.end);
+  }
+  if (joined.size() > kMostExactRanges) {
+    bad_value("exact has ", joined.size(), " separate ranges, expected at most ", kMostExactRanges);
+  }
+  return joined;
+}
+
+Layout checked_layout(const blocksieve_video_args& args, const Visibility& rules) {
+  if (rules.kv_tokens < rules.q_tokens) {
+    bad_value("k has ", rules.kv_tokens, " tokens, expected at least the ", rules.q_tokens, " of q");
+  }
+  const Interval grid = checked_grid(args.grid, args.grid_start, rules.kv_tokens);
+  const std::vector<Interval> exact = checked_ranges(args.exact, args.exact_count, rules.kv_tokens);
+  Layout layout{rules.q_tokens, rules.kv_tokens, rules.key_lengths, grid, static_cast<int>(exact.size()), {}};
+  std::ranges::copy(exact, layout.exact);
+  return layout;
+}
+
+// An optional result, with these sizes for each head of `tokens`.
+template <typename... Sizes>
+Tensor checked_result(const char* name, const Tensor& result, int32_t dtype, const char* axes, const Tensor& tokens,
+                      Sizes... sizes) {
+  if (!is_given(result)) return result;
+  constexpr int kLast = 1 + sizeof...(sizes);
   check_dtype(name, result, {dtype});
   check_device(name, result.device, "q", tokens.device);
-  check_shape(name, result, {tokens.shape[0], tokens.shape[1], size}, axes);
-  check_writable(name, result, 3);
-  if (size > 1 && row_count(result) > 0 && result.strides[2] != 1)
-    bad_value(name, " has a last stride of ", result.strides[2], ", expected 1");
+  check_shape(name, result, {tokens.shape[0], tokens.shape[1], sizes...}, axes);
+  check_writable(name, result, kLast + 1);
+  if (result.shape[kLast] > 1 && tokens.shape[0] * tokens.shape[1] > 0 && result.strides[kLast] != 1) {
+    bad_value(name, " has a last stride of ", result.strides[kLast], ", expected 1");
+  }
+  return result;
+}
+
+void check_results(const blocksieve_video_args& args, Video& video) {
+  const Tensor& k = args.k;
+  video.q_order =
+      checked_result("q_order", args.q_order, BLOCKSIEVE_INT32, "batch, heads, tokens", args.q, args.q.shape[2]);
+  video.k_order = checked_result("k_order", args.k_order, BLOCKSIEVE_INT32, "batch, kv_heads, tokens", k, k.shape[2]);
+  video.probe = checked_result("probe", args.probe, BLOCKSIEVE_FLOAT32, "batch, kv_heads, dim", k, video.dim);
+  video.variances = checked_result("variances", args.variances, BLOCKSIEVE_FLOAT32, "batch, kv_heads, key blocks", k,
+                                   ceil_div<int64_t>(k.shape[2], kChunk));
+  video.slope = checked_result("slope", args.slope, k.dtype, "batch, kv_heads, dim, dim", k, video.dim, video.dim);
+  video.reach = checked_result("reach", args.reach, BLOCKSIEVE_FLOAT32, "batch, kv_heads", k);
+  if (!is_given(args.mask)) return;
+  if (args.mask.block[0] != kVideoQueries || args.mask.block[1] != kChunk) {
+    bad_value("the block of mask is ", shape_text(args.mask.block), ", expected [", kVideoQueries, ", ", kChunk, "]");
+  }
+  check_result_mask(args.mask, video);
+  video.chosen = args.mask;
 }
 
 }  // namespace
 
 Video make_video(const blocksieve_video_args& args) {
-  const Problem dense = dense_problem(args);
-  const int64_t tokens = args.q.shape[2];
-  if (args.k.shape[2] != tokens) bad_value("k has ", args.k.shape[2], " tokens, expected the ", tokens, " of q");
-  const Interval grid = checked_grid(args.grid, args.grid_start, tokens);
-  check_budget(args.budget, dense.heads, args.q.device);
-  if (dense.scale != 0 && std::abs(dense.scale) < kLeastScale) {
+  Video video{dense_problem(args)};
+  video.layout = checked_layout(args, video.visibility);
+  video.budget = args.budget;
+  if (args.budget.share == 0 && !is_given(args.budget.head_shares) && args.budget.by_top_p == 0) {
+    video.budget.share = kDefaultDensity;
+    video.is_dense = video.layout.kv_tokens < kLeastSparseKeys;
+    if (video.is_dense) video.layout.grid = {0, 0};
+  }
+  check_budget(video.budget, video.heads, args.q.device);
+  if (video.scale != 0 && std::abs(video.scale) < kLeastScale) {
     bad_value("scale is ", args.scale, ", expected 0 or a magnitude of at least ", kLeastScale);
   }
-  check_result("q_order", args.q_order, BLOCKSIEVE_INT32, args.q, tokens, "batch, heads, tokens");
-  check_result("k_order", args.k_order, BLOCKSIEVE_INT32, args.k, tokens, "batch, kv_heads, tokens");
-  check_result("probe", args.probe, BLOCKSIEVE_FLOAT32, args.k, dense.dim, "batch, kv_heads, dim");
-  if (is_given(args.mask)) {
-    if (args.mask.block[0] != kVideoQueries || args.mask.block[1] != kChunk) {
-      bad_value("the block of mask is ", shape_text(args.mask.block), ", expected [", kVideoQueries, ", ", kChunk, "]");
-    }
-    check_result_mask(args.mask, dense);
-  }
+  check_results(args, video);
   if ((args.skipped_stages & ~kAllStages) != 0) {
     bad_value("skipped_stages is ", args.skipped_stages, ", expected 0 to ", kAllStages);
   }
-  return {dense,        grid,       args.budget, args.no_tail == 0,  args.q_order,
-          args.k_order, args.probe, args.mask,   args.skipped_stages};
+  video.has_tail = args.no_tail == 0;
+  video.skipped_stages = args.skipped_stages;
+  return video;
 }
 
 }  // namespace blocksieve

@@ -1,20 +1,32 @@
 // A checked call of video attention.
 #pragma once
 
+#include "select/layout.hpp"
 #include "select/selection.hpp"
 
 namespace blocksieve {
 
 struct Video : Problem {
-  Interval grid{};  // of tokens
+  Layout layout{};
+  bool is_dense = false;  // by default, for a short sequence. Its layout has no grid.
   Budget budget{};
   bool has_tail = true;
   // Optional results.
   Tensor q_order{};
   Tensor k_order{};
   Tensor probe{};
+  Tensor variances{};
+  Tensor slope{};
+  Tensor reach{};
   Mask chosen{};
   int skipped_stages = 0;
+
+  // With no query, the keys' results are still written.
+  [[nodiscard]] bool has_work() const { return heads > 0 && has_keys(); }
+  [[nodiscard]] bool has_results() const {
+    const auto tensors = {q_order, k_order, probe, variances, slope, reach};
+    return is_given(chosen) || std::ranges::any_of(tensors, [](const Tensor& result) { return is_given(result); });
+  }
 };
 
 Video make_video(const blocksieve_video_args& args);

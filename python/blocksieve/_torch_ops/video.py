@@ -24,17 +24,18 @@ from blocksieve._torch_ops.common import (
     split_lengths,
     warn_if_differentiated,
 )
-from blocksieve._video_calls import Chosen
+from blocksieve._video_calls import Chosen, choice_forms
 from blocksieve._video_options import BLOCK, VideoOptions, checked_grid
 from blocksieve.arrays import Array
 from blocksieve.arrays.torch_memory import check_plain
 
 SCHEMA = (
     "Tensor? key_lengths, Tensor? head_shares, SymInt[]? length_list, float[]? share_list, float? share, bool by_top_p,"
-    " SymInt[] grid, SymInt grid_start, float? scale, bool tail, bool deterministic, str? backend,"
+    " SymInt[]? grid, SymInt grid_start, SymInt[] exact, float? scale, bool tail, bool deterministic, str? backend,"
     " bool eight_bit, bool is_differentiated"
 )
 TENSORS = SCHEMA.count("Tensor")  # They come first, because autograd saves them apart from the rest.
+CHOICE = Chosen._fields  # The mask passes as its bits.
 
 
 def video_attention(q: Tensor, k: Tensor, v: Tensor, options: VideoOptions) -> tuple[Tensor, Chosen | None]:
@@ -64,13 +65,14 @@ def _flatten(options: VideoOptions, q: Tensor, k: Tensor, v: Tensor) -> tuple[An
     key_lengths, length_list = split_lengths(attention.key_lengths, q, k)
     return (
         key_lengths,
-        None if isinstance(share, (list, float)) else check_tensor(share, options.share_name, q),
+        None if share is None or isinstance(share, (list, float)) else check_tensor(share, options.share_name, q),
         length_list,
         share if isinstance(share, list) else None,
         share if isinstance(share, float) else None,
         options.by_top_p,
         options.grid,
         options.grid_start,
+        options.exact,
         attention.scale,
         options.tail,
         attention.deterministic,
@@ -82,7 +84,7 @@ def _flatten(options: VideoOptions, q: Tensor, k: Tensor, v: Tensor) -> tuple[An
 
 def _unflatten(flat: tuple[Any, ...]) -> VideoOptions:
     """torch's setting is read as a kernel runs, so it holds for a graph that was traced without it."""
-    lengths, shares, length_list, share_list, share, by_top_p, grid, start, scale, tail, *rest = flat
+    lengths, shares, length_list, share_list, share, by_top_p, grid, start, exact, scale, tail, *rest = flat
     deterministic, backend, eight_bit, is_differentiated = rest
     attention = Options(
         scale=scale,
@@ -91,11 +93,22 @@ def _unflatten(flat: tuple[Any, ...]) -> VideoOptions:
         deterministic=deterministic or torch.are_deterministic_algorithms_enabled(),
         eight_bit=eight_bit and not is_differentiated,
     )
-    return VideoOptions(*checked_grid(grid, start), either(shares, share_list, share), by_top_p, tail, attention)
+    return VideoOptions(
+        *checked_grid(grid, start), either(shares, share_list, share), by_top_p, tail, attention, tuple(exact)
+    )
 
 
-def _join_choice(q: Tensor, k: Tensor, q_order: Tensor, k_order: Tensor, probe: Tensor, bits: Tensor) -> Chosen:
-    return Chosen(q_order, k_order, probe, BlockMask(bits.contiguous(), mask_shape(q, k, BLOCK)[3], BLOCK))
+def _join_choice(q: Tensor, k: Tensor, *choice: Tensor) -> Chosen:
+    q_order, k_order, probe, variances, slope, reach, bits = choice
+    return Chosen(
+        q_order,
+        k_order,
+        probe,
+        variances,
+        slope,
+        reach,
+        BlockMask(bits.contiguous(), mask_shape(q, k, BLOCK)[3], BLOCK),
+    )
 
 
 def _run_forward(q: Tensor, k: Tensor, v: Tensor, *flat: Any) -> Any:
@@ -103,20 +116,19 @@ def _run_forward(q: Tensor, k: Tensor, v: Tensor, *flat: Any) -> Any:
     out, chosen = _dispatch.video(q, k, v, _unflatten(flat), with_choice=True)
     warn_if_differentiated(*flat[-2:])
     assert chosen is not None
-    return out, chosen.q_order, chosen.k_order, chosen.probe, chosen.mask._bits
+    return out, *chosen[:-1], chosen.mask._bits
 
 
 def _fake_forward(q: Tensor, k: Tensor, *others: Any) -> Any:
-    q_order, k_order = (q.new_empty(tensor.shape[:3], dtype=torch.int32) for tensor in (q, k))
-    probe = q.new_empty((*k.shape[:2], k.shape[3]), dtype=torch.float32)
+    arrays = [q.new_empty(shape, dtype=getattr(torch, dtype) if dtype else None) for shape, dtype in choice_forms(q, k)]
     bits = q.new_empty(bits_shape(mask_shape(q, k, BLOCK)), dtype=torch.int32)
-    return torch.empty_like(q), q_order, k_order, probe, bits
+    return torch.empty_like(q), *arrays, bits
 
 
 def _run_backward(q: Tensor, k: Tensor, v: Tensor, d_out: Tensor, *rest: Any) -> Any:
     refuse_tangents(d_out=d_out)
-    options = _unflatten(rest[4:]).in_full_precision()
-    return _video_composed.backward(q, k, v, d_out, _join_choice(q, k, *rest[:4]), options)
+    options = _unflatten(rest[len(CHOICE) :]).in_full_precision()
+    return _video_composed.backward(q, k, v, d_out, _join_choice(q, k, *rest[: len(CHOICE)]), options)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
@@ -133,13 +145,13 @@ def _differentiate(ctx: Any, d_out: Tensor, *d_choice: Any) -> tuple[Tensor | No
 
 define(
     "video_attention",
-    f"(Tensor q, Tensor k, Tensor v, {SCHEMA}) -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
+    f"(Tensor q, Tensor k, Tensor v, {SCHEMA}) -> (Tensor{', Tensor' * len(CHOICE)})",
     _run_forward,
     _fake_forward,
 )
 define(
     "video_attention_backward",
-    "(Tensor q, Tensor k, Tensor v, Tensor d_out, Tensor q_order, Tensor k_order, Tensor probe, Tensor bits,"
+    f"(Tensor q, Tensor k, Tensor v, Tensor d_out, {', '.join(f'Tensor {name}' for name in CHOICE)},"
     f" {SCHEMA}) -> (Tensor, Tensor, Tensor)",
     _run_backward,
     lambda q, k, v, *others: (torch.empty_like(q), torch.empty_like(k), torch.empty_like(v)),

@@ -46,7 +46,7 @@ class Stopwatch:
 
 def density_on_device(choice: VideoChoice) -> Tensor:
     """What `choice.density()` gives, as a tensor of one element."""
-    (batch, _, tokens), device = choice.q_order.shape, choice.q_order.device
+    (batch, _, tokens), device = choice.k_order.shape, choice.q_order.device
     if choice.key_lengths is None:
         lengths = torch.full((batch,), tokens, device=device)
     else:

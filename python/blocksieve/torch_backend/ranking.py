@@ -26,6 +26,10 @@ def marked(scores: Tensor) -> Tensor:
     return torch.where(scores.isfinite(), scores.clamp(-_LARGEST_SCORE, _LARGEST_SCORE), _NOT_FINITE)
 
 
+def is_marked(scores: Tensor) -> Tensor:
+    return scores > 1.5 * _LARGEST_SCORE
+
+
 class Ranking:
     """Of some rows of a mask. Scores are finite and [batch, heads, rows, kv_blocks], and the rest broadcasts."""
 
@@ -41,7 +45,7 @@ class Ranking:
         """`on_top` counts the pinned blocks of each row that are no part of a density."""
         self._is_candidate, self._is_pinned = is_candidate.expand_as(scores), is_pinned
         self._is_free = self._is_candidate & ~is_pinned
-        self._is_marked = is_candidate & (scores > 1.5 * _LARGEST_SCORE)
+        self._is_marked = is_candidate & is_marked(scores)
         self._best_score = scores.masked_fill(~is_candidate | self._is_marked, -_LARGEST_SCORE).amax(3, keepdim=True)
         relative = (scores - self._best_score).clamp(max=0).exp().masked_fill(self._is_marked, 0)
         self._attention = (1 + (relative * _ATTENTION_OF_BEST).long()) * is_candidate

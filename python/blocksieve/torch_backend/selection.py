@@ -35,7 +35,7 @@ def select(
     if bits.numel() == 0:
         return bits
     with plain_arithmetic(q.device):
-        q_means = query_means(q, block[0])
+        q_means = _query_means(q, block[0])
         k_means, keys = _key_means(k, block[1], key_lengths)
         k_means = k_means.repeat_interleave(heads // k.shape[1], 1)
         short_blocks = (keys.float() / block[1]).log()[:, None, None]
@@ -66,7 +66,7 @@ def select(
     return bits
 
 
-def query_means(q: Tensor, size: int) -> Tensor:
+def _query_means(q: Tensor, size: int) -> Tensor:
     """float32 [batch, heads, blocks, dim], without strays."""
     batch, heads, tokens, dim = q.shape
     tiling = Tiling(q, min(size, ceil_div(tokens, BLOCK_UNIT) * BLOCK_UNIT))

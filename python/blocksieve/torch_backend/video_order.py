@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 from torch.nn.functional import normalize
@@ -9,35 +12,52 @@ from torch.nn.functional import normalize
 from blocksieve._video_options import BLOCK
 from blocksieve.torch_backend.strays import replace_strays
 from blocksieve.torch_backend.tiling import ceil_div
+from blocksieve.torch_backend.video_layout import Layout
 
 _SAMPLES = 256
 _FEATURES = 32
-_POWER_STEPS = 4
+_POWER_STEPS = 10
 _LEAST_NOVELTY = 1e-3
+_FARTHEST = 1.25
 _LARGEST_FEATURE = 1.27  # of the largest in the sample
 
 
-def choose_orders(
-    q: Tensor, k: Tensor, grid: range, key_lengths: Tensor | None, scale: float
-) -> tuple[Tensor, Tensor, Tensor]:
-    """(q_order, k_order, probe). Waits for the lengths."""
-    batch, heads, tokens, dim = q.shape
-    places = torch.arange(tokens, dtype=torch.int32, device=q.device)
-    q_order, k_order = places.repeat(batch, heads, 1), places.repeat(batch, k.shape[1], 1)
-    probe = q.new_zeros((batch, k.shape[1], dim), dtype=torch.float32)
-    for sequence, length in enumerate([tokens] * batch if key_lengths is None else key_lengths.tolist()):
-        moving = slice(grid.start, min(grid.stop, length))
-        if moving.start >= moving.stop or heads == 0:
-            continue
-        queries, keys, group = q[sequence, :, moving], k[sequence, :, moving], heads // k.shape[1]
-        turns = torch.arange(_SAMPLES, device=q.device)
-        group_sample = torch.unflatten(_sample(queries), 0, (-1, group))[:, turns % group, turns]
-        group_sample = replace_strays(group_sample)
-        probe[sequence] = scale * group_sample.mean(1)
-        query_features = _features(queries, replace_strays(_sample(keys)).repeat_interleave(group, 0))
-        q_order[sequence, :, moving] = _bisect(query_features, moving, BLOCK[0])
-        k_order[sequence, :, moving] = _bisect(_features(keys, group_sample), moving, BLOCK[1])
-    return q_order, k_order, probe
+class Orders(NamedTuple):
+    """As in the native Ordering."""
+
+    q_order: Tensor
+    k_order: Tensor
+    probe: Tensor
+    key_mean: Tensor
+    offsets: Tensor
+
+
+def choose_orders(q: Tensor, k: Tensor, layouts: Sequence[Layout], scale: float) -> Orders:
+    (batch, heads, _, dim), kv_heads = q.shape, k.shape[1]
+    q_order, k_order = (q.new_zeros(tokens.shape[:3], dtype=torch.int32) for tokens in (q, k))
+    probe, key_mean = (q.new_zeros((batch, kv_heads, dim), dtype=torch.float32) for _ in range(2))
+    offsets = probe.new_zeros((batch, kv_heads, _SAMPLES, dim))
+    for sequence, (of_queries, of_keys, _) in enumerate(layouts if heads else ()):
+        group, turns = heads // kv_heads, torch.arange(_SAMPLES, device=q.device)
+        queries, keys = (
+            x[sequence][:, side.tokens[side.moving.start : side.moving.stop]]
+            for x, side in ((q, of_queries), (k, of_keys))
+        )
+        group_sample = replace_strays(torch.unflatten(_sample(queries), 0, (-1, group))[:, turns % group, turns])
+        key_sample = replace_strays(_sample(keys))
+        probe[sequence], key_mean[sequence] = scale * group_sample.mean(1), key_sample.mean(1)
+        offsets[sequence] = _drawn_in(scale * group_sample - probe[sequence, :, None], group)
+        sides = (
+            (q_order, of_queries, queries, key_sample.repeat_interleave(group, 0)),
+            (k_order, of_keys, keys, group_sample),
+        )
+        for (order, (tokens, _, moving), own, other_sample), block in zip(sides, BLOCK):
+            order[sequence] = tokens
+            if moving:
+                order[sequence, :, moving.start : moving.stop] = tokens[
+                    _bisect(_features(own, other_sample), moving, block)
+                ]
+    return Orders(q_order, k_order, probe, key_mean, offsets)
 
 
 def to_places(tokens: Tensor, order: Tensor) -> Tensor:
@@ -51,10 +71,19 @@ def to_tokens(places: Tensor, order: Tensor, like: Tensor) -> Tensor:
 
 
 def _sample(tokens: Tensor) -> Tensor:
-    """From [heads, tokens, dim], float32 [heads, samples, dim]."""
+    """From [heads, tokens, dim], float32 [heads, samples, dim]; zeros if there is no token."""
+    if tokens.shape[1] == 0:
+        return tokens.new_zeros((tokens.shape[0], _SAMPLES, tokens.shape[2]), dtype=torch.float32)
     parts = torch.arange(_SAMPLES, device=tokens.device)
     places = (parts * 65536 + (parts * 40503 + 32768) % 65536) * tokens.shape[1] // (_SAMPLES * 65536)
     return tokens[:, places].float().contiguous()
+
+
+def _drawn_in(offsets: Tensor, group: int) -> Tensor:
+    """Each times the native offset_factor."""
+    distances = torch.linalg.vector_norm(offsets, dim=2, keepdim=True)
+    least = torch.stack([distances[:, head::group].mean(1, keepdim=True) for head in range(min(group, _SAMPLES))])
+    return offsets * (_FARTHEST * least.amin(0) / distances).nan_to_num(1).clamp(max=1)
 
 
 def _features(tokens: Tensor, other_sample: Tensor) -> Tensor:
@@ -74,8 +103,11 @@ def _features(tokens: Tensor, other_sample: Tensor) -> Tensor:
     return features.div_(peak).nan_to_num_(0).clamp_(-_LARGEST_FEATURE, _LARGEST_FEATURE)
 
 
-def _bisect(features: Tensor, moving: slice, block: int) -> Tensor:
-    """The token at each moving place. All runs of a level are sorted at once, each along its own direction."""
+def _bisect(features: Tensor, moving: range, block: int) -> Tensor:
+    """For each moving place, the one that its token comes from.
+
+    All runs of a level are sorted at once, each along its own direction.
+    """
     heads, tokens, _ = features.shape
     places = torch.arange(tokens, device=features.device)
     order = places.expand(heads, -1)
@@ -92,7 +124,7 @@ def _bisect(features: Tensor, moving: slice, block: int) -> Tensor:
         moves = by_rank.gather(1, runs[by_rank].argsort(dim=1, stable=True))
         order, features = order.gather(1, moves), features.gather(1, moves[..., None].expand_as(features))
         edges = sorted(edges + middles)
-    return order + int(moving.start)
+    return order + moving.start
 
 
 def _principal_directions(samples: Tensor) -> Tensor:

@@ -21,7 +21,7 @@ class Pooling:
         self._is_hidden = (places >= tokens).expand(batch, 1, -1, -1, -1)
         if key_lengths is not None:
             self._is_hidden = self._is_hidden | (places >= key_lengths[:, None, None, None, None])
-        self._k, self._probe = k, probe[:, :, None, None]
+        self._k, self.probe, self._probe = k, probe, probe[:, :, None, None]
         scores = (self._cut(k) * self._probe).sum(4, keepdim=True)
         scores.masked_fill_(self._is_hidden, torch.finfo(torch.float32).min)
         self._weights = scores.softmax(3).masked_fill_(self._is_hidden, 0)
@@ -33,9 +33,10 @@ class Pooling:
         """Rounded to the tokens' dtype, as the kernels' are."""
         return self._cut(tokens).mul_(self._weights).sum(3).to(tokens.dtype).float()
 
-    def spreads(self) -> Tensor:
-        """The mean squared distance of a block's keys from their pooled key."""
-        return self._cut(self._k).sub_(self.keys[:, :, :, None]).square_().mul_(self._weights).sum((3, 4))
+    def spreads(self, offset_variances: Tensor) -> Tensor:
+        """The variance of a block's scores, summed by channel."""
+        squares = self._cut(self._k).sub_(self.keys[:, :, :, None]).square_().mul_(self._weights).sum(3)
+        return squares.mul_(offset_variances[:, :, None]).sum(3)
 
     def differentiate(self, v: Tensor, d_keys: Tensor, d_values: Tensor, d_bias: Tensor) -> tuple[Tensor, Tensor]:
         """(dk, dv), from the gradients of `keys`, `pool(v)` and `bias`. The probe is a constant."""

@@ -13,6 +13,7 @@ from blocksieve._video_options import BLOCK
 from blocksieve.torch_backend.bits import unpack_blocks
 from blocksieve.torch_backend.problem import CPU_STEP_BYTES, GPU_STEP_BYTES
 from blocksieve.torch_backend.tiling import ceil_div, slices
+from blocksieve.torch_backend.video_moments import Moments
 from blocksieve.torch_backend.video_pooling import Pooling
 
 BLOCK_QUERIES, BLOCK_KEYS = BLOCK
@@ -31,20 +32,23 @@ class TailGradients(NamedTuple):
 class Tail:
     """Of contiguous tensors in the chosen orders. Only a block whose keys are all visible can be skipped."""
 
-    def __init__(self, q: Tensor, pooling: Pooling, v: Tensor, bits: Tensor, scale: float) -> None:
+    def __init__(self, q: Tensor, pooling: Pooling, moments: Moments, v: Tensor, bits: Tensor, scale: float) -> None:
         self._q, self._pooling, self._v, self._bits, self._scale = q, pooling, v, bits, scale
         self._blocks = pooling.keys.shape[2]
         self._groups = v.shape[1], q.shape[1] // max(v.shape[1], 1)
         self._is_short = pooling.key_counts[:, :, None] < BLOCK_KEYS
-        self._keys, self._values, self._bias = (
-            pooled[:, :, None].expand(-1, *self._groups, -1, -1).flatten(1, 2)
-            for pooled in (pooling.keys, pooling.pool(v), pooling.bias[..., None])
+        of_blocks = pooling.keys, pooling.pool(v), (pooling.bias + moments.variances)[..., None]
+        of_heads = pooling.probe[:, :, None], moments.slope.float(), moments.reach[..., None, None]
+        self._keys, self._values, self._bias, self._probe, self._slope, self._reach = (
+            matrix[:, :, None].expand(-1, *self._groups, -1, -1).flatten(1, 2) for matrix in (*of_blocks, *of_heads)
         )
 
     def merge_into(self, out: Tensor, lse: Tensor) -> None:
         """Turns the out of the kept blocks, whose lse is given, into that of the whole softmax."""
         for rows, weights, kept_weight in self._steps(lse):
-            out[:, :, rows] = (weights @ self._values).addcmul_(out[:, :, rows], kept_weight)
+            plain = (weights @ self._values).addcmul_(out[:, :, rows], kept_weight)
+            whole = plain.addcmul(self._tilt(rows)[0], self._reach * weights.sum(3, keepdim=True))
+            out[:, :, rows] = torch.where(whole.abs() <= torch.finfo(out.dtype).max, whole, plain)
 
     def differentiate(self, out: Tensor, lse: Tensor, d_whole: Tensor) -> TailGradients:
         """The backward pass of `merge_into`, from its arguments and the gradient of its result."""
@@ -52,19 +56,28 @@ class Tail:
         d_keys, d_values, d_bias = map(torch.zeros_like, (self._keys, self._values, self._bias))
         for rows, weights, kept_weight in self._steps(lse):
             d_rows, kept_out = d_whole[:, :, rows].float(), out[:, :, rows]
-            whole = (weights @ self._values).addcmul_(kept_out, kept_weight)
+            (tilt, shrinking), share = self._tilt(rows), weights.sum(3, keepdim=True)
+            whole = (weights @ self._values).addcmul_(kept_out, kept_weight).addcmul_(tilt, self._reach * share)
+            along_tilt = (d_rows * tilt).sum(3, keepdim=True)
             d_out[:, :, rows] = d_rows * kept_weight
             # From the rounded d_out, so that its product with out cancels in attention's backward pass.
             d_lse[:, :, rows] = ((kept_out - whole) * d_out[:, :, rows]).sum(3)
             d_values += weights.mT @ d_rows
-            delta = (d_rows * whole).sum(3, keepdim=True)
+            delta = (d_rows * whole).sum(3, keepdim=True) - self._reach * along_tilt
             d_scores = (d_rows @ self._values.mT).sub_(delta).mul_(weights)
             d_bias += d_scores.sum(2)[..., None]
             d_products = d_scores.mul_(self._scale)
             d_keys += d_products.mT @ self._q[:, :, rows].float()
-            dq[:, :, rows] = d_products @ self._keys
+            d_tilt = (d_rows - tilt * along_tilt) * (self._scale * self._reach * share * shrinking)
+            dq[:, :, rows] = d_products @ self._keys + d_tilt @ self._slope.mT
         d_keys, d_values, d_bias = (torch.unflatten(d, 1, self._groups).sum(2) for d in (d_keys, d_values, d_bias))
         return TailGradients(d_out, d_lse, dq, *self._pooling.differentiate(self._v, d_keys, d_values, d_bias[..., 0]))
+
+    def _tilt(self, rows: slice) -> tuple[Tensor, Tensor]:
+        """u / sqrt(1 + |u|^2) for some queries, and that divisor's inverse."""
+        u = (self._scale * self._q[:, :, rows].float() - self._probe) @ self._slope
+        shrinking = (1 + u.square().sum(3, keepdim=True)).rsqrt()
+        return u * shrinking, shrinking
 
     def _steps(self, lse: Tensor) -> Iterator[tuple[slice, Tensor, Tensor]]:
         """Some queries, their weights on each block of the tail, and on the kept blocks together."""

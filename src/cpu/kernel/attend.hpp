@@ -23,6 +23,7 @@ std::array<bool, kTilePanels> attend_once(const Problem& problem, const Tile& ti
   follow(route, problem.k, problem.v, [&](int chunk, Lookahead& lookahead) {
     memory.products.read_chunk(problem, route.columns(chunk));
     for (Panel<Products>& panel : panels) {
+      if (problem.chunks.is_pooled(chunk)) panel.begin_pooled();
       const Modifier modifier(problem, route.place(panel.rows(), chunk));
       panel.visit(problem, Sight(route, panel.rows(), chunk), modifier, memory.products, memory.scores, lookahead);
     }

@@ -17,4 +17,5 @@ constexpr Kernels kEntryPoints{.forward = {kPanel, attend<FloatProducts>},
                                .query_gradient = query_gradient,
                                .key_gradients = key_gradients,
                                .mean = mean,
-                               .products = products};
+                               .products = products,
+                               .add_product = add_product};

@@ -1,4 +1,4 @@
-// The arithmetic of selection: means of tokens, and their products.
+// The arithmetic of selection: means of tokens, their products, and those of small matrices.
 #pragma once
 
 static_assert(kMeanPadding % kLanes == 0 && kMaxDim % kMeanPadding == 0);
@@ -40,4 +40,33 @@ void products(const float* mean, const float* others, int count, int padded_dim,
     store(totals.data(), total);
     std::copy_n(totals.data(), group, results + first);
   }
+}
+
+template <int kRows>
+void add_rows_of_product(const LeftFactor& left, int first_row, const float* right, int columns, float* sums) {
+  for (int column = 0; column < columns; column += 2 * kLanes) {
+    std::array<std::array<Vec, 2>, kRows> held{};
+    for (int term = 0; term < left.terms; ++term) {
+      const float* const terms = right + ptrdiff_t{term} * columns + column;
+      const std::array pair{load(terms), load(terms + kLanes)};
+      BLOCKSIEVE_UNROLL
+      for (int row = 0; row < kRows; ++row) {
+        const Vec factor = broadcast(left.first[(first_row + row) * left.row_stride + term * left.term_stride]);
+        held[row] = {multiply_add(factor, pair[0], held[row][0]), multiply_add(factor, pair[1], held[row][1])};
+      }
+    }
+    BLOCKSIEVE_UNROLL
+    for (int row = 0; row < kRows; ++row) {
+      float* const to = sums + ptrdiff_t{first_row + row} * columns + column;
+      store(to, load(to) + held[row][0]);
+      store(to + kLanes, load(to + kLanes) + held[row][1]);
+    }
+  }
+}
+
+void add_product(const LeftFactor& left, const float* right, int columns, float* sums) {
+  constexpr int kRows = 4;
+  int row = 0;
+  for (; row + kRows <= left.rows; row += kRows) add_rows_of_product<kRows>(left, row, right, columns, sums);
+  for (; row < left.rows; ++row) add_rows_of_product<1>(left, row, right, columns, sums);
 }

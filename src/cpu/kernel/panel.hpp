@@ -14,9 +14,23 @@ class alignas(kCacheLine) Panel {
     unit_ = unit;
     chunks_ = 0;
     has_settled_ = false;
+    has_pooled_ = false;
     best_ = same_in_all_lanes(kNoBestScore);
     std::fill_n(recent_.data(), sum_lines(), Line{});
     products.read_queries(problem, queries, scale.factor, queries_);
+  }
+
+  // Comes before each pooled chunk. From the first on, the weights so far only fade.
+  void begin_pooled() {
+    if (has_pooled_) return;
+    has_pooled_ = true;
+    kept_best_ = best_;
+    for (int vector = 0; vector < kPanelVectors; ++vector) {
+      kept_sum_[vector] = recent_[kExactSum][vector];
+      if (!has_settled_) continue;
+      const Vec fade = weight(settled_best_[vector], best_[vector], gain_, broadcast(1));
+      kept_sum_[vector] = multiply_add(settled_[kExactSum][vector], fade, kept_sum_[vector]);
+    }
   }
 
   // Takes in the chunk that `products` has read.
@@ -37,6 +51,7 @@ class alignas(kCacheLine) Panel {
     if (has_settled_) settle();
     const Sums& sums = has_settled_ ? settled_ : recent_;
     if (is_given(problem.lse)) write_lse(problem.lse, scale, sums[kExactSum]);
+    if (is_given(problem.chunks.shares)) write_pooled_shares(problem.chunks.shares, sums[kExactSum]);
     return write_lines(problem.out, tokens_, stage, [&](int column, int vector) {
       // A query that sees any key has at least one unit; the others divide zero by it.
       return sums[kFirstNumerator + column][vector] / max(broadcast(unit_), sums[kDenominator][vector]);
@@ -96,15 +111,30 @@ class alignas(kCacheLine) Panel {
     }
   }
 
+  void write_pooled_shares(const Tensor& shares, const Line& denominators) const {
+    Line kept{};
+    for (int vector = 0; has_pooled_ && vector < kPanelVectors; ++vector) {
+      kept[vector] = weight(kept_best_[vector], best_[vector], gain_, kept_sum_[vector]) / denominators[vector];
+    }
+    const Lanes of_kept = lanes_of(kept);
+    for (int query = 0; query < tokens_.count; ++query) {
+      *element_at<float>(shares, tokens_.slab, tokens_.head, tokens_.first + query) =
+          has_pooled_ ? std::fmax(1 - of_kept[query], 0.0F) : 0;
+    }
+  }
+
   typename Products::Queries queries_;
   Line best_;  // the largest score so far, which the recent sums are relative to
   Sums recent_;
   Line settled_best_;
   Sums settled_;
+  Line kept_best_;  // these two as they were before the first pooled chunk
+  Line kept_sum_;
   Tokens tokens_;
   int dim_;
   float gain_;
   float unit_;
   int chunks_;
   bool has_settled_;
+  bool has_pooled_;
 };

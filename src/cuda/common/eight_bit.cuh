@@ -25,6 +25,7 @@ struct IntegerSums {
 
 inline constexpr float kLargestInt8 = 127;
 inline constexpr float kLargestE4m3 = 448;
+inline constexpr uint32_t kFourOnes = 0x38383838;  // in E4M3
 
 // What takes magnitudes up to `reach` to `top`. It is finite, and so is its inverse.
 BLOCKSIEVE_DEVICE float gain_for(float reach, float top) { return top / fminf(fmaxf(reach, 0x1p-100F), FLT_MAX); }
@@ -192,12 +193,14 @@ class StageFactors {
     for (int side = 0; side < 2; ++side) factor[side] = fast_exp2(top[side] - reference_[side]);
   }
 
-  // `sum` is that of the weights.
-  [[nodiscard]] BLOCKSIEVE_DEVICE RowTotals finish(const float (&sum)[2], const float (&mean_score)[2]) const {
+  template <int kColumns>
+  [[nodiscard]] BLOCKSIEVE_DEVICE RowTotals finish(const Sums<kColumns>& out, const float (&mean_score)[2]) const {
+    const float sum[2] = {sum_of_weights(out, 0), sum_of_weights(out, 1)};
     return {.sum = {sum[0], sum[1]},
             .exact_sum = {sum[0] / kLargestE4m3, sum[1] / kLargestE4m3},
             .offset = {reference_[0] + mean_score[0], reference_[1] + mean_score[1]},
-            .sound = true};
+            .sound = true,
+            .pooled_sum = {sum_of_weights(out, 0, kFirstPooledColumn), sum_of_weights(out, 1, kFirstPooledColumn)}};
   }
 
  private:

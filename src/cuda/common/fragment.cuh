@@ -45,11 +45,16 @@ struct Sums {
     for (int i = 0; i < kSize; ++i) at[i] += other.at[i];
   }
 
-  // Adds this lane's part of each row, as one term: a long row's sum would swallow single elements.
-  BLOCKSIEVE_DEVICE void add_rows_to(float (&sum)[2]) const {
+  // Adds this lane's part of each row, as one term: a long row's sum would swallow single elements. The first
+  // kOptional columns are left out unless `is_whole`.
+  template <int kOptional = 0>
+  BLOCKSIEVE_DEVICE void add_rows_to(float (&sum)[2], bool is_whole = true) const {
     float part[2] = {at[0] + at[1], at[2] + at[3]};
 #pragma unroll
-    for (int i = 4; i < kSize; ++i) part[side(i)] += at[i];
+    for (int i = 4; i < kSize; ++i) {
+      if (i == kOptional / 2 && !is_whole) part[0] = part[1] = 0;
+      part[side(i)] += at[i];
+    }
     sum[0] += part[0];
     sum[1] += part[1];
   }

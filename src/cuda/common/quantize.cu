@@ -9,7 +9,7 @@ constexpr int kChannels = Piece::kChannels;
 constexpr int kMeasuringWarps = 8;
 // Terms of a sum are multiplied by this, which is exact and keeps the sum finite.
 constexpr float kTermFactor = 1.0F / kMaxTokens;
-constexpr ChannelSums kNoSums{0, 0, 0, FLT_MAX, -FLT_MAX};
+constexpr ChannelSums kNoSums{0, 0, 0, 0, FLT_MAX, -FLT_MAX};
 
 struct Job {
   Tensor k;
@@ -19,6 +19,7 @@ struct Job {
   int group;  // query heads to a key head
   int kv_heads;
   Quantized to;
+  bool samples_keys = false;  // their mean comes from the first chunk of each part
 
   static Job of(const Problem& problem, const Quantized& to) {
     return {problem.k,
@@ -50,9 +51,10 @@ class Head {
                     __popcll(job_.chunks.present(job_.chunks.head(batch_, head_), nullptr, chunk)));
   }
 
-  [[nodiscard]] BLOCKSIEVE_DEVICE KeyAndValue read(int key, int channel) const {
+  [[nodiscard]] BLOCKSIEVE_DEVICE KeyAndValue read(int key, int channel, bool with_key = true) const {
     const int token = sequence_.keys.start + key;
-    return {keys_.read(token, channel), job_.to.has_values ? values_.read(token, channel) : Piece{}};
+    return {with_key ? keys_.read(token, channel) : Piece{},
+            job_.to.has_values ? values_.read(token, channel) : Piece{}};
   }
 
  private:
@@ -82,8 +84,8 @@ class Head {
 };
 
 BLOCKSIEVE_DEVICE ChannelSums join(const ChannelSums& a, const ChannelSums& b) {
-  return {a.count + b.count, a.keys + b.keys, a.values + b.values, fminf(a.least_value, b.least_value),
-          fmaxf(a.most_value, b.most_value)};
+  return {a.count + b.count,   a.key_count + b.key_count,           a.keys + b.keys,
+          a.values + b.values, fminf(a.least_value, b.least_value), fmaxf(a.most_value, b.most_value)};
 }
 
 // A block that one query keeps must not reach the others through the statistics, even if it holds NaN.
@@ -104,14 +106,16 @@ __global__ void __launch_bounds__(kMeasuringWarps* kWarp)
 #pragma unroll
   for (ChannelSums& of_channel : sums) of_channel = {kNoSums};
   float tokens_seen = 0;
+  float keys_seen = 0;
   for (int chunk = part.first / kChunk + warp_index(); chunk * kChunk < part.first + part.rows;
        chunk += kMeasuringWarps) {
     const int count = head.keys_in(chunk);
+    const bool with_keys = !job.samples_keys || chunk % kPartChunks == 0;
     for (int first = lane_index() / kLanes; first < count; first += kAhead * kTeams) {
       KeyAndValue tokens[kAhead];
 #pragma unroll
       for (int i = 0; i < kAhead; ++i) {
-        tokens[i] = head.read(chunk * kChunk + std::min(first + i * kTeams, count - 1), channel);
+        tokens[i] = head.read(chunk * kChunk + std::min(first + i * kTeams, count - 1), channel, with_keys);
       }
 #pragma unroll
       for (int i = 0; i < kAhead; ++i) {
@@ -121,6 +125,7 @@ __global__ void __launch_bounds__(kMeasuringWarps* kWarp)
         tokens[i].value.template widen_to<typename Format::Element>(value);
         const float factor = first + i * kTeams < count ? kTermFactor : 0;
         tokens_seen += factor;
+        keys_seen += with_keys ? factor : 0;
 #pragma unroll
         for (int c = 0; c < kChannels; ++c) {
           const float finite = finite_or_zero(value[c]);
@@ -135,6 +140,7 @@ __global__ void __launch_bounds__(kMeasuringWarps* kWarp)
 #pragma unroll
   for (int c = 0; c < kChannels; ++c) {
     sums[c].count = tokens_seen;
+    sums[c].key_count = keys_seen;
     of_teams[threadIdx.x / kLanes][channel + c] = sums[c];
   }
   __syncthreads();
@@ -159,7 +165,7 @@ __global__ void finish_channels(const __grid_constant__ Job job, const __grid_co
     const float count = fmaxf(all.count, kTermFactor);
     const float mean = all.values / count;
     const float reach = fmaxf(all.most_value - mean, mean - all.least_value);
-    to.facts[flat] = {all.keys / count, mean, 1 / gain_for(reach, kLargestE4m3)};
+    to.facts[flat] = {all.keys / fmaxf(all.key_count, kTermFactor), mean, 1 / gain_for(reach, kLargestE4m3)};
   });
 }
 
@@ -178,14 +184,11 @@ __global__ void __launch_bounds__(Grid::kCoveringThreads)
   });
 }
 
-}  // namespace
-
-void measure_channels(const Problem& problem, const Quantized& quantized, const Context& context) {
-  const DeviceScope scope(problem.k.device);
+void measure_channels(const Problem& problem, const Job& job, const Context& context) {
+  const Quantized& quantized = job.to;
   const auto kernel = with_width(quantized, {problem.k, problem.v}, []<typename Format>(Format /*unused*/, auto width) {
     return sum_channels<Format, width()>;
   });
-  const Job job = Job::of(problem, quantized);
   const Tiling parts(problem, Side::kKeys, kPartChunks * kChunk, problem.kv_heads);
   const int64_t channels = problem.batch * problem.kv_heads * quantized.width;
   if (parts.count() > 0)
@@ -193,8 +196,17 @@ void measure_channels(const Problem& problem, const Quantized& quantized, const 
   launch(finish_channels, Grid::covering(channels), context, job, parts, channels);
 }
 
+}  // namespace
+
+void measure_video(const Problem& problem, const Quantized& quantized, const Context& context) {
+  const DeviceScope scope(problem.k.device);
+  Job job = Job::of(problem, quantized);
+  job.samples_keys = true;
+  measure_channels(problem, job, context);
+}
+
 void quantize(const Problem& problem, const Context& context) {
-  measure_channels(problem, problem.quantized, context);
+  measure_channels(problem, Job::of(problem, problem.quantized), context);
   const auto kernel =
       with_width(problem.quantized, {problem.k, problem.v},
                  []<typename Format>(Format /*unused*/, auto width) { return write_chunks<Format, width()>; });

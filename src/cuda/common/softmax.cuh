@@ -3,6 +3,9 @@
 // The values are followed by kSumColumns of ones, so `out` ends with the sum of the weights. That spares the additions,
 // and makes the output a true mean of the values: its divisor has the same rounded weights, and is summed the same way.
 //
+// Half of those columns may hold ones for pooled keys alone, and so give their share at no cost. Where they cannot, the
+// sum that serves lse is taken over the pooled chunks instead.
+//
 // `scale` is positive, and includes log2(e). A hidden key has the score -inf.
 #pragma once
 
@@ -17,11 +20,27 @@
 namespace blocksieve::gpu {
 
 inline constexpr int kSumColumns = 8;
+inline constexpr int kFirstPooledColumn = 4;
 
+// Of the lane's own sum column.
 template <int kColumns>
-BLOCKSIEVE_DEVICE float sum_of_weights(const Sums<kColumns>& out, int side) {
+BLOCKSIEVE_DEVICE float own_sum(const Sums<kColumns>& out, int side) {
   return out.at[out.kSize - 4 + 2 * side];
 }
+
+// By all lanes. `column` is among the sum columns.
+template <int kColumns>
+BLOCKSIEVE_DEVICE float sum_of_weights(const Sums<kColumns>& out, int side, int column = 0) {
+  return __shfl_sync(kAllLanes, own_sum(out, side), column / 2, kQuad);
+}
+
+// The lane's word of the sum columns, as the right operand of mma.sync.
+BLOCKSIEVE_DEVICE uint32_t sum_columns_word(uint32_t ones, int lane, bool is_pooled) {
+  return is_pooled || lane / kQuad < kFirstPooledColumn ? ones : 0;
+}
+
+// Which of a stage's chunks go into the exact sum.
+enum class Counted : uint8_t { kNone, kLast, kAll };
 
 BLOCKSIEVE_DEVICE float fast_exp2(float x) {
   float result;
@@ -38,10 +57,17 @@ BLOCKSIEVE_DEVICE void raise_to_row_maxima(float (&top)[2], const Sums<kKeys>& s
 }
 
 struct RowTotals {
-  float sum[2];        // of the weights that the values got; 0 if the row saw no key
-  float exact_sum[2];  // of the weights before rounding, if lse is wanted
-  float offset[2];     // a weight is exp2(scale * score - offset)
-  bool sound;          // false: the rows must be done again with RunningMaximum
+  float sum[2];         // of the weights that the values got; 0 if the row saw no key
+  float exact_sum[2];   // of the weights before rounding, if lse is wanted
+  float offset[2];      // a weight is exp2(scale * score - offset)
+  bool sound;           // false: the rows must be done again with RunningMaximum
+  float pooled_sum[2];  // the part of `sum` that pooled keys got
+
+  template <int kColumns>
+  BLOCKSIEVE_DEVICE void read_pooled_sums(const Sums<kColumns>& out) {
+#pragma unroll
+    for (int side = 0; side < 2; ++side) pooled_sum[side] = sum_of_weights(out, side, kFirstPooledColumn);
+  }
 
   template <int kColumns, typename Element, int kDim>
   BLOCKSIEVE_DEVICE void normalise(Sums<kColumns>& out, Operand<Element, kDim>& rows) const {
@@ -49,14 +75,20 @@ struct RowTotals {
     rows.round_from(out);
   }
 
-  // Of the warp's 16 rows, which are the first of `queries`, if lse is wanted.
-  BLOCKSIEVE_DEVICE void store_lse(const Tensor& lse, const Run& queries) const {
-    if (!is_given(lse)) return;
+  // Of the warp's 16 rows, which are the first of `queries`. Either tensor may be absent.
+  BLOCKSIEVE_DEVICE void store(const Tensor& lse, const Tensor& pooled_shares, const Run& queries) const {
+    if (!is_given(lse) && !is_given(pooled_shares)) return;
 #pragma unroll
     for (int side = 0; side < 2; ++side) {
       if (lane_index() % kQuad != 0 || row_in_warp(side) >= queries.count) continue;
-      *element_at<float>(lse, queries.slab, queries.head, queries.start + row_in_warp(side)) =
-          sum[side] == 0 ? -INFINITY : (offset[side] + log2f(exact_sum[side])) * std::numbers::ln2_v<float>;
+      const auto of_row = [&](const Tensor& tensor) -> float& {
+        return *element_at<float>(tensor, queries.slab, queries.head, queries.start + row_in_warp(side));
+      };
+      if (is_given(lse)) {
+        of_row(lse) = sum[side] == 0 ? -INFINITY : (offset[side] + log2f(exact_sum[side])) * std::numbers::ln2_v<float>;
+      } else {
+        of_row(pooled_shares) = __saturatef(__fdividef(pooled_sum[side], sum[side]));
+      }
     }
   }
 };
@@ -70,7 +102,7 @@ struct RowTotals {
 template <typename Element>
 class FixedReference {
  public:
-  BLOCKSIEVE_DEVICE FixedReference(float scale, bool wants_lse) : scale_(scale), wants_lse_(wants_lse) {}
+  BLOCKSIEVE_DEVICE explicit FixedReference(float scale) : scale_(scale) {}
 
   template <int kKeys>
   BLOCKSIEVE_DEVICE void start(Sums<kKeys>& scores) {
@@ -90,7 +122,8 @@ class FixedReference {
   }
 
   template <int kKeys, int kColumns>
-  BLOCKSIEVE_DEVICE void settle(Sums<kKeys>& scores, Operand<Element, kKeys>& weights, Sums<kColumns>& out) {
+  BLOCKSIEVE_DEVICE void settle(Sums<kKeys>& scores, Operand<Element, kKeys>& weights, Sums<kColumns>& out,
+                                Counted counted) {
     weights.round_from(scores);
     if (kIsHalf<Element> && any_lane(weights.largest_bits() == kHalfInfinity)) [[unlikely]] {
       float top[2] = {0, 0};
@@ -100,16 +133,16 @@ class FixedReference {
       out.scale_rows(factor);
       weights.round_from(scores);
     }
-    if (wants_lse_) scores.add_rows_to(exact_sum_);
+    if (counted != Counted::kNone) scores.template add_rows_to<kKeys - kChunk>(exact_sum_, counted == Counted::kAll);
   }
 
   template <int kColumns>
   [[nodiscard]] BLOCKSIEVE_DEVICE RowTotals finish(const Sums<kColumns>& out) const {
-    RowTotals totals{.sum = {}, .exact_sum = {}, .offset = {offset_[0], offset_[1]}, .sound = true};
+    RowTotals totals{.sum = {}, .exact_sum = {}, .offset = {offset_[0], offset_[1]}, .sound = true, .pooled_sum = {}};
 #pragma unroll
     for (int side = 0; side < 2; ++side) {
-      const float sum = totals.sum[side] = sum_of_weights(out, side);
-      totals.exact_sum[side] = sum_over(kQuad, exact_sum_[side]);
+      const float sum = totals.sum[side] = own_sum(out, side);
+      totals.pooled_sum[side] = totals.exact_sum[side] = sum_over(kQuad, exact_sum_[side]);
       // A small sum means scores so large that rounding the offset moved it far from the reference.
       totals.sound &= (sum >= 0.25F && sum < 0x1p120F) || (sum == 0 && offset_[side] == kNoKey);
     }
@@ -131,7 +164,6 @@ class FixedReference {
   }
 
   float scale_;
-  bool wants_lse_;
   float offset_[2];
   float exact_sum_[2] = {};
 };
@@ -143,7 +175,7 @@ class RunningMaximum {
   // Turns a stage's scores into weights, and gives the factors by which the output so far must shrink to match them.
   template <int kKeys>
   BLOCKSIEVE_DEVICE void take(Sums<kKeys>& scores, float scale, Operand<Element, kKeys>& weights, float (&factor)[2],
-                              bool wants_lse = true) {
+                              Counted counted) {
     const float old_top[2] = {top_[0], top_[1]};
     raise_to_row_maxima(top_, scores);
 #pragma unroll
@@ -153,20 +185,22 @@ class RunningMaximum {
       // Subtracting before scaling is exact for the scores that matter, however large they are.
       scores.at[i] = fast_exp2(fmaf(scores.at[i] - top_[scores.side(i)], scale, kTopExponent));
     }
-    if (wants_lse) {
+    if (counted != Counted::kNone) {
 #pragma unroll
       for (int side = 0; side < 2; ++side) exact_sum_[side] *= factor[side];
-      scores.add_rows_to(exact_sum_);
+      scores.template add_rows_to<kKeys - kChunk>(exact_sum_, counted == Counted::kAll);
     }
     weights.round_from(scores);
   }
 
   template <int kColumns>
   [[nodiscard]] BLOCKSIEVE_DEVICE RowTotals finish(const Sums<kColumns>& out, float scale) const {
+    const float exact_sum[2] = {sum_over(kQuad, exact_sum_[0]), sum_over(kQuad, exact_sum_[1])};
     return {.sum = {sum_of_weights(out, 0), sum_of_weights(out, 1)},
-            .exact_sum = {sum_over(kQuad, exact_sum_[0]), sum_over(kQuad, exact_sum_[1])},
+            .exact_sum = {exact_sum[0], exact_sum[1]},
             .offset = {fmaf(top_[0], scale, -kTopExponent), fmaf(top_[1], scale, -kTopExponent)},
-            .sound = true};
+            .sound = true,
+            .pooled_sum = {exact_sum[0], exact_sum[1]}};
   }
 
  private:

@@ -60,6 +60,16 @@ class TokenRows {
     return piece;
   }
 
+  // By a quad: starts to bring the token into the L2 cache, which takes no register while it is on its way.
+  BLOCKSIEVE_DEVICE void prefetch(int token) const {
+    constexpr int kFetchedChannels = 32;
+#pragma unroll 1
+    for (int channel = lane_index() % kQuad * kFetchedChannels; kIsVector && channel < dim();
+         channel += kQuad * kFetchedChannels) {
+      asm volatile("prefetch.global.L2 [%0];" : : "l"(first_ + token * tensor_.strides[2] + channel));
+    }
+  }
+
   BLOCKSIEVE_DEVICE void write(int token, int channel, const Piece& piece) const {
     if (channel >= dim()) return;
     uint16_t* const row = first_ + token * tensor_.strides[2];

@@ -15,6 +15,7 @@ BLOCKSIEVE_DEVICE int lane_index() { return static_cast<int>(threadIdx.x % kWarp
 // Tells the compiler that all lanes hold this value, so that it and what follows from it stay in uniform registers.
 BLOCKSIEVE_DEVICE int uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
 
+// By all lanes: if only some call it, the warp hangs.
 BLOCKSIEVE_DEVICE int warp_index() { return uniform(static_cast<int>(threadIdx.x / kWarp)); }
 
 BLOCKSIEVE_DEVICE bool any_lane(bool holds) { return __any_sync(kAllLanes, static_cast<int>(holds)) != 0; }

@@ -1,4 +1,7 @@
 // One kernel finds each plane's basis from its samples, and a second projects every token on it.
+#include <numbers>
+#include <utility>
+
 #include "cuda/common/launch.cuh"
 #include "cuda/select/features.hpp"
 #include "cuda/select/float_product.cuh"
@@ -10,6 +13,7 @@ namespace {
 constexpr int kSlab = FeatureTable::kSlab;
 constexpr int kBasisThreads = kFeatures * kWarp;
 constexpr int kLaneSamples = kSamples / kWarp;
+static_assert(kSlab == kOffsetUnit);
 static_assert(kSlab == kWarp && kFeatures == kWarp, "a lane stands for a channel of a slab, or for a warp");
 
 // A CTA's work on one plane. Warp w has row w of Y, a lane every 32nd score of it, and then row w of the basis.
@@ -20,38 +24,39 @@ class BasisFinder {
     float slab[kSamples][kSlab + 1];  // of a sample, less its mean. The odd width spreads a column over the banks.
     float by_warp[kFeatures][kWarp];
     float finished_rows[2][kSamples];
+    float offset_factors[kSamples];
     const Element* samples[2][kSamples];  // by side; null for a stray, which counts as the mean of the others
     uint32_t sizes[2 * kSamples];
     int counts[2];  // of the samples that are not null
   };
 
   BLOCKSIEVE_DEVICE BasisFinder(const Ordering& ordering, SharedMemory& shared, int64_t index)
-      : ordering_(ordering),
-        shared_(shared),
-        index_(index),
-        plane_(ordering.plane(index)),
-        moving_(ordering.moving(plane_.batch)),
-        warp_(warp_index()) {}
+      : ordering_(ordering), shared_(shared), index_(index), plane_(ordering.plane(index)), warp_(warp_index()) {}
 
   BLOCKSIEVE_DEVICE void run(const FeatureTable& table) {
     find_samples();
     float scores[kLaneSamples] = {};
+    float square = 0;  // of the distance of the thread's sampled query
     for (int slab = 0; slab < table.slabs; ++slab) {
       const float mean = load_slab(plane_.side, slab);
       const float own_token = shared_.slab[warp_ * (kSamples / kFeatures)][lane_index()];
       const float other_mean = load_slab(other_side(plane_.side), slab);
       add_products(scores, own_token);
-      if (warp_ != 0) continue;
-      table.basis_row(index_, slab, kFeatures)[lane_index()] = mean;
-      if (const int channel = slab * kSlab + lane_index(); plane_.side == Side::kKeys && channel < ordering_.dim) {
-        *element_at<float>(ordering_.probe, plane_.batch, plane_.head, channel) = ordering_.scale * other_mean;
-      }
+      if (warp_ == 0) table.basis_row(index_, slab, kFeatures)[lane_index()] = mean;
+      if (plane_.side != Side::kKeys) continue;
+      write_means(slab * kSlab + lane_index(), mean, other_mean);
+      if (threadIdx.x >= kSamples) continue;
+#pragma unroll 8
+      for (int channel = 0; channel < kSlab; ++channel)
+        square = fmaf(shared_.slab[threadIdx.x][channel], shared_.slab[threadIdx.x][channel], square);
     }
+    if (plane_.side == Side::kKeys) find_offset_factors(sqrtf(square));
     orthonormalise(scores);
 
     float components[kLaneSamples] = {};
     for (int slab = 0; slab < table.slabs; ++slab) {
       load_slab(other_side(plane_.side), slab);
+      if (plane_.side == Side::kKeys) write_offsets(slab * kSlab + lane_index());
       const float basis = table.basis_row(index_, slab, warp_)[lane_index()] = weighted_sum(scores);
       load_slab(plane_.side, slab);
       add_products(components, basis);
@@ -72,10 +77,10 @@ class BasisFinder {
     const int index = thread / 2;
     const Element* sample = nullptr;
     uint32_t size = 0;
-    if (moving_.size() > 0) {
-      const auto side = static_cast<Side>(index / kSamples);
+    const auto side = static_cast<Side>(index / kSamples);
+    if (const Places places = ordering_.places(plane_.batch, side); places.moving().size() > 0) {
       const Tensor& tokens = ordering_.tokens(side);
-      const RowIndex at = ordering_.sample(plane_, side, moving_, index % kSamples);
+      const RowIndex at = ordering_.sample(plane_, side, places, index % kSamples);
       sample = element_at<Element>(tokens, at.batch, at.head, at.row);
 #pragma unroll 8
       for (int channel = thread % 2; channel < ordering_.dim; channel += 2) {
@@ -90,6 +95,40 @@ class BasisFinder {
     const int count = count_bits(lanes_where(sample != nullptr)) / 2;
     if (lane_index() == 0) atomicAdd(&shared_.counts[index / kSamples], count);
     __syncthreads();
+  }
+
+  [[nodiscard]] BLOCKSIEVE_DEVICE float& of_head(const Tensor& list, int channel, int row = 0) const {
+    return element_at<float>(list, plane_.batch, plane_.head, row)[channel];
+  }
+
+  BLOCKSIEVE_DEVICE void write_means(int channel, float key_mean, float query_mean) const {
+    if (warp_ != 0 || channel >= ordering_.dim) return;
+    of_head(ordering_.key_mean, channel) = key_mean;
+    of_head(ordering_.probe, channel) = ordering_.scale * query_mean;
+  }
+
+  // By all threads, of which the first have a sample each.
+  BLOCKSIEVE_DEVICE void find_offset_factors(float distance) {
+    const auto thread = static_cast<int>(threadIdx.x);
+    if (thread < kSamples) shared_.offset_factors[thread] = distance;
+    __syncthreads();
+    const bool has_head = thread < kSamples && thread < ordering_.heads / ordering_.kv_heads;
+    const float mean = has_head ? ordering_.mean_in_head(shared_.offset_factors, thread) : INFINITY;
+    const float least = -max_over_warps(max_over(kWarp, -mean));
+    if (thread < kSamples) shared_.offset_factors[thread] = ordering_.scale * offset_factor(distance, least);
+  }
+
+  // Of the lane's channel, while the slab has the queries.
+  BLOCKSIEVE_DEVICE void write_offsets(int channel) const {
+    const auto offset = [&](int sample) { return shared_.offset_factors[sample] * shared_.slab[sample][lane_index()]; };
+    for (int sample = warp_; sample < kSamples; sample += kFeatures)
+      of_head(ordering_.offsets, channel, sample) = offset(sample);
+    if (warp_ != 0 || channel >= ordering_.dim) return;
+    float variance = 0;
+#pragma unroll 8
+    for (int sample = 0; sample < kSamples; ++sample)
+      variance = fmaf(offset(sample), offset(sample) / kSamples, variance);
+    of_head(ordering_.variances, channel) = variance;
   }
 
   // Gives the mean of the lane's channel.
@@ -182,7 +221,6 @@ class BasisFinder {
   SharedMemory& shared_;
   int64_t index_;
   Plane plane_;
-  Interval moving_;
   int warp_;
 };
 
@@ -193,9 +231,34 @@ __global__ void __launch_bounds__(kBasisThreads)
   BasisFinder<Element>(ordering, shared, blockIdx.x).run(table);
 }
 
-BLOCKSIEVE_HOST_DEVICE int runs_per_plane(const Ordering& ordering) {
-  return ceil_div(ordering.visibility.q_tokens, kWarp);
-}
+// Runs of 32 tokens go stretch by stretch through a key head and its query heads, counted from the last token. So the
+// queries find their own keys in the cache.
+class RunOrder {
+ public:
+  BLOCKSIEVE_HOST_DEVICE explicit RunOrder(const Ordering& ordering)
+      : ordering_(ordering),
+        group_(static_cast<int>(ordering.heads / ordering.kv_heads)),
+        stretches_(ceil_div(ordering.layout.kv_tokens, kStretchRuns * kWarp)) {}
+
+  [[nodiscard]] BLOCKSIEVE_HOST_DEVICE int64_t count() const { return ordering_.planes() * stretches_ * kStretchRuns; }
+
+  // The plane's index, and the run's first token, which may be negative.
+  [[nodiscard]] BLOCKSIEVE_DEVICE std::pair<int64_t, int> run(int64_t flat) const {
+    const auto [flat_head, stretch, member] = RowIndex::of(flat / kStretchRuns, stretches_, group_ + 1);
+    const int64_t kv_head = flat_head % ordering_.kv_heads;
+    const int64_t index = flat_head / ordering_.kv_heads * (ordering_.heads + ordering_.kv_heads) +
+                          (member == 0 ? ordering_.heads + kv_head : kv_head * group_ + member - 1);
+    const auto runs_behind = static_cast<int>(stretch * kStretchRuns + flat % kStretchRuns);
+    return {index, ordering_.layout.tokens(member == 0 ? Side::kKeys : Side::kQueries) - (runs_behind + 1) * kWarp};
+  }
+
+ private:
+  static constexpr int kStretchRuns = 32;
+
+  const Ordering& ordering_;
+  int group_;
+  int stretches_;
+};
 
 // A warp's 32 tokens, as two bands, times a basis. The order of a sum's terms is free, and so is that of the features.
 // So a lane can feed the tensor cores the neighbouring channels that it loads, and store the features that it gets.
@@ -251,18 +314,61 @@ class Projection {
   float sums_[kBands][kGroups][4] = {};
 };
 
+// By a warp, for those of its run's queries that see their own keys.
+template <typename Format>
+BLOCKSIEVE_DEVICE void write_own_scores(const Ordering& ordering, const Plane& plane, int first,
+                                        const Interval& queries, const FeatureTable& table, int64_t plane_of_keys) {
+  using Element = Format::Element;
+  using Run = Projection<Element>;
+  const int shift = ordering.layout.shift(Side::kQueries);
+  const typename Format::Rows of_q(ordering.q, plane.batch, plane.head);
+  const typename Format::Rows of_k(ordering.k, plane.batch, ordering.kv_head(plane.head));
+  float sums[Run::kLaneTokens] = {};
+  for (int slab = 0; slab < table.slabs; ++slab) {
+    const int channel = slab * kSlab + Run::quarter() * Piece::kChannels;
+    Piece pieces[Run::kLaneTokens][2];
+#pragma unroll
+    for (int i = 0; i < Run::kLaneTokens; ++i) {
+      const int token = std::min(std::max(first + Run::token(i), queries.begin), queries.end - 1);
+      pieces[i][0] = of_q.read(token, channel);
+      pieces[i][1] = of_k.read(token + shift, channel);
+    }
+    const auto mean =
+        reinterpret_cast<const Channels*>(table.basis_row(plane_of_keys, slab, kFeatures))[Run::quarter()];
+#pragma unroll
+    for (int i = 0; i < Run::kLaneTokens; ++i) {
+      float query[Piece::kChannels];
+      float key[Piece::kChannels];
+      pieces[i][0].template widen_to<Element>(query);
+      pieces[i][1].template widen_to<Element>(key);
+#pragma unroll
+      for (int c = 0; c < Piece::kChannels; ++c) sums[i] = fmaf(query[c], key[c] - mean.at[c], sums[i]);
+    }
+  }
+#pragma unroll
+  for (int i = 0; i < Run::kLaneTokens; ++i) {
+    const float score = ordering.scale * std::numbers::log2e_v<float> * sum_over(kQuad, sums[i]);
+    if (const int token = first + Run::token(i); queries.has(token) && Run::quarter() == 0)
+      *element_at<float>(ordering.own_scores, plane.batch, plane.head, token) = score;
+  }
+}
+
 // A warp takes a run of 32 tokens.
 template <typename Format>
-__global__ void project_tokens(const __grid_constant__ Ordering ordering, const FeatureTable table) {
+__global__ void __launch_bounds__(Grid::kCoveringThreads, 4)
+    project_tokens(const __grid_constant__ Ordering ordering, const FeatureTable table) {
   using Run = Projection<typename Format::Element>;
-  const int tokens = ordering.visibility.q_tokens;
-  for_each_warp(ordering.planes() * runs_per_plane(ordering), [&](int64_t flat) {
-    const int64_t index = flat / runs_per_plane(ordering);
-    const int first = static_cast<int>(flat % runs_per_plane(ordering)) * kWarp;
+  const RunOrder runs(ordering);
+  for_each_warp(runs.count(), [&](int64_t flat) {
+    const auto [index, first] = runs.run(flat);
+    if (first <= -kWarp) return;
     const Plane plane = ordering.plane(index);
-    const Interval moving = ordering.moving(plane.batch);
+    const Places places = ordering.places(plane.batch, plane.side);
+    const Interval present = places.present();
     const typename Format::Rows rows(ordering.tokens(plane.side), plane.batch, plane.head);
-    if (first + lane_index() < tokens) ordering.order(plane)[first + lane_index()] = first + lane_index();
+#pragma unroll
+    for (int i = 0; i < Run::kLaneTokens; ++i) rows.prefetch(std::max(first + Run::token(i), 0));
+    if (const int place = first + lane_index(); place >= 0) ordering.order(plane)[place] = places.token_at(place);
 
     Run run;
     for (int slab = 0; slab < table.slabs; ++slab) {
@@ -270,16 +376,22 @@ __global__ void project_tokens(const __grid_constant__ Ordering ordering, const 
 #pragma unroll
       for (int i = 0; i < Run::kLaneTokens; ++i) {
         const int token = first + Run::token(i);
-        pieces[i] = moving.has(token) ? rows.read(token, slab * kSlab + Run::quarter() * Piece::kChannels) : Piece{};
+        pieces[i] = present.has(token) ? rows.read(token, slab * kSlab + Run::quarter() * Piece::kChannels) : Piece{};
       }
       run.add_slab(pieces, table.basis_row(index, slab, 0));
     }
     const float gain = table.gains[index];
+    Features* const features = table.features + ordering.first_token(plane);
 #pragma unroll
     for (int i = 0; i < Run::kLaneTokens; ++i) {
-      if (const int token = first + Run::token(i); moving.has(token)) {
-        reinterpret_cast<uint64_t*>(table.features + index * tokens + token)[Run::quarter()] = run.features(i, gain);
-      }
+      if (const int token = first + Run::token(i); present.has(token))
+        reinterpret_cast<uint64_t*>(features + token)[Run::quarter()] = run.features(i, gain);
+    }
+
+    const int seeing = ordering.layout.length(plane.batch) - ordering.layout.shift(Side::kQueries);
+    if (const Interval queries = present.within({0, seeing}); plane.side == Side::kQueries && queries.size() > 0) {
+      write_own_scores<Format>(ordering, plane, first, queries, table,
+                               index - plane.head + ordering.heads + ordering.kv_head(plane.head));
     }
   });
 }
@@ -290,8 +402,7 @@ void find_features(const Ordering& ordering, const FeatureTable& table, const Co
   with_format({ordering.q, ordering.k}, [&]<typename Format>(Format /*unused*/) {
     launch(find_bases<typename Format::Element>, {static_cast<int>(ordering.planes()), kBasisThreads}, context,
            ordering, table);
-    launch(project_tokens<Format>, Grid::covering(ordering.planes() * runs_per_plane(ordering) * kWarp), context,
-           ordering, table);
+    launch(project_tokens<Format>, Grid::covering(RunOrder(ordering).count() * kWarp), context, ordering, table);
   });
 }
 

@@ -20,20 +20,20 @@ struct FeatureTable {
   int slabs;
   float* bases;        // [planes, slabs, kFeatures + 1, kSlab], with the mean token in the last row
   float* gains;        // [planes]
-  Features* features;  // [planes, tokens]; only those of the moving tokens are written
+  Features* features;  // of all planes' tokens; only those that are present are written
 
   FeatureTable(const Ordering& ordering, Workspace& workspace)
       : slabs(ceil_div(ordering.dim, kSlab)),
         bases(workspace.take<float>(ordering.planes() * slabs * (kFeatures + 1) * kSlab)),
         gains(workspace.take<float>(ordering.planes())),
-        features(workspace.take<Features>(ordering.planes() * ordering.visibility.q_tokens)) {}
+        features(workspace.take<Features>(ordering.all_tokens())) {}
 
   [[nodiscard]] BLOCKSIEVE_HOST_DEVICE float* basis_row(int64_t plane, int slab, int row) const {
     return bases + ((plane * slabs + slab) * (kFeatures + 1) + row) * kSlab;
   }
 };
 
-// Also writes the probe, and starts each order as the caller's.
+// Also writes the ordering's results in float32, and starts each order.
 void find_features(const Ordering& ordering, const FeatureTable& table, const Context& context);
 
 }  // namespace blocksieve::gpu

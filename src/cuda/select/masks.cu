@@ -1,10 +1,12 @@
 // Converts between a mask's bits and its other forms.
 #include "cuda/common/launch.cuh"
 #include "cuda/common/quantize.hpp"
+#include "cuda/select/moments.hpp"
 #include "cuda/select/operations.hpp"
 #include "cuda/select/order.hpp"
 #include "cuda/select/regroup.hpp"
 #include "cuda/select/select.hpp"
+#include "cuda/select/vote.hpp"
 
 namespace blocksieve::gpu {
 namespace {
@@ -105,12 +107,15 @@ void from_indices(const Tensor& indices, const Tensor& counts, const Mask& mask,
 }  // namespace
 
 const MaskOperations& mask_operations() {
-  static const MaskOperations operations{select_workspace_bytes, select, from_dense, to_dense, from_indices, list_tail};
+  static const MaskOperations operations{select_workspace_bytes, select,    from_dense,           to_dense,
+                                         from_indices,           list_tail, vote_workspace_bytes, vote};
   return operations;
 }
 
 const TokenOperations& token_operations() {
-  static const TokenOperations operations{order_workspace_bytes, order, gather, pool, scatter, measure_channels};
+  static const TokenOperations operations{
+      order_workspace_bytes, order, gather,       pool, scatter, moments_workspace_bytes, find_moments,
+      tilt_workspace_bytes,  tilt,  measure_video};
   return operations;
 }
 

@@ -19,8 +19,7 @@ struct OrderScratch {
 
   OrderScratch(const Ordering& ordering, Workspace& workspace)
       : table(ordering, workspace),
-        lists{workspace.take<int>(ordering.planes() * ordering.visibility.q_tokens),
-              workspace.take<int>(ordering.planes() * ordering.visibility.q_tokens)} {}
+        lists{workspace.take<int>(ordering.all_tokens()), workspace.take<int>(ordering.all_tokens())} {}
 };
 
 // A CTA halves one run of `level`, and then its halves, down to `depth` levels in all. Its dynamic shared memory holds
@@ -32,7 +31,7 @@ __global__ void __launch_bounds__(kMostWarps* kWarp)
   const auto index = static_cast<int>(blockIdx.x >> level);
   const auto run = static_cast<int>(blockIdx.x - (index << level));
   const Plane plane = ordering.plane(index);
-  const int64_t first_of_plane = int64_t{index} * ordering.visibility.q_tokens;
+  const int64_t first_of_plane = ordering.first_token(plane);
   for (int node = 1; node < 1 << depth; ++node) {
     const int down = 31 - __clz(node);
     const Split split = ordering.split(plane, level + down, (run << down) + node - (1 << down));
@@ -73,7 +72,7 @@ void order(const Ordering& ordering, const Context& context) {
   find_features(ordering, scratch.table, context);
   for (int level = 0, depth = 1; level < ordering.levels(); level += depth) {
     if (ordering.levels() - level == kLastLevels) depth = kLastLevels;
-    const int places = ordering.grid.size() >> level;
+    const int places = ordering.layout.grid.size() >> level;
     // Runs end at the edges of blocks, so they are a little uneven.
     const int longest = places + 2 * kVideoQueries;
     const int room = longest <= kMostSharedPlaces ? longest : 0;

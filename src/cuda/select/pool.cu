@@ -19,6 +19,8 @@ class Pool {
     for (int i = 0; i < Piece::kChannels; ++i) {
       const int channel = teams.channel() + i;
       probe_[i] = channel < job.keys.dim() ? element_at<float>(job.probe, at.batch, at.head)[channel] : 0;
+      variances_[i] =
+          channel < job.keys.dim() ? element_at<float>(job.offset_variances, at.batch, at.head)[channel] : 0;
     }
   }
 
@@ -29,13 +31,12 @@ class Pool {
     pieces.key.widen_to<Element>(key);
     pieces.value.widen_to<Element>(value);
     const float score = teams_.dot(probe_, key);
-    const float square = teams_.dot(key, key);
     if (!exists) return;
     rebase(fmaxf(best_, score));
     const float weight = __expf(score - best_) * Pooling::kTermFactor;
     totals_[kWeights] += weight;
     totals_[kShortfalls] = fmaf(weight, best_ - score, totals_[kShortfalls]);
-    totals_[kSquares] = fmaf(weight, square, totals_[kSquares]);
+    totals_[kSquares] = fmaf(weight, own_square(key), totals_[kSquares]);
 #pragma unroll
     for (int i = 0; i < Piece::kChannels; ++i) {
       key_[i] = fmaf(weight, key[i], key_[i]);
@@ -43,7 +44,7 @@ class Pool {
     }
   }
 
-  // Joins the teams, and writes the block's bias and prior. A block with no token gives zeros.
+  // Joins the teams, and writes the block's entropy and spread. A block with no token gives zeros.
   BLOCKSIEVE_DEVICE KeyAndValue finish(const Pooling& job, const RowIndex& at) {
     rebase(max_over(kWarp, best_));
     teams_.add(totals_);
@@ -56,15 +57,25 @@ class Pool {
       value_[i] /= total;
     }
     const float entropy = totals_[kShortfalls] / total + logf(total / Pooling::kTermFactor);
-    const float spread = totals_[kSquares] / total - teams_.dot(key_, key_);
-    const float taint = teams_.dot(value_, {});
+    // Far from zero, the difference would be rounding alone. Too little spread does less harm than too much.
+    constexpr float kBelowRounding = 1 - 0x1p-19F;
+    const float spread = teams_.sum(kBelowRounding * totals_[kSquares] / total - own_square(key_));
+    const float taint = teams_.dot(key_, {}) + teams_.dot(value_, {});
     if (lane_index() == 0) job.write_weights(at, entropy, spread, taint);
     return {Piece::of<Element>(key_), Piece::of<Element>(value_)};
   }
 
  private:
-  // Sums over the tokens of: a weight, that times how far the score is below the best, and that times |key|^2.
+  // Sums over the tokens of: a weight, that times how far the score is below the best, and that times own_square.
   enum Total : uint8_t { kWeights, kShortfalls, kSquares };
+
+  // The lane's part of the variance of a key's scores.
+  [[nodiscard]] BLOCKSIEVE_DEVICE float own_square(const float (&key)[Piece::kChannels]) const {
+    float sum = 0;
+#pragma unroll
+    for (int i = 0; i < Piece::kChannels; ++i) sum = fmaf(variances_[i] * key[i], key[i], sum);
+    return sum;
+  }
 
   // Makes the weights relative to a score that is at least the best so far.
   BLOCKSIEVE_DEVICE void rebase(float best) {
@@ -83,6 +94,7 @@ class Pool {
 
   const Teams& teams_;
   float probe_[Piece::kChannels];
+  float variances_[Piece::kChannels];
   float best_ = -FLT_MAX;
   float totals_[3] = {};
   float key_[Piece::kChannels] = {};
@@ -127,8 +139,8 @@ class Head {
 
 template <typename Format>
 __global__ void pool_blocks(const __grid_constant__ Pooling job, const __grid_constant__ Teams teams) {
-  for_each_warp(row_count(job.biases), [&](int64_t flat) {
-    const RowIndex at = RowIndex::of(flat, job.biases.shape[1], job.pooled_per_head());
+  for_each_warp(row_count(job.spreads), [&](int64_t flat) {
+    const RowIndex at = RowIndex::of(flat, job.spreads.shape[1], job.pooled_per_head());
     const Head<Format> head(job, at, teams.channel());
     Pool<typename Format::Element> pool(job, teams, at);
     for (int done = 0; at.row < job.blocks && done < kChunk; done += kWarp) {
@@ -161,8 +173,8 @@ __global__ void __launch_bounds__(Grid::kCoveringThreads)
   __shared__ typename Packer::Room rooms[Grid::kCoveringThreads / kWarp];
   __shared__ int tokens[Grid::kCoveringThreads / kWarp][kChunk];
   const Teams teams(kWidth);
-  for_each_warp(row_count(job.biases), [&](int64_t flat) {
-    const RowIndex at = RowIndex::of(flat, job.biases.shape[1], job.pooled_per_head());
+  for_each_warp(row_count(job.spreads), [&](int64_t flat) {
+    const RowIndex at = RowIndex::of(flat, job.spreads.shape[1], job.pooled_per_head());
     const Head<Format> head(job, at, teams.channel());
     Pool<typename Format::Element> pool(job, teams, at);
     if (at.row < job.blocks) {
@@ -193,8 +205,8 @@ template <typename Format, int kWidth>
 __global__ void __launch_bounds__(Grid::kCoveringThreads) quantize_pooled(const __grid_constant__ Pooling job) {
   using Packer = Packer<typename Format::Element, kWidth>;
   __shared__ typename Packer::Room rooms[Grid::kCoveringThreads / kWarp];
-  for_each_warp(job.biases.shape[0] * job.biases.shape[1] * job.pooled_chunks, [&](int64_t flat) {
-    const RowIndex at = RowIndex::of(flat, job.biases.shape[1], job.pooled_chunks);
+  for_each_warp(job.spreads.shape[0] * job.spreads.shape[1] * job.pooled_chunks, [&](int64_t flat) {
+    const RowIndex at = RowIndex::of(flat, job.spreads.shape[1], job.pooled_chunks);
     const typename Format::Rows keys(job.pooled_keys, at.batch, at.head);
     const typename Format::Rows values(job.pooled_values, at.batch, at.head);
     const int64_t plane = flat / job.pooled_chunks;
@@ -213,7 +225,7 @@ __global__ void __launch_bounds__(Grid::kCoveringThreads) quantize_pooled(const 
 void pool(const Pooling& pooling, const Context& context) {
   const DeviceScope scope(pooling.probe.device);
   const auto tensors = {pooling.keys.tokens, pooling.values.tokens, pooling.pooled_keys, pooling.pooled_values};
-  const Grid grid = Grid::covering(row_count(pooling.biases) * kWarp);
+  const Grid grid = Grid::covering(row_count(pooling.spreads) * kWarp);
   if (!pooling.quantized.exists()) {
     launch(with_format(tensors, []<typename Format>(Format /*unused*/) { return pool_blocks<Format>; }), grid, context,
            pooling, Teams(pooling.keys.dim()));
@@ -224,7 +236,7 @@ void pool(const Pooling& pooling, const Context& context) {
         return std::pair{&pool_and_quantize_blocks<Format, width()>, &quantize_pooled<Format, width()>};
       });
   launch(of_blocks, grid, context, pooling);
-  launch(of_pooled, Grid::covering(row_count(pooling.biases) / kChunk * kWarp), context, pooling);
+  launch(of_pooled, Grid::covering(row_count(pooling.spreads) / kChunk * kWarp), context, pooling);
 }
 
 }  // namespace blocksieve::gpu

@@ -1,7 +1,7 @@
 // A CTA finds the products of the mean queries of a few rows of a mask, a group, with the mean keys.
 #pragma once
 
-#include "cuda/select/float_product.cuh"
+#include "cuda/common/warp.cuh"
 #include "cuda/select/means.hpp"
 #include "select/rules.hpp"
 
@@ -12,12 +12,9 @@ inline constexpr int kGroupThreads = kGroupRows * kWarp;
 
 class GroupProducts {
  public:
-  static constexpr int kSlab = kQuad * Piece::kChannels;
-
   // In shared memory.
-  union Queries {
+  struct Queries {
     float means[kMaxDim][kGroupRows];
-    Piece pieces[kMaxDim / kSlab][kWarp];
   };
 
   // `products` is [kGroupRows, kv_blocks].
@@ -47,7 +44,7 @@ class GroupProducts {
   BLOCKSIEVE_DEVICE void multiply_means(const Means& q, const Means& k, Queries& queries) const {
     const int dim = selection_.dim;
     const auto thread = static_cast<int>(threadIdx.x);
-    const float* const own = means_of_head(q);
+    const float* const own = q.data + (first_.batch * selection_.heads + first_.head) * dim * q.blocks;
     for (int i = thread; i < dim * kGroupRows; i += kGroupThreads) {
       queries.means[i / kGroupRows][i % kGroupRows] = own[i / kGroupRows * q.blocks + row(i % kGroupRows)];
     }
@@ -68,65 +65,9 @@ class GroupProducts {
     }
   }
 
-  // Where k holds the means, in 16 bits and with vector rows. The order of a sum's terms is free, so a lane can
-  // feed the tensor cores the neighbouring channels that it loads.
-  template <typename Element>
-  BLOCKSIEVE_DEVICE void multiply_tokens(const Means& q, Queries& queries) const {
-    constexpr int kAhead = 4;
-    static_assert(kMaxDim / kSlab == kGroupRows, "each warp reads one slab of the queries");
-    const int warp = warp_index();
-    const int channel = lane_index() % kQuad * Piece::kChannels;
-    float mean[Piece::kChannels] = {};
-#pragma unroll
-    for (int i = 0; i < Piece::kChannels; ++i) {
-      if (const int own = warp * kSlab + channel + i; own < selection_.dim)
-        mean[i] = means_of_head(q)[own * q.blocks + row(row_in_warp(0))];
-    }
-    queries.pieces[warp][lane_index()] = Piece::of<Element>(mean);
-    __syncthreads();
-    const TokenRows<true> keys(selection_.k, first_.batch, selection_.kv_head(first_.head));
-    for (int first = warp * kWarpRows; first < columns_; first += kGroupRows * kWarpRows) {
-      float sums[4] = {};
-      for (int slab = 0; slab * kSlab < selection_.dim; slab += kAhead) {
-        Piece pieces[kAhead][2];
-#pragma unroll
-        for (int i = 0; i < 2 * kAhead; ++i) {
-          const int block = std::min(first + row_in_warp(i % 2), columns_ - 1);
-          pieces[i / 2][i % 2] = keys.read(block, (slab + i / 2) * kSlab + channel);
-        }
-#pragma unroll
-        for (int i = 0; i < kAhead; ++i) add_slab<Element>(sums, pieces[i], queries.pieces[slab + i][lane_index()]);
-      }
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        const int block = first + row_in_warp(i / 2);
-        if (block < columns_) products_[Sums<kGroupRows>::column(i) * columns_ + block] = sums[i];
-      }
-    }
-  }
-
  private:
-  [[nodiscard]] BLOCKSIEVE_DEVICE const float* means_of_head(const Means& q) const {
-    return q.data + (first_.batch * selection_.heads + first_.head) * selection_.dim * q.blocks;
-  }
-
   // A short group repeats its last.
   [[nodiscard]] BLOCKSIEVE_DEVICE int row(int index) const { return std::min(first_.row + index, last_row_); }
-
-  // The tensor cores take all the bits of such floats.
-  template <typename Element>
-  static BLOCKSIEVE_DEVICE void add_slab(float (&sums)[4], const Piece (&keys)[2], const Piece& query) {
-    float upper[Piece::kChannels];
-    float lower[Piece::kChannels];
-    float factors[Piece::kChannels];
-    keys[0].widen_to<Element>(upper);
-    keys[1].widen_to<Element>(lower);
-    query.widen_to<Element>(factors);
-#pragma unroll
-    for (int i = 0; i < Piece::kChannels; i += 2) {
-      multiply_floats(sums, {upper[i], lower[i], upper[i + 1], lower[i + 1]}, {factors[i], factors[i + 1]});
-    }
-  }
 
   const Selection& selection_;
   RowIndex first_;

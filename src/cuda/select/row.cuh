@@ -6,14 +6,71 @@
 
 namespace blocksieve::gpu {
 
+// Unsigned integers in the order of the scores.
+BLOCKSIEVE_DEVICE uint32_t rank_of(float score) {
+  const uint32_t bits = __float_as_uint(score);
+  return bits ^ (bits >> 31 != 0 ? ~0U : 1U << 31);
+}
+BLOCKSIEVE_DEVICE float score_of(uint32_t rank) { return __uint_as_float(rank ^ (rank >> 31 != 0 ? 1U << 31 : ~0U)); }
+
+// Lane i works on the blocks i, i + 32 and so on.
+BLOCKSIEVE_DEVICE int first_of_lane(const Interval& blocks) {
+  return blocks.begin + ((lane_index() - blocks.begin) & (kWarp - 1));
+}
+
+// Calls `use(block, read(block))` for the lane's blocks, with several reads in flight.
+template <typename Read, typename Use>
+BLOCKSIEVE_DEVICE void for_own_blocks(const Interval& blocks, const Read& read, const Use& use) {
+  constexpr int kAhead = 4;
+  int first = first_of_lane(blocks);
+  for (; first + (kAhead - 1) * kWarp < blocks.end; first += kAhead * kWarp) {
+    decltype(read(0)) values[kAhead];
+#pragma unroll
+    for (int i = 0; i < kAhead; ++i) values[i] = read(first + i * kWarp);
+#pragma unroll
+    for (int i = 0; i < kAhead; ++i) use(first + i * kWarp, values[i]);
+  }
+#pragma unroll 1
+  for (; first < blocks.end; first += kWarp) use(first, read(first));
+}
+
+// Rivals above this rank are kept, and the first `ties` at it.
+struct Cut {
+  uint32_t rank;
+  int ties;
+};
+
+// All lanes call `visit(block, kept)` together, for each bit of the row's words. Ranks from `certain` on are kept too.
+template <typename Rank, typename Visit>
+BLOCKSIEVE_DEVICE void for_each_kept(Cut cut, const RowRule& rule, uint32_t certain, int words, const Rank& rank_at,
+                                     const Visit& visit) {
+  for (int block = lane_index(); block < words * kWordBits; block += kWarp) {
+    const bool competes = rule.rivals().has(block);
+    const uint32_t rank = competes ? rank_at(block) : 0;
+    const uint32_t tied = lanes_where(competes && rank == cut.rank);
+    const bool wins_tie = rank == cut.rank && count_bits(tied & ((1U << lane_index()) - 1)) < cut.ties;
+    visit(block, competes ? rank > cut.rank || wins_tie || rank >= certain : block < rule.candidates());
+    cut.ties -= count_bits(tied);
+  }
+}
+
+struct WordWriter {
+  uint32_t* words;
+
+  BLOCKSIEVE_DEVICE void operator()(int block, bool kept) const {
+    const uint32_t bits = lanes_where(kept);
+    if (lane_index() == 0) words[block / kWordBits] = bits;
+  }
+};
+
 class RowChooser {
  public:
   static constexpr int kDigitBits = 8;
   using Tally = Search<kDigitBits>::Tally;
 
-  // `scores` comes in as products of means. Lane i works on the blocks i, i + 32 and so on.
-  __device__ RowChooser(const Selection& selection, const RowIndex& at, float* scores, Tally& tally)
-      : selection_(selection), rule_(selection, at), row_(at.row), scores_(scores), tally_(tally) {
+  // `scores` comes in as products of means.
+  __device__ RowChooser(const RowRule& rule, int words, float* scores, Tally& tally)
+      : rule_(rule), words_(words), scores_(scores), tally_(tally) {
     for_own_blocks(
         {0, rule_.candidates()}, [&](int block) { return rule_.score(block, scores_[block]); },
         [&](int block, float score) {
@@ -23,83 +80,16 @@ class RowChooser {
     best_ = max_over(kWarp, best_);
   }
 
-  __device__ void choose(uint32_t* words) {
-    const bool by_top_p = selection_.budget.by_top_p != 0;
-    if (selection_.is_video() && !by_top_p) favour_own_blocks();
-    const int64_t total = by_top_p ? weight_from(0, {0, rule_.candidates()}) : rule_.candidates();
-    const int64_t pinned = total - (by_top_p ? weight_from(0, rule_.rivals()) : rule_.rivals().size());
+  // `spreading` is null unless the density is to be spread.
+  __device__ void choose(uint32_t* words, const Selection* spreading = nullptr, int row = 0) {
+    const int64_t total = rule_.by_top_p() ? weight_from(0, {0, rule_.candidates()}) : rule_.candidates();
+    const int64_t pinned = total - (rule_.by_top_p() ? weight_from(0, rule_.rivals()) : rule_.rivals().size());
     const int64_t wanted = static_cast<int64_t>(rule_.target(total)) - pinned;
-    if (selection_.spreads && wanted > 0 && wanted < rule_.rivals().size()) spread_scores(wanted);
-    for_each_block(wanted, [&](int block, bool kept) {
-      const uint32_t bits = lanes_where(kept);
-      if (lane_index() == 0) words[block / kWordBits] = bits;
-    });
-    if (selection_.is_video() && by_top_p) keep_own_blocks(words);
+    if (spreading != nullptr && wanted > 0 && wanted < rule_.rivals().size()) spread_scores(*spreading, row, wanted);
+    for_each_block(wanted, WordWriter{words});
   }
 
  private:
-  // Unpinned blocks above this rank are kept, and the first `ties` at it.
-  struct Cut {
-    uint32_t rank;
-    int ties;
-  };
-
-  // Unsigned integers in the order of the scores.
-  static BLOCKSIEVE_DEVICE uint32_t rank_of(float score) {
-    const uint32_t bits = __float_as_uint(score);
-    return bits ^ (bits >> 31 != 0 ? ~0U : 1U << 31);
-  }
-  static BLOCKSIEVE_DEVICE float score_of(uint32_t rank) {
-    return __uint_as_float(rank ^ (rank >> 31 != 0 ? 1U << 31 : ~0U));
-  }
-
-  static BLOCKSIEVE_DEVICE int first_of_lane(const Interval& blocks) {
-    return blocks.begin + ((lane_index() - blocks.begin) & (kWarp - 1));
-  }
-
-  // Calls `use(block, read(block))` for the lane's blocks, with several reads in flight.
-  template <typename Read, typename Use>
-  static BLOCKSIEVE_DEVICE void for_own_blocks(const Interval& blocks, const Read& read, const Use& use) {
-    constexpr int kAhead = 4;
-    int first = first_of_lane(blocks);
-    for (; first + (kAhead - 1) * kWarp < blocks.end; first += kAhead * kWarp) {
-      float values[kAhead];
-#pragma unroll
-      for (int i = 0; i < kAhead; ++i) values[i] = read(first + i * kWarp);
-#pragma unroll
-      for (int i = 0; i < kAhead; ++i) use(first + i * kWarp, values[i]);
-    }
-#pragma unroll 1
-    for (; first < blocks.end; first += kWarp) use(first, read(first));
-  }
-
-  // Lanes that meet in a block all write the same score.
-  BLOCKSIEVE_DEVICE void favour_own_blocks() const {
-    constexpr int kEach = kVideoQueries / kWarp;
-    int blocks[kEach];
-    float scores[kEach];
-    __syncwarp();
-#pragma unroll
-    for (int i = 0; i < kEach; ++i) {
-      blocks[i] = rule_.own_block(i * kWarp + lane_index());
-      scores[i] = blocks[i] != kNoBlock ? scores_[blocks[i]] : 0;
-    }
-    __syncwarp();
-#pragma unroll
-    for (int i = 0; i < kEach; ++i) {
-      if (blocks[i] != kNoBlock) scores_[blocks[i]] = scores[i] + kOwnBlockBonus;
-    }
-    __syncwarp();
-  }
-
-  BLOCKSIEVE_DEVICE void keep_own_blocks(uint32_t* words) const {
-    __syncwarp();
-    for (int query = lane_index(); query < kVideoQueries; query += kWarp) {
-      const int block = rule_.own_block(query);
-      if (block != kNoBlock) atomicOr(words + block / kWordBits, 1U << block % kWordBits);
-    }
-  }
-
   [[nodiscard]] BLOCKSIEVE_DEVICE int64_t weight_from(uint32_t lowest_rank, const Interval blocks) const {
     uint64_t sum = 0;
 #pragma unroll 4
@@ -112,8 +102,7 @@ class RowChooser {
   [[nodiscard]] BLOCKSIEVE_DEVICE Cut find_cut(int64_t wanted) const {
     const Interval blocks = rule_.rivals();
     if (wanted <= 0 || blocks.size() == 0) return {~0U, 0};
-    return selection_.budget.by_top_p != 0 ? cut_by_weight(wanted, blocks)
-                                           : cut_by_count(static_cast<int>(wanted), blocks);
+    return rule_.by_top_p() ? cut_by_weight(wanted, blocks) : cut_by_count(static_cast<int>(wanted), blocks);
   }
 
   [[nodiscard]] BLOCKSIEVE_DEVICE Cut cut_by_count(int wanted, const Interval& blocks) const {
@@ -143,23 +132,14 @@ class RowChooser {
     return {rank, static_cast<int>(ceil_div(wanted - weight_from(rank + 1, blocks), tie_weight))};
   }
 
-  // All lanes call `visit(block, kept)` together, for each bit of the row's words.
   template <typename Visit>
   BLOCKSIEVE_DEVICE void for_each_block(int64_t wanted, const Visit& visit) const {
-    Cut cut = find_cut(wanted);
-    const int bits = mask_words(selection_.result) * kWordBits;
-    for (int first = 0; first < bits; first += kWarp) {
-      const int block = first + lane_index();
-      const bool competes = rule_.rivals().has(block);
-      const uint32_t rank = competes ? rank_of(scores_[block]) : 0;
-      const uint32_t tied = lanes_where(rank == cut.rank);
-      const bool wins_tie = rank == cut.rank && count_bits(tied & ((1U << lane_index()) - 1)) < cut.ties;
-      visit(block, competes ? rank > cut.rank || wins_tie || rank == rank_of(kNotFinite) : block < rule_.candidates());
-      cut.ties -= count_bits(tied);
-    }
+    for_each_kept(
+        find_cut(wanted), rule_, rank_of(kNotFinite), words_, [&](int block) { return rank_of(scores_[block]); },
+        visit);
   }
 
-  BLOCKSIEVE_DEVICE void spread_scores(int64_t wanted) {
+  BLOCKSIEVE_DEVICE void spread_scores(const Selection& selection, int row, int64_t wanted) {
     uint64_t all = 0;
     uint64_t skipped = 0;
     for_each_block(wanted, [&](int block, bool kept) {
@@ -167,16 +147,15 @@ class RowChooser {
       all += attention;
       skipped += kept ? 0 : attention;
     });
-    const Spread spread(selection_, row_, best_, {sum_over(kWarp, all), rule_.candidates()},
+    const Spread spread(selection, row, best_, {sum_over(kWarp, all), rule_.candidates()},
                         {sum_over(kWarp, skipped), rule_.rivals().size() - static_cast<int>(wanted)});
     for (int block = first_of_lane(rule_.rivals()); block < rule_.rivals().end; block += kWarp) {
       scores_[block] = spread.score(block, scores_[block]);
     }
   }
 
-  const Selection& selection_;
   RowRule rule_;
-  int row_;
+  int words_;
   float* scores_;
   Tally& tally_;
   float best_ = -kLargestScore;

@@ -50,14 +50,17 @@ struct Teams {
   // Of two tokens that the lane's team holds.
   [[nodiscard]] BLOCKSIEVE_DEVICE float dot(const float (&first)[Piece::kChannels],
                                             const float (&second)[Piece::kChannels]) const {
-    float sum = 0;
+    float own = 0;
 #pragma unroll
-    for (int i = 0; i < Piece::kChannels; ++i) sum = fmaf(first[i], second[i], sum);
-    for (int distance = 1; distance < lanes; distance *= 2) sum += __shfl_xor_sync(kAllLanes, sum, distance);
-    return sum;
+    for (int i = 0; i < Piece::kChannels; ++i) own = fmaf(first[i], second[i], own);
+    return sum(own);
   }
 
-  // Within the lane's team.
+  // These two reduce within the lane's team.
+  [[nodiscard]] BLOCKSIEVE_DEVICE float sum(float value) const {
+    for (int distance = 1; distance < lanes; distance *= 2) value += __shfl_xor_sync(kAllLanes, value, distance);
+    return value;
+  }
   [[nodiscard]] BLOCKSIEVE_DEVICE uint32_t largest(uint32_t value) const {
 #pragma unroll
     for (int distance = 1; distance < kWarp; distance *= 2) {

@@ -93,7 +93,7 @@ __global__ void __launch_bounds__(Config::kThreads, Config::kCtas)
                       itinerary.mask(scores, turn, Config::first_row(band), args.chunks, 1);
                     });
       }
-      values.sum_weights();
+      values.sum_weights(args.chunks.is_pooled(itinerary[turn].chunk()));
 
       await_tiles();
       start_loading_keys(itinerary[turn + 1]);
@@ -107,7 +107,7 @@ __global__ void __launch_bounds__(Config::kThreads, Config::kCtas)
     gpu::Operand<typename Config::Element, Config::kDim> rows;
     const gpu::RowTotals totals = values.finish(band, query_facts(band), shared.channels, rows);
     Tokens::of(args.out, queries).store(rows);
-    totals.store_lse(args.lse, queries);
+    totals.store(args.lse, args.chunks.shares, queries);
   }
 }
 

@@ -47,15 +47,16 @@ class WideValues {
     if (on_edge) [[unlikely]] {
       mask(scores);
     }
-    softmax_[band].take(scores, 1, weights_[band], factors_[band]);
+    softmax_[band].take(scores, 1, weights_[band], factors_[band], gpu::Counted::kNone);
   }
 
-  BLOCKSIEVE_DEVICE void sum_weights() { sm80::sum_weights(out, factors_, weights_); }
+  BLOCKSIEVE_DEVICE void sum_weights(bool is_pooled) { sm80::sum_weights(out, factors_, weights_, is_pooled); }
   BLOCKSIEVE_DEVICE void weigh(const Buffer& values, int dim) { sm80::weigh(out, factors_, weights_, values, 0, dim); }
 
   BLOCKSIEVE_DEVICE gpu::RowTotals finish(int band, const gpu::QueryFacts& queries, const ChannelFacts* /*channels*/,
                                           gpu::Operand<Element, Shape::kDim>& rows) {
     gpu::RowTotals totals = softmax_[band].finish(out[band], 1);
+    totals.read_pooled_sums(out[band]);
 #pragma unroll
     for (int side = 0; side < 2; ++side) {
       totals.offset[side] += queries.mean_score[side];
@@ -98,10 +99,10 @@ class Fp8Values {
     stages_[band].take(weights_[band].top, out[band], factors_[band]);
   }
 
-  BLOCKSIEVE_DEVICE void sum_weights() {
-    constexpr uint32_t kFourOnes = 0x38383838;
+  BLOCKSIEVE_DEVICE void sum_weights(bool is_pooled) {
+    const uint32_t word = gpu::sum_columns_word(gpu::kFourOnes, fresh_lane_index(), is_pooled);
     weigh_byte_columns<gpu::kSumColumns>(out, Shape::kDim, factors_, weights_,
-                                         [](int /*key*/, uint32_t (&words)[4]) { words[0] = words[1] = kFourOnes; });
+                                         [word](int /*key*/, uint32_t (&words)[4]) { words[0] = words[1] = word; });
   }
 
   BLOCKSIEVE_DEVICE void weigh(const Buffer& values, int dim) {
@@ -115,8 +116,7 @@ class Fp8Values {
 
   BLOCKSIEVE_DEVICE gpu::RowTotals finish(int band, const gpu::QueryFacts& queries, const ChannelFacts* channels,
                                           gpu::Operand<typename Shape::Element, Shape::kDim>& rows) {
-    const gpu::RowTotals totals = stages_[band].finish(
-        {gpu::sum_of_weights(out[band], 0), gpu::sum_of_weights(out[band], 1)}, queries.mean_score);
+    const gpu::RowTotals totals = stages_[band].finish(out[band], queries.mean_score);
     gpu::restore_values(out[band], totals, channels, rows);
     return totals;
   }

@@ -76,12 +76,13 @@ class Attention {
 #pragma unroll
     for (int band = 0; band < kBands; ++band) {
       const int row = Config::first_row(band);
-      const gpu::RowTotals totals = softmax_[band].finish(out_[band], scale().magnitude);
+      gpu::RowTotals totals = softmax_[band].finish(out_[band], scale().magnitude);
+      totals.read_pooled_sums(out_[band]);
       gpu::Operand<Element, Config::kDim> rows;
       if (Config::kModifies) out_[band].scale_rows({args_.modifiers.kept_factor, args_.modifiers.kept_factor});
       totals.normalise(out_[band], rows);
       shared_.queries.store(row, rows, Tokens::of(args_.out, shared_.itinerary.queries()));
-      totals.store_lse(args_.lse, shared_.itinerary.queries().from(row));
+      totals.store(args_.lse, args_.chunks.shares, shared_.itinerary.queries().from(row));
     }
   }
 
@@ -108,9 +109,10 @@ class Attention {
         scores[band].scale_rows({static_cast<float>(scale().sign), static_cast<float>(scale().sign)});
         itinerary.mask(scores[band], turn, Config::first_row(band), args_.chunks, args_.scale.inverse);
       }
-      softmax_[band].take(scores[band], scale().magnitude, weights[band], factors[band], is_given(args_.lse));
+      softmax_[band].take(scores[band], scale().magnitude, weights[band], factors[band],
+                          is_given(args_.lse) ? gpu::Counted::kAll : gpu::Counted::kNone);
     }
-    sum_weights(out_, factors, weights);
+    sum_weights(out_, factors, weights, args_.chunks.is_pooled(itinerary[turn].chunk()));
     if (Config::kModifies && args_.modifiers.drops()) {
       place().drop(scores[0], 1, args_.modifiers);
       weights[0].round_from(scores[0]);

@@ -2,25 +2,15 @@
 #pragma once
 
 #include "core/mask.hpp"
+#include "cuda/common/mma.cuh"
 #include "cuda/common/softmax.cuh"
 #include "cuda/sm80/tile.cuh"
 
 namespace blocksieve::sm80 {
 
-// sums (16 x 8) += left (16 x 16) times right (16 x 8)
-template <typename Element>
-BLOCKSIEVE_DEVICE void multiply_add(float* sums, const uint32_t* left, const uint32_t* right) {
-#define BLOCKSIEVE_MMA(type)                                                          \
-  asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                 \
-               ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
-               : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])           \
-               : "r"(left[0]), "r"(left[1]), "r"(left[2]), "r"(left[3]), "r"(right[0]), "r"(right[1]))
-  if constexpr (gpu::kIsHalf<Element>) BLOCKSIEVE_MMA("f16");
-  if constexpr (!gpu::kIsHalf<Element>) BLOCKSIEVE_MMA("bf16");
-#undef BLOCKSIEVE_MMA
-}
+using gpu::multiply_add;
 
-// The same for 16 columns of `sums`, from `column` on.
+// For 16 columns of `sums`, from `column` on.
 template <typename Element, int kColumns>
 BLOCKSIEVE_DEVICE void multiply_add_twice(gpu::Sums<kColumns>& sums, int column, const uint32_t* left,
                                           const uint32_t (&right)[4]) {
@@ -154,10 +144,10 @@ BLOCKSIEVE_DEVICE void weigh(gpu::Sums<kColumns> (&out)[kBands], const float (&f
 // For the columns of ones behind them.
 template <typename Element, int kBands, int kColumns>
 BLOCKSIEVE_DEVICE void sum_weights(gpu::Sums<kColumns> (&out)[kBands], const float (&factors)[kBands][2],
-                                   const gpu::Operand<Element, kChunk> (&weights)[kBands]) {
-  weigh_columns<gpu::kSumColumns>(
-      out, kColumns - gpu::kSumColumns, factors, weights,
-      [](int /*key*/, uint32_t (&words)[4]) { words[0] = words[1] = gpu::kPairOfOnes<Element>; });
+                                   const gpu::Operand<Element, kChunk> (&weights)[kBands], bool is_pooled) {
+  const uint32_t word = gpu::sum_columns_word(gpu::kPairOfOnes<Element>, fresh_lane_index(), is_pooled);
+  weigh_columns<gpu::kSumColumns>(out, kColumns - gpu::kSumColumns, factors, weights,
+                                  [word](int /*key*/, uint32_t (&words)[4]) { words[0] = words[1] = word; });
 }
 
 }  // namespace blocksieve::sm80

@@ -18,13 +18,8 @@ BLOCKSIEVE_DEVICE uint32_t fresh_thread_index() {
 
 BLOCKSIEVE_DEVICE int fresh_lane_index() { return static_cast<int>(fresh_thread_index() % gpu::kWarp); }
 
-// Of 16 bytes, or of zeros in their place.
-BLOCKSIEVE_DEVICE void start_copy(uint32_t to, const void* from, bool exists) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
-               :
-               : "r"(to), "l"(from), "r"(exists ? gpu::kVectorBytes : 0)
-               : "memory");
-}
+using gpu::await_tiles;
+using gpu::start_copy;
 
 // A row is cut in pieces of 16 bytes. Piece p lies at p ^ (row % 8), which spreads a column over all banks.
 template <int kRows, int kDim>
@@ -138,9 +133,5 @@ class alignas(128) Tile {
 
   uint4 pieces_[kRows][kPieces];
 };
-
-// Waits until every thread's copies have landed, and every warp is done with what it read before. Unlike
-// __syncthreads, warps may come to it from different places.
-BLOCKSIEVE_DEVICE void await_tiles() { asm volatile("cp.async.wait_all; barrier.sync 0;" : : : "memory"); }
 
 }  // namespace blocksieve::sm80

@@ -50,7 +50,7 @@ class Pass {
     score<0>(intake_.await_slot(), scores, queries, [] {});
     bool chained = false;
     do {
-      gpu::FixedReference<typename Config::Element> softmax(args_.scale.magnitude, is_given(args_.lse));
+      gpu::FixedReference<typename Config::Element> softmax(args_.scale.magnitude);
       Weights weights;
       Output out;
       int values = 0;
@@ -65,7 +65,7 @@ class Pass {
 
       softmax.start(scores);
       out.clear();
-      softmax.settle(scores, weights, out);
+      softmax.settle(scores, weights, out, counted_);
       release_task();
 #pragma unroll 1
       for (int stage = 1; stage < stages_; ++stage) {
@@ -73,7 +73,7 @@ class Pass {
         softmax.update(scores);
         wgmma::pin(scores);
         finish_weighing();
-        softmax.settle(scores, weights, out);
+        softmax.settle(scores, weights, out, counted_);
       }
       receive_task(queries);
       chained = gpu::any_lane(intake_.task().chained);
@@ -103,7 +103,7 @@ class Pass {
         scores.clear();
         score<0>(keys, scores, queries, [] {});
         float factor[2];
-        softmax.take(scores, args_.scale.magnitude, weights, factor);
+        softmax.take(scores, args_.scale.magnitude, weights, factor, counted_);
         out.scale_rows(factor);
         if (stage == 0) release_task();
         if (stage == last) {
@@ -133,8 +133,11 @@ class Pass {
     start_later();
     if constexpr (kFast) turns_.pass();
     await_product<kLater>(scores);
+    counted_ = is_given(args_.lse) ? gpu::Counted::kAll : gpu::Counted::kNone;
     if (gpu::any_lane(on_edge)) [[unlikely]] {
       const auto& edge = intake_.edge(keys);
+      if (gpu::any_lane((edge.kinds & edge.kLastPooled) != 0)) counted_ = gpu::Counted::kLast;
+      if (gpu::any_lane((edge.kinds & edge.kAllPooled) != 0)) counted_ = gpu::Counted::kAll;
       if (gpu::any_lane((edge.kinds & 1) != 0)) edge.notes[0].apply(scores, args_.scale.inverse);
       if constexpr (Config::kStageChunks > 1) {
         if (gpu::any_lane((edge.kinds & 2) != 0)) edge.notes[1].template apply<kChunk>(scores, args_.scale.inverse);
@@ -206,7 +209,8 @@ class Pass {
   const Arguments& args_;
   Intake<Config>& intake_;
   Turns turns_;
-  int stages_ = 0;  // of the current task
+  int stages_ = 0;                              // of the current task
+  gpu::Counted counted_ = gpu::Counted::kNone;  // of the latest scores
 };
 
 template <typename Config>

@@ -15,7 +15,7 @@ BLOCKSIEVE_DEVICE void store_rows(const Arguments& args, const gpu::Run& tile, i
                                   const Matrix& buffer) {
   const int first_row = warp * gpu::kWarpRows;
   const gpu::Run queries = tile.from(first_row);
-  totals.store_lse(args.lse, queries);
+  totals.store(args.lse, args.chunks.shares, queries);
   // TMA would write whole boxes, and so into the next sequence.
   if (gpu::any_lane(queries.count < gpu::kWarpRows)) [[unlikely]] {
     gpu::Tokens::of(args.out_rows, queries).store(rows);

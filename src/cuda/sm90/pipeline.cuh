@@ -48,8 +48,11 @@ struct Progress {
 template <int kChunks>
 struct Edge {
   static constexpr uint32_t kOfRange = 1U << kChunks;
+  // The first chunk is pooled, and so all are; or only the last is.
+  static constexpr uint32_t kAllPooled = 2 * kOfRange;
+  static constexpr uint32_t kLastPooled = 4 * kOfRange;
 
-  uint32_t kinds;  // kOfRange, and a bit for each note that applies. What is not among them is stale.
+  uint32_t kinds;  // those, and a bit for each note that applies. What is not among them is stale.
   gpu::Columns chunks[kChunks];
   gpu::ChunkNote notes[kChunks];
 };

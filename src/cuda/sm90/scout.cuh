@@ -105,7 +105,7 @@ class Scout {
         // A stage's spare place has no chunk, and the range hides it.
         if (first < keys.count && args_.chunks.apply_to(head, chunk) &&
             edge.notes[i].take(args_.chunks, head, walk, chunk, padding)) {
-          kinds |= 1U << i;
+          kinds |= 1U << i | (args_.chunks.is_pooled(chunk) ? edge.kAllPooled << i : 0);
         }
       }
       edge.kinds = kinds;

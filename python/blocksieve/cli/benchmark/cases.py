@@ -153,7 +153,7 @@ def video_cases(
     return cases
 
 
-_VIDEO_720P = video_cases(WAN_720P, (21, 45, 80), speedup=(5, 6), memory=(1.1, 0.55))
+_VIDEO_720P = video_cases(WAN_720P, (21, 45, 80), speedup=(5.3, 6.2), memory=(1.1, 0.55))
 
 CASES = (
     *_wan(WAN_480P, must=1.00, goal=1.18, must_64x64=0.82),
@@ -188,7 +188,7 @@ CASES = (
     *_backward(),
     *video_cases(WAN_480P, (21, 30, 52)),
     *_VIDEO_720P,
-    replace(_VIDEO_720P[0], must=6, goal=9, kernel=Kernel.VIDEO_EIGHT_BIT),
+    replace(_VIDEO_720P[0], must=7.2, goal=9, kernel=Kernel.VIDEO_EIGHT_BIT),
     replace(_VIDEO_720P[-1], kernel=Kernel.VIDEO_EIGHT_BIT),
     *video_cases(HUNYUAN_720P, (33, 45, 80)),
     *video_cases(CPU, (8, 32, 32)),

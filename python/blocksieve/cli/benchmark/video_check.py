@@ -44,11 +44,15 @@ class VideoReference:
                 self._tails[pooling] = self._tail(head, k_order, probe)
             tail = self._tails[pooling]
             kept = download(blocks, index)[q_places[rows] // _QUERIES]
-            weights, tail_weights = (
-                head.weights * kept[:, k_places // _KEYS],
-                tail.weights * ~kept[:, : len(tail.values)],
+            variances, slope, reach = (
+                download(array, head.kv_head).astype(np.float64)
+                for array in (choice.variances, choice.slope, choice.reach)
             )
-            exact = weights @ head.values + tail_weights @ tail.values
+            weights = head.weights * kept[:, k_places // _KEYS]
+            tail_weights = tail.weights * (np.exp(variances) * ~kept)[:, : len(tail.values)]
+            u = (head.queries / math.sqrt(len(probe)) - probe) @ slope
+            tilts = reach * u / np.sqrt(1 + np.square(u).sum(1, keepdims=True))
+            exact = weights @ head.values + tail_weights @ tail.values + tail_weights.sum(1, keepdims=True) * tilts
             exact /= (weights.sum(1) + tail_weights.sum(1))[:, None]
             found = download(out, index)[rows]
             errors.append(worst_error(found, exact, f"row {{}} of head {index}", rows, precision=precision))

@@ -33,7 +33,7 @@ def _choice(facts: Facts, device: str) -> Choice:
     if device != "cpu":
         reasons["cpu"] = "the tensors are on a GPU"
     for test in facts.self_tests:
-        # Only a launch tells that a build has no kernel for a GPU.
+        # Only a call tells that a build has no kernel that this GPU and driver can load.
         if test["device"] == device and test["backend"] and (test["failure"] or "").startswith("UnsupportedError"):
             reasons[test["backend"]] = str(test["failure"]).partition(": ")[2]
     reasons["torch"] = _torch_objection(facts, device)

@@ -40,7 +40,7 @@ class Consumer {
       } else {
         release_task();
       }
-      totals = factors.finish({gpu::sum_of_weights(out, 0), gpu::sum_of_weights(out, 1)}, facts_.mean_score);
+      totals = factors.finish(out, facts_.mean_score);
       gpu::restore_values(out, totals, channels(), rows);
     }
     await_stored_rows();

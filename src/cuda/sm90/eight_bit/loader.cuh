@@ -23,9 +23,30 @@ BLOCKSIEVE_DEVICE void load_stage(const Quantized& from, const uint32_t (&chunks
   }
 }
 
+// Makes the sum columns of a slot that is free fit its next chunks. `marks` has a bit for each place whose last was
+// pooled.
+template <typename Config>
+BLOCKSIEVE_DEVICE void mark_pooled(const Edge<Config::kStageChunks>& edge, Pipeline<Config>& pipeline, int slot,
+                                   uint32_t& marks) {
+#pragma unroll 1
+  for (int i = 0; i < Config::kStageChunks; ++i) {
+    const uint32_t mark = 1U << (slot * Config::kStageChunks + i);
+    const bool is_pooled = edge.notes[i].biases != nullptr;
+    if (is_pooled == ((marks & mark) != 0)) continue;
+    marks ^= mark;
+    const uint32_t word = is_pooled ? gpu::kFourOnes : 0;
+#pragma unroll
+    for (uint32_t byte = pipeline.kFirstPooledByte; byte < kAtomBytes; byte += sizeof(uint4)) {
+      reinterpret_cast<uint4&>(pipeline.slots[slot].values[i][pipeline.kChunkBytes + byte]) = {word, word, word, word};
+    }
+    ptx::fence_proxy_async(ptx::space_shared);
+  }
+}
+
 template <typename Config>
 BLOCKSIEVE_DEVICE void load_stages(const Quantized& from, Pipeline<Config>& pipeline) {
   Cursor<Pipeline<Config>::kSlots> ring;
+  uint32_t marks = 0;
 #pragma unroll 1
   for (Cursor<Pipeline<Config>::kLegs> place;; pipeline.legs.discard(place)) {
     const auto& leg = pipeline.legs.await_message(place);
@@ -38,6 +59,7 @@ BLOCKSIEVE_DEVICE void load_stages(const Quantized& from, Pipeline<Config>& pipe
       pipeline.handovers[slot].await_release(parity);
       pipeline.edges[slot].kinds = kinds;
       if (kinds != 0) pipeline.edges[slot] = leg.edges[stage];
+      if ((kinds | marks) != 0) mark_pooled(leg.edges[stage], pipeline, slot, marks);
       load_stage(from, leg.chunks[stage], pipeline, slot);
     }
   }

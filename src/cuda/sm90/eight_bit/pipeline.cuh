@@ -27,10 +27,11 @@ struct alignas(8 * kPanelRowBytes) Pipeline {
   static constexpr int kSlots = 640 / Config::kDim;
   static constexpr int kLegs = 2;
   static constexpr int kPanelBytes = Config::kRows * kPanelRowBytes;
+  static constexpr uint32_t kFirstPooledByte = gpu::kFirstPooledColumn * kAtomColumns;
 
   struct Slot {
     std::byte keys[kChunks][kChunkBytes];
-    // The atom behind a chunk's channels is all ones, so that their product ends with the sum of the weights.
+    // The atom behind a chunk's channels has the sum columns as its rows. The loader keeps those of pooled keys.
     std::byte values[kChunks][kChunkBytes + kAtomBytes];
   };
 
@@ -52,10 +53,10 @@ struct alignas(8 * kPanelRowBytes) Pipeline {
 
   // By all threads of the CTA.
   BLOCKSIEVE_DEVICE void init() {
-    constexpr uint32_t kFourOnes = 0x38383838;
     if (threadIdx.x < kAtomBytes / sizeof(uint32_t)) {
+      const uint32_t word = threadIdx.x * sizeof(uint32_t) < kFirstPooledByte ? gpu::kFourOnes : 0;
       for (Slot& slot : slots) {
-        for (auto& chunk : slot.values) reinterpret_cast<uint32_t*>(&chunk[kChunkBytes])[threadIdx.x] = kFourOnes;
+        for (auto& chunk : slot.values) reinterpret_cast<uint32_t*>(&chunk[kChunkBytes])[threadIdx.x] = word;
       }
     }
     if (threadIdx.x == 0) {
