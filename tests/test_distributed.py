@@ -48,6 +48,16 @@ def test_a_rank_with_no_heads_hears_of_a_fault_in_the_core(outcomes):
     assert all("failed on rank 0" in outcome["grid too large"] for outcome in outcomes[1:])
 
 
+def test_exact_ranges_count_the_keys_of_all_ranks_and_come_in_any_order(outcomes):
+    for outcome in outcomes:
+        assert f"expected 0 <= start <= stop <= the {64 * len(outcomes)} tokens of k" in outcome["range too long"]
+        assert outcome["ranges in another order"] == "no error"
+
+
+def test_a_cache_takes_no_further_collective(outcomes):
+    assert all(outcome["collectives"] == {"exchanges": 4, "notes": 2} for outcome in outcomes)
+
+
 def test_a_rank_outside_the_group_is_refused(outcomes):
     if len(outcomes) == 1:
         pytest.skip("needs two GPUs")
@@ -57,4 +67,4 @@ def test_a_rank_outside_the_group_is_refused(outcomes):
 def test_no_process_group():
     q = torch.zeros(1, 1, 8, 8)
     with pytest.raises(ValueError, match="start with torchrun"):
-        blocksieve.distributed.video_attention(q, q, q, (2, 2, 2))
+        blocksieve.distributed.video_attention(q, q, q)

@@ -5,18 +5,25 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import accumulate
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 
 import blocksieve as bs
 from blocksieve import _arguments, _torch_ops
-from blocksieve._video_options import checked_grid, checked_share
+from blocksieve._video_options import checked_exact, checked_grid, checked_share
 from blocksieve.arrays import check_axes, type_text
 from blocksieve.arrays.torch_memory import check_plain
 
 __all__ = ["video_attention"]
+
+
+class _Tokens(NamedTuple):
+    """How many a rank sends."""
+
+    queries: int
+    keys: int
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]  # The sizes come from other processes.
@@ -24,13 +31,15 @@ def video_attention(
     q: torch.Tensor,
     k: torch.Tensor,
     v: torch.Tensor,
-    grid: Sequence[int],
+    grid: Sequence[int] | None = None,
     density: float | Sequence[float] | torch.Tensor | None = None,
     grid_start: int = 0,
     key_lengths: torch.Tensor | Sequence[int] | None = None,
     *,
     group: dist.ProcessGroup | None = None,
     shared_tokens: int = 0,
+    own_cache: bool = False,
+    exact: Sequence[Sequence[int]] | None = None,
     top_p: float | Sequence[float] | torch.Tensor | None = None,
     scale: float | None = None,
     tail: bool = True,
@@ -41,46 +50,56 @@ def video_attention(
     """`blocksieve.video_attention` over the tokens of all ranks, joined in the order of the ranks. Every rank calls it.
 
     Args:
-        q, k, v: this rank's tokens, any number of them, with all heads.
+        q, k, v: this rank's tokens, any number of them, with all heads. If the ranks have more keys than queries in
+            all, the joined queries are the last of the joined keys.
         group: the ranks that share the sequence; by default all.
-        shared_tokens: this many of the last tokens, such as a prompt, are the same on every rank. They count once,
-            at the end of the whole sequence, and every rank gets their result.
+        shared_tokens: this many of the last tokens of q, k and v, such as a prompt, are the same on every rank. They
+            count once, at the end of the whole sequence, and every rank gets their result.
+        own_cache: each rank's queries are its own last keys, and the keys before them are its cache. The whole sequence
+            is then every rank's cache, followed by every rank's new tokens.
         The others: as in `blocksieve.video_attention`, of the whole sequence and all heads, and alike on every rank.
 
     Returns:
-        The result for this rank's tokens, of q's shape. It is differentiable, if every rank runs the backward pass.
+        The result for this rank's queries, of q's shape. It is differentiable, if every rank runs the backward pass.
     """
     rank, ranks = _place_in(group)
     with _together(group) as calls:
         q, k, v = _checked_tensors(q, k, v)
-        shared_tokens = _arguments.integer(shared_tokens, "shared_tokens", 0, q.shape[2])
+        shared_tokens = _arguments.integer(shared_tokens, "shared_tokens", 0, min(q.shape[2], k.shape[2]))
+        own_cache = _arguments.flag(own_cache, "own_cache")
+        if own_cache and k.shape[2] < q.shape[2]:
+            raise ValueError(f"k has {k.shape[2]} tokens, expected at least the {q.shape[2]} of q, with own_cache")
         grid, grid_start = checked_grid(grid, grid_start)
         budgets = {"density": _checked_budget(density, "density", q), "top_p": _checked_budget(top_p, "top_p", q)}
         options: dict[str, Any] = {"grid": grid, "grid_start": grid_start, "key_lengths": key_lengths, "scale": scale}
         options.update(tail=tail, precision=precision, backend=backend, deterministic=deterministic)
-        outgoing = _by_head(q, k, v, q.shape[2] - (0 if rank == ranks - 1 else shared_tokens))
-        terms = {**_layout(outgoing), "shared_tokens": shared_tokens, **budgets, **options}
-        calls.append((outgoing.shape[3], {name: _summary(value, name) for name, value in terms.items()}))
+        unsent = 0 if rank == ranks - 1 else shared_tokens
+        sent = _Tokens(q.shape[2] - unsent, k.shape[2] - unsent)
+        outgoing = _by_head(q, k, v, sent)
+        terms = {**_layout(q, k, outgoing), "shared_tokens": shared_tokens, "own_cache": own_cache}
+        terms.update(exact=_sorted_ranges(exact), **budgets, **options)
+        calls.append((sent, {name: _summary(value, name) for name, value in terms.items()}))
     _check_alike([terms for _, terms in calls])
-    tokens = [count for count, _ in calls]
+    tokens: list[_Tokens] = [count for count, _ in calls]
+    _check_enough_keys(tokens)
     # A key head is ordered and pooled with the help of all its query heads, so they stay together.
     kv_heads = [k.shape[1] // ranks + (other < k.shape[1] % ranks) for other in range(ranks)]
-    heads = [count * (q.shape[1] // k.shape[1]) for count in kv_heads]
+    heads_per_key = q.shape[1] // k.shape[1]
+    heads = [count * heads_per_key for count in kv_heads]
     own_heads = slice(sum(heads[:rank]), sum(heads[: rank + 1]))
     batch, dim = q.shape[0], q.shape[3]
 
-    shapes = [(kv_heads[rank], outgoing.shape[1], batch, count, dim) for count in tokens]
+    shapes = [(kv_heads[rank], batch, heads_per_key * queries + 2 * keys, dim) for queries, keys in tokens]
     parts = _exchange(outgoing.flatten(), [part.numel() for part in torch.split(outgoing, kv_heads)], shapes, group)
     del outgoing
     with _together(group):
-        whole = torch.cat(parts, 3)
+        out, whole_k, whole_v = _joined(parts, tokens, heads_per_key, own_cache)
         del parts
-        out = whole[:, :-2].flatten(0, 1).transpose(0, 1)  # the queries, which do as the result of no heads
-        if heads[rank]:
+        if heads[rank]:  # Otherwise the empty queries do as the result.
             options.update({name: _of_heads(budget, own_heads) for name, budget in budgets.items()})
-            out = bs.video_attention(out, whole[:, -2].transpose(0, 1), whole[:, -1].transpose(0, 1), **options)
-        del whole
-        returning, sizes = _by_rank(out, tokens, shared_tokens)
+            out = bs.video_attention(out, whole_k, whole_v, exact=exact, **options)
+        del whole_k, whole_v
+        returning, sizes = _by_rank(out, [count.queries for count in tokens], shared_tokens)
     parts = _exchange(returning, sizes, [(q.shape[2], batch, count, dim) for count in heads], group)
     return torch.cat([part.transpose(0, 1) for part in parts], 2).transpose(1, 2)
 
@@ -121,7 +140,7 @@ def _checked_tensors(*tensors: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor
         check_plain(tensor, name)
         check_axes(tensor, name, _arguments.Q_AXES if name == "q" else _arguments.KV_AXES)
     q, k, v = map(_torch_ops.checked_autocast, tensors, "qkv")
-    wanted = [q.shape[0], k.shape[1], *q.shape[2:]]
+    wanted = [q.shape[0], *k.shape[1:3], q.shape[3]]
     for tensor, name in (k, "k"), (v, "v"):
         if list(tensor.shape) != wanted:
             raise ValueError(f"{name} has shape {list(tensor.shape)}, expected {wanted} (batch, kv_heads, tokens, dim)")
@@ -144,10 +163,14 @@ def _of_heads(budget: Any, heads: slice) -> Any:
     return budget if budget is None or isinstance(budget, float) else budget[heads]
 
 
-def _layout(by_head: torch.Tensor) -> dict[str, object]:
-    kv_heads, planes, batch, _, dim = by_head.shape
+def _sorted_ranges(exact: Sequence[Sequence[int]] | None) -> list[tuple[int, int]]:
+    edges = checked_exact(exact)
+    return sorted(zip(edges[::2], edges[1::2]))
+
+
+def _layout(q: torch.Tensor, k: torch.Tensor, by_head: torch.Tensor) -> dict[str, object]:
     return {
-        "(batch, heads, kv_heads, dim)": (batch, kv_heads * (planes - 2), kv_heads, dim),
+        "(batch, heads, kv_heads, dim)": (*q.shape[:2], k.shape[1], q.shape[3]),
         "the dtype": by_head.dtype,
         "the kind of device": by_head.device.type,
         "the need for gradients": by_head.requires_grad,
@@ -169,10 +192,29 @@ def _check_alike(calls: Sequence[dict[str, str]]) -> None:
                 raise ValueError(f"{name} is {first} on rank 0 and {call[name]} on rank {rank}, expected the same")
 
 
-def _by_head(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, tokens: int) -> torch.Tensor:
-    """[kv_heads, its query heads + k + v, batch, tokens, dim], so that what goes to one rank lies together."""
-    planes = torch.unflatten(q, 1, (k.shape[1], q.shape[1] // k.shape[1])), k.unsqueeze(2), v.unsqueeze(2)
-    return torch.cat([x[:, :, :, :tokens].movedim(0, 2) for x in planes], 1)
+def _check_enough_keys(tokens: Sequence[_Tokens]) -> None:
+    queries, keys = map(sum, zip(*tokens))
+    if keys < queries:
+        raise ValueError(f"k has {keys} tokens on all ranks together, expected at least the {queries} of q")
+
+
+def _by_head(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, tokens: _Tokens) -> torch.Tensor:
+    """[kv_heads, batch, the tokens of each query head, of k and of v, dim]: what goes to one rank lies together."""
+    queries = torch.unflatten(q[:, :, : tokens.queries], 1, (k.shape[1], q.shape[1] // k.shape[1])).unbind(2)
+    return torch.cat([x.transpose(0, 1) for x in (*queries, k[:, :, : tokens.keys], v[:, :, : tokens.keys])], 2)
+
+
+def _joined(
+    parts: Sequence[torch.Tensor], tokens: Sequence[_Tokens], heads_per_key: int, own_cache: bool
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """The whole q, k and v of some heads, from each rank's `_by_head`."""
+    pieces = []
+    for part, (queries, keys) in zip(parts, tokens):
+        cached = keys - queries if own_cache else 0
+        q, *others = torch.split(part.transpose(0, 1), [heads_per_key * queries, *[cached, keys - cached] * 2], 2)
+        pieces.append((torch.unflatten(q, 2, (heads_per_key, queries)), *others))
+    new_q, cached_k, new_k, cached_v, new_v = zip(*pieces)
+    return torch.cat(new_q, 3).flatten(1, 2), torch.cat(cached_k + new_k, 2), torch.cat(cached_v + new_v, 2)
 
 
 def _by_rank(out: torch.Tensor, tokens: Sequence[int], shared_tokens: int) -> tuple[torch.Tensor, list[int]]:
