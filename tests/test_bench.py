@@ -257,7 +257,9 @@ def test_the_memory_of_a_video_is_a_multiple_of_its_inputs(command, monkeypatch)
     assert (row["value"], row["must_met"], row["goal_met"], row["seconds"]) == (1, True, False, None)
 
 
-@pytest.mark.parametrize("fault", ["no tail", "nan", "another probe", "a key twice"])
+@pytest.mark.parametrize(
+    "fault", ["no tail", "nan", "another probe", "other variances", "another reach", "a key twice"]
+)
 def test_a_wrong_video_is_not_timed(command, monkeypatch, fault):
     video_attention = bs.video_attention
 
@@ -267,6 +269,10 @@ def test_a_wrong_video_is_not_timed(command, monkeypatch, fault):
             out[0, 0, -1, 0] = math.nan
         elif fault == "another probe":
             choice.probe.zero_()
+        elif fault == "other variances":
+            choice.variances.add_(1)
+        elif fault == "another reach":
+            choice.reach.neg_()
         elif fault == "a key twice":
             choice.k_order[0, 0, 0] = choice.k_order[0, 0, 1]
         return out, choice

@@ -17,10 +17,9 @@ import torch
 import blocksieve as bs
 from blocksieve import _native, cli
 from blocksieve.cli import picture, placement, synthetic, terminal, trial
-from blocksieve.cli.devices import Cpu
-from blocksieve.cli.grids import Grid
+from blocksieve.cli.devices import Cpu, rehearse
 from blocksieve.cli.inputs import Inputs
-from blocksieve.cli.method import Method
+from blocksieve.cli.method import Method, Video
 from checkout import run_python
 
 SHAPE = 1, 2, 300, 64
@@ -328,7 +327,7 @@ def test_options_come_before_metadata_and_metadata_before_tensors(run, tensors):
                 *([[3, 10, 10], [1, 10, 10]], np.ones((3, 40, 40, 3)), np.zeros((3, 0))),
             ]
         ),
-        ({"grid": (3, 20, 20)}, "`grid` 3 x 20 x 20 ends at token 1,200, and q has 300"),
+        ({"grid": (3, 20, 20)}, "`grid` 3 x 20 x 20 ends at token 1,200, and k has 300"),
         ({"grid": (3, 10, 10), "grid_start": 1}, "ends at token 301"),
         ({"grid": (2, 10, 10), "grid_start": -1}, "`grid_start` is not a number of tokens"),
     ],
@@ -365,15 +364,21 @@ def test_what_the_engine_cannot_do_is_never_ignored(run, refusal, tensors, optio
     assert cause in report["notes"][0]
     assert cause in refusal(name, *options, "--grid", "3,10,10")
     assert cause in refusal(name, *options, "--grid-start", "0")
+    assert cause in refusal(name, *options, "--grid", "all")
+    assert cause in refusal(name, *options, "--exact", "0:9")
+    report = run(save(tensors, exact_ranges="0:9"), *options)
+    assert (report["method"], report["relative_error"]) == ("select", expected)
+    assert cause in report["notes"][0]
 
 
 @pytest.mark.parametrize(
     ("metadata", "options", "cause"),
     [
-        ({}, ["--grid", "4,10,10"], "--grid 4 x 10 x 10 has 400 tokens, expected at most the 300 of q"),
-        ({"grid": "4,10,10"}, [], "has 400 tokens, expected at most the 300 of q; pass --grid"),
-        ({"grid": "3,10,10"}, ["--grid-start", "1"], "has 300 tokens, expected at most the 300 of q less the 1 of"),
-        ({}, ["--grid-start", "5"], "no grid is known"),
+        ({}, ["--grid", "4,10,10"], "--grid 4 x 10 x 10 has 400 tokens, expected at most the 300 of k"),
+        ({"grid": "4,10,10"}, [], "has 400 tokens, expected at most the 300 of k; pass --grid"),
+        ({"grid": "3,10,10"}, ["--grid-start", "1"], "has 300 tokens, expected at most the 300 of k less the 1 of"),
+        ({}, ["--grid-start", "301"], "--grid-start is 301, expected at most the 300 tokens of k"),
+        ({"grid_start": "301"}, ["--grid", "all"], "the input's grid_start is 301, expected at most the 300"),
         ({}, ["--grid-start", "5", "--grid", "none"], "only one of them"),
         ({}, ["--grid-start", "-5", "--grid", "1,10,10"], "0 or more"),
         ({}, ["--grid", "3", "10", "10"], "as one word"),
@@ -384,12 +389,160 @@ def test_bad_grids(refusal, tensors, metadata, options, cause):
     assert cause in refusal(save(tensors, **metadata), *options)
 
 
-def test_the_table_names_the_tokens_outside_the_grid(tensors, capsys):
-    assert cli.main(["run", save(tensors), "--device", "cpu", "--grid", "2,10,10", "--grid-start", "70"]) == 0
-    assert "2 x 10 x 10; 70 tokens before it and 30 after it" in capsys.readouterr().out
+@pytest.mark.parametrize(
+    ("queries", "options", "text"),
+    [
+        (
+            300,
+            "--grid 2,10,10 --grid-start 70",
+            "2 x 10 x 10; 70 tokens before it and 30 after it are attended exactly",
+        ),
+        (300, "--grid all", "video_attention with no grid"),
+        (300, "--grid-start 70", "with no grid; the first 70 tokens are attended exactly"),
+        (300, "--exact 0:20 --exact 10:30,90:100", "with no grid; 2 exact ranges of 40 tokens"),
+        (90, "--grid 2,10,10", "and 100 after it are attended exactly; the queries are the last keys"),
+    ],
+)
+def test_the_table_names_the_exact_tokens(tensors, capsys, queries, options, text):
+    tensors["q"] = tensors["q"][:, :, -queries:]
+    assert cli.main(["run", save(tensors), "--device", "cpu", *options.split()]) == 0
+    printed = capsys.readouterr().out
+    assert f"{text}\n" in printed
+    assert "whole call" in printed
 
 
-@pytest.mark.parametrize("options", [[], ["--causal"], ["--grid", "3,10,10"]], ids=["full", "causal", "video"])
+@pytest.mark.parametrize("name", ["in.safetensors", "in.npz"])
+@pytest.mark.parametrize(
+    ("queries", "extras", "options", "call"),
+    [
+        (900, {}, "--grid all", {}),
+        (900, {"grid": (2, 10, 10)}, "--grid ALL", {}),
+        (900, {"grid_start": 70}, "--grid all", {"grid_start": 70}),
+        (900, {}, "--grid-start 70", {"grid_start": 70}),
+        (900, {}, "--exact 500:570 --exact 9:20", {"exact": [[9, 20], [500, 570]]}),
+        (900, {"grid": (8, 10, 10)}, "--exact 9:20,20:90,5:5", {"grid": [8, 10, 10], "exact": [[9, 90]]}),
+        (900, {"exact_ranges": [[9, 20], [500, 570]]}, "", {"exact": [[9, 20], [500, 570]]}),
+        (900, {"exact_ranges": [9, 20]}, "", {"exact": [[9, 20]]}),
+        (900, {"exact_ranges": [9, 20]}, "--exact 500:570", {"exact": [[500, 570]]}),
+        (900, {"exact_ranges": [9, 999], "grid": (9, 10, 10)}, "--exact none", {"grid": [9, 10, 10]}),
+        (900, {"exact_ranges": np.zeros((0, 2), int), "grid": (9, 10, 10)}, "", {"grid": [9, 10, 10]}),
+        (300, {}, "--grid all --exact 0:100", {"exact": [[0, 100]]}),
+        (300, {"grid": (9, 10, 10)}, "", {"grid": [9, 10, 10]}),
+        (300, {}, "--grid 3,10,10 --grid-start 600", {"grid": [3, 10, 10], "grid_start": 600}),
+    ],
+)
+def test_no_grid_exact_ranges_and_a_cache_reach_the_engine(run, name, queries, extras, options, call):
+    tensors = shaped((1, 2, queries), (1, 2, 900))
+    report = run(save({**tensors, **extras}, name), *options.split(), "--density", "0.3", "--out", "out.safetensors")
+    out, choice = bs.video_attention(*tensors.values(), density=0.3, **call, return_choice=True)
+    assert np.array_equal(stored(), out)
+    wanted = {"method": "video_attention", "grid": None, "grid_start": 0, "exact": [], "notes": [], **call}
+    assert {key: report[key] for key in wanted} == wanted
+    assert report["density"] == pytest.approx(choice.density())
+    assert report["density"] < 1
+
+
+@pytest.mark.parametrize("text", ["9:20,90:99", " 9 : 20, 90:99, ", "[[9, 20], [90, 99]]", "((90, 99), (9, 20),)"])
+def test_exact_ranges_as_people_type_them(run, tensors, text):
+    reports = run(save(tensors), "--exact", text), run(save(tensors, exact_ranges=text))
+    assert [report["exact"] for report in reports] == [[[9, 20], [90, 99]]] * 2
+
+
+def separate_ranges(count):
+    return ",".join(f"{2 * index}:{2 * index + 1}" for index in range(count))
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        *((["--exact", text], "expected START:STOP") for text in ("9", "9:", "20:9", "1:2:3", "9-20", "1.5:3", "")),
+        (["--exact=-9:20"], "expected START:STOP"),
+        (["--exact", "0:301"], "--exact has the range 0:301, expected a stop of at most the 300 tokens of k"),
+        (["--exact", separate_ranges(129)], "--exact has 129 separate ranges, expected at most 128"),
+        (["--exact", "0:9", "--grid", "none"], "--exact is for video_attention and --grid is none"),
+    ],
+)
+def test_bad_exact_ranges(refusal, tensors, options, cause):
+    assert cause in refusal(save(tensors), *options)
+
+
+def test_as_many_exact_ranges_as_the_engine_takes(run, tensors):
+    assert len(run(save(tensors), "--exact", separate_ranges(128), "--exact", "1:1")["exact"]) == 128
+
+
+@pytest.mark.parametrize(
+    ("ranges", "cause"),
+    [
+        *(
+            (ranges, "is not pairs of a start and a stop")
+            for ranges in ([1, 2, 3], [[1, 2, 3], [4, 5, 6]], [20, 9], [-1, 9], [0.5, 9], "text", {"audio": (0, 9)})
+        ),
+        ([0, 301], "has the range 0:301"),
+        (separate_ranges(129), "has 129 separate ranges"),
+    ],
+)
+def test_a_file_opens_whatever_its_exact_ranges_hold(run, tensors, ranges, cause):
+    name = save({**tensors, "exact_ranges": ranges}, "in.npz")
+    for options, method, exact in ([], "select", None), (["--grid", "all"], "video_attention", []):
+        report = run(name, *options)
+        assert (report["method"], report["exact"]) == (method, exact)
+        assert f"Left out the file's `exact_ranges`: it {cause}" in report["notes"][0]
+
+
+def test_a_file_with_no_grid_runs_select_at_any_length(run, tensors):
+    report = run(save({**tensors, "exact": tensors["v"]}, exact="0:9", grid_start="70"))
+    assert (report["method"], report["requested_density"], report["notes"]) == ("select", 0.15, [])
+    assert run(save(tensors, exact_ranges="0:9"), "--exact", "none")["method"] == "select"
+
+
+@pytest.mark.parametrize(
+    ("grid", "cause"),
+    [("1,10,10", "may be that of the 100 queries"), ("4,10,10", "ends at token 400, and k has 300")],
+)
+def test_over_a_cache_a_grid_that_may_not_count_the_keys_is_not_used(run, tensors, grid, cause):
+    tensors["q"] = tensors["q"][:, :, -100:]
+    name = save(tensors, grid=grid)
+    for options, method in ([], "select"), (["--exact", "0:9"], "video_attention"):
+        report = run(name, *options)
+        assert (report["method"], report["grid"]) == (method, None)
+        assert cause in report["notes"][0]
+
+
+def test_by_default_few_keys_are_attended_exactly_and_the_report_says_so(run, tensors):
+    report = run(save(tensors, grid="3,10,10"), "--out", "out.safetensors")
+    assert np.array_equal(stored(), bs.attention(*tensors.values()))
+    assert (report["requested_density"], report["density"], report["relative_error"]) == (1, 1, 0)
+    (note,) = report["notes"]
+    assert "Nothing was skipped: by default, fewer than 8,192 keys are attended exactly, and k has 300" in note
+    report = run("in.safetensors", "--density", "0.15")
+    assert (report["density"] < 1, report["notes"]) == (True, [])
+
+
+@pytest.mark.parametrize("keys", [8191, 8192])
+def test_the_default_is_that_of_the_engine(run, keys):
+    tensors = shaped((1, 1, 256), (1, 1, keys))
+    report = run(save(tensors), "--grid", "all", "--out", "out.safetensors")
+    assert np.array_equal(stored(), bs.video_attention(*tensors.values()))
+    assert report["density"] == pytest.approx(1 if keys < 8192 else 0.15, abs=0.01)
+    assert len(report["notes"]) == (keys < 8192)
+
+
+def test_the_rehearsal_loads_the_kernels_of_a_sparse_call(monkeypatch):
+    attend, densities = bs.video_attention, []
+
+    def watched(*arguments, **options):
+        densities.append(attend(*arguments, **options, return_choice=True)[1].density())
+
+    monkeypatch.setattr(bs, "video_attention", watched)
+    rehearse(Cpu(), "float32", 64, video=True)
+    assert max(densities) < 1
+
+
+@pytest.mark.parametrize(
+    "options",
+    [[], ["--causal"], ["--grid", "3,10,10", "--density", "0.15"], ["--grid", "all"]],
+    ids=["full", "causal", "video", "short-video"],
+)
 @pytest.mark.parametrize("sign", [1, -1])
 def test_scores_that_overflow(tensors, capsys, sign, options):
     tensors["q"][0, 1, 7] = 1e25
@@ -516,30 +669,38 @@ def test_plots(run, tensors, tmp_path):
     assert "frame 2" in (tmp_path / "clip.svg").read_text()
     run("in.safetensors", "--grid", "none", "--plot", "select.svg")
     assert "frame 2" in (tmp_path / "select.svg").read_text()
+    run(save(tensors), "--grid", "all", "--density", "0.4", "--plot", "no grid.svg")
+    assert "frame 2" not in (tmp_path / "no grid.svg").read_text()
+    assert "key, reordered" in (tmp_path / "no grid.svg").read_text()
+    run(save({**tensors, "q": tensors["q"][:, :, -50:]}), "--grid", "2,10,10", "--plot", "no query in the grid.svg")
+    assert "frame 1" not in (tmp_path / "no query in the grid.svg").read_text()
     tensors.update(k=tensors["k"][:, :1, :40], v=tensors["v"][:, :1, :40])
     run(save(tensors), "--causal", "--plot", "rows that see no key.PNG")
     assert (tmp_path / "rows that see no key.PNG").read_bytes().startswith(b"\x89PNG")
 
 
-def test_the_frames_show_each_token_in_its_own_place():
+@pytest.mark.parametrize(("cached", "circled"), [(0, 70 + 300 + 150), (370, 70 + 600 + 150), (840, 840)])
+def test_the_frames_show_each_token_in_its_own_place(cached, circled):
     q, k, v = np.random.default_rng(0).standard_normal((3, 1, 1, 1000, 64), np.float32)
-    clip, grid = Inputs("clip", q, k, v), Grid((3, 15, 20), 70)
+    q = q[:, :, cached:]
+    clip, video = Inputs("clip", q, k, v), Video((3, 15, 20), 70)
     where = placement.choose(clip, "cpu", (128, 64))
-    found = trial.run_trial(clip, where, Method(0.4, (128, 64), False, grid), terminal.silence)
+    found = trial.run_trial(clip, where, Method(0.4, (128, 64), False, video), terminal.silence)
     images = [image.get_array() for ax in picture.draw(clip, found).subfigs[1].axes for image in ax.images]
     dense, kept, errors = np.ma.stack(images).reshape(3, 900)
 
-    query = 70 + 300 + 7 * 20 + 10
+    query = circled - cached
     weights = formula(q[0, 0, query], k[0, 0], np.eye(1000))[70:970]
     np.testing.assert_allclose(dense, np.maximum(weights, dense.min()))
-    _, choice = bs.video_attention(q, k, v, grid.sizes, 0.4, 70, return_choice=True)
+    _, choice = bs.video_attention(q, k, v, video.grid, 0.4, 70, return_choice=True)
     row = choice.mask.to_dense()[0, 0, choice.q_order[0, 0].tolist().index(query) // 128]
     kept_keys = choice.k_order[0, 0, row.repeat(64)[:1000]]
     assert kept.mask.any()
     assert np.array_equal(~kept.mask, np.isin(np.arange(70, 970), kept_keys))
     exact = formula(q, k, v)[0, 0]
-    misses = np.linalg.norm(found.out[0, 0] - exact, axis=1) / np.linalg.norm(exact) * np.sqrt(1000)
-    np.testing.assert_allclose(errors, misses[70:970], atol=1e-5)
+    misses = np.linalg.norm(found.out[0, 0] - exact, axis=1) / np.linalg.norm(exact) * np.sqrt(1000 - cached)
+    by_key = np.concatenate([np.full(cached, np.nan), misses])
+    np.testing.assert_allclose(errors.filled(np.nan), by_key[70:970], atol=1e-5)
 
 
 def test_the_table_shows_a_description_as_plain_text(tensors, capsys):
@@ -554,7 +715,7 @@ def test_the_demo_is_labelled_synthetic_and_needs_no_torch():
     assert fields["Input"] == "synthetic clip"
     assert fields["Method"] == "video_attention on a grid of 16 x 24 x 40"
     assert fields["Density"].startswith("15.0%")
-    assert 0 < float(fields["Relative error"].split()[0]) < 0.025
+    assert 0 < float(fields["Relative error"].split()[0]) < 0.008
 
 
 def test_the_demo_is_repeatable():

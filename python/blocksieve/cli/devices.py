@@ -105,7 +105,7 @@ def rehearse(device: Device, dtype: str, dim: int, block: tuple[int, int] = (128
     blocksieve.attention(tokens, tokens, tokens)
     if video:
         clip = device.normal((1, 1, 512, dim), dtype, seed=0)  # enough blocks to be put in order
-        blocksieve.video_attention(clip, clip, clip, (2, 16, 16))
+        blocksieve.video_attention(clip, clip, clip, density=0.5)  # By default so few would be dense.
     else:
         blocksieve.attention(tokens, tokens, tokens, blocksieve.select(tokens, tokens, block=block))
     device.wait()

@@ -10,6 +10,7 @@ from typing import NamedTuple
 Sizes = tuple[int, int, int]  # frames, rows, columns
 
 OFF = "none"
+ALL = "all"
 
 _SIZE = "0*([1-9][0-9]{0,11})"
 _SEPARATOR = r"(?:\s*[,x\N{MULTIPLICATION SIGN}*]\s*|\s+)"
@@ -44,19 +45,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--grid",
         type=_grid_option,
         metavar="F,H,W",
-        help=f"frames, rows and columns of the tokens, for video_attention (default: the input's); {OFF}: use select",
+        help="frames, rows and columns of the keys, for video_attention (default: the input's); "
+        f"{ALL}: video_attention with no grid; {OFF}: use select",
     )
     parser.add_argument(
-        "--grid-start", type=_start_option, metavar="N", help="tokens before the grid (default: the input's, or 0)"
+        "--grid-start", type=_start_option, metavar="N", help="keys before the grid (default: the input's, or 0)"
     )
 
 
 def _grid_option(text: str) -> Sizes | str:
-    if text.strip().lower() == OFF:
-        return OFF
+    if (word := text.strip().lower()) in (OFF, ALL):
+        return word
     if sizes := parse(text):
         return sizes
-    wanted = f"three positive sizes as one word, such as 21,30,52 (an image has 1 frame), or {OFF}"
+    wanted = f"three positive sizes as one word, such as 21,30,52 (an image has 1 frame), or {ALL}, or {OFF}"
     raise argparse.ArgumentTypeError(f"got {text!r}, expected {wanted}")
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from blocksieve.cli import grids, layouts, remarks, tensor_files
+from blocksieve.cli import grids, layouts, ranges, remarks, tensor_files
 from blocksieve.cli.devices import DTYPES
 
 _NAMES = {"q": "query", "k": "key", "v": "value"}
@@ -26,6 +26,8 @@ class Inputs:
     grid: grids.Sizes | None = None  # as the input gives it: it need not fit the tokens
     grid_start: int = 0
     unused_grid: str | None = None  # why the input's `grid` is not taken
+    exact: ranges.Ranges = ()
+    unused_exact: str | None = None  # why the input's `exact_ranges` is not taken
     saved_layout: str = layouts.DEFAULT
     saved_axes: int = 4
 
@@ -54,7 +56,7 @@ def load(path: Path, layout: str | None = None) -> Inputs:
                 f"{names[1]} has shape {list(saved[1].shape)}, expected the batch and dim of {names[0]}, "
                 f"{list(saved[0].shape)}, and a divisor of its {q.shape[1]} heads (the --layout is {layout})"
             )
-        return Inputs(str(path), q, k, v, *remarks.read(file, q.shape[2]), layout, saved[0].ndim)
+        return Inputs(str(path), q, k, v, *remarks.read(file, q.shape[2], k.shape[2]), layout, saved[0].ndim)
 
 
 def _find_name(names: list[str], wanted: str) -> str:

@@ -33,7 +33,9 @@ def draw(inputs: Inputs, trial: Trial) -> Figure:
     head = int(np.argsort(report["head_errors"])[report["heads"] // 2])
     weights = _Weights(inputs, trial.choice, head, report["causal"])
     blocks = trial.choice.blocks[0, head]
-    heights = [4.3, 4.0] if trial.grid else [4.3]
+    cached = report["kv_tokens"] - report["q_tokens"]  # the keys before the first query
+    grid = trial.grid if trial.grid and trial.grid.end > cached else None
+    heights = [4.3, 4.0] if grid else [4.3]
     figure = Figure(figsize=(12, sum(heights) + 0.9), dpi=130, layout="constrained")
     panels = figure.subfigures(len(heights), height_ratios=heights, squeeze=False)[:, 0]
     attention_ax, blocks_ax, times_ax = panels[0].subplots(1, 3, width_ratios=(1, 1, 0.62))
@@ -43,10 +45,10 @@ def draw(inputs: Inputs, trial: Trial) -> Figure:
     title = f"Kept blocks: {held:.0%} of this head's attention"
     _draw_matrix(blocks_ax, report, title, blocks, ListedColormap([_SKIPPED, _KEPT]), None)
     _draw_times(times_ax, report)
-    if trial.grid:
-        axes = panels[1].subplots(3, len(_shown_frames(trial.grid)), squeeze=False)
-        _draw_query(axes[:2], trial.grid, weights, blocks, report["block"])
-        _draw_errors(panels[1], axes[2], trial.grid, trial)
+    if grid:
+        axes = panels[1].subplots(3, len(_shown_frames(grid, cached)), squeeze=False)
+        _draw_query(axes[:2], grid, cached, weights, blocks, report["block"])
+        _draw_errors(panels[1], axes[2], grid, cached, trial)
         title = (
             "The keys that one query (circled) attends to in this head, and each token's relative error in all heads"
         )
@@ -103,7 +105,7 @@ def _draw_matrix(
     image = ax.imshow(_positive(values, norm), colours, norm, extent=extent, aspect="auto")
     if norm is None:
         image.set_clim(0, 1)
-    order = ", reordered" if report["grid"] else ""
+    order = ", reordered" if report["method"] == "video_attention" else ""
     ax.set(xlabel=f"key{order}", ylabel=f"query{order}", xlim=(0, report["kv_tokens"]), ylim=(report["q_tokens"], 0))
     ax.set_title(title, loc="left", fontsize=11)
     for axis in ax.xaxis, ax.yaxis:
@@ -116,7 +118,7 @@ def _draw_matrix(
 def _draw_times(ax: Axes, report: dict[str, Any]) -> None:
     dense, sparse, select = (report["seconds"].get(name, 0) for name in ("dense", "sparse", "select"))
     ax.bar_label(ax.bar("dense", dense, 0.7, color=_DENSE), [terminal.duration(dense)], padding=3)
-    if report["grid"]:
+    if report["method"] == "video_attention":
         top = ax.bar("whole call", sparse, 0.7, color=_KEPT)
     else:
         ax.bar("sparse", sparse, 0.7, color=_KEPT, label=f"attention\n{terminal.duration(sparse)}")
@@ -130,11 +132,19 @@ def _draw_times(ax: Axes, report: dict[str, Any]) -> None:
     ax.spines["bottom"].set_color(_DENSE)
 
 
-def _shown_frames(grid: Grid) -> NDArray[Any]:
-    """Evenly spaced, with the middle one among them."""
-    count = grid.sizes[0]
+def _shown_query(grid: Grid, cached: int) -> tuple[int, ...]:
+    """The frame, row and column of the token in the middle of the frames that have queries."""
+    frames, rows, columns = grid.sizes
+    first = max(cached - grid.start, 0)
+    middle = np.ravel_multi_index(((first // (rows * columns) + frames) // 2, rows // 2, columns // 2), grid.sizes)
+    return tuple(map(int, np.unravel_index(max(int(middle), first), grid.sizes)))
+
+
+def _shown_frames(grid: Grid, cached: int) -> NDArray[Any]:
+    """Evenly spaced, with the shown query's among them."""
+    count, frame = grid.sizes[0], _shown_query(grid, cached)[0]
     frames = np.linspace(0, count - 1, min(_SHOWN_FRAMES, count)).round().astype(int)
-    frames[np.abs(frames - count // 2).argmin()] = count // 2
+    frames[np.abs(frames - frame).argmin()] = frame
     return np.asarray(frames)
 
 
@@ -149,15 +159,15 @@ def _draw_frame(ax: Axes, values: NDArray[Any], colours: str, norm: Normalize) -
 
 
 def _draw_query(
-    axes: NDArray[Any], grid: Grid, weights: _Weights, blocks: NDArray[np.bool_], block: tuple[int, int]
+    axes: NDArray[Any], grid: Grid, cached: int, weights: _Weights, blocks: NDArray[np.bool_], block: tuple[int, int]
 ) -> None:
-    """The attention of the token in the middle of the clip: all of it, and the part computed exactly."""
-    frame, row, column = (side // 2 for side in grid.sizes)
-    place = weights.q_places[grid.start + np.ravel_multi_index((frame, row, column), grid.sizes)]
+    """The attention of one query: all of it, and the part computed exactly."""
+    frame, row, column = _shown_query(grid, cached)
+    place = weights.q_places[grid.start - cached + np.ravel_multi_index((frame, row, column), grid.sizes)]
     dense = _on_grid(weights.of_queries(np.array([place]))[0, weights.k_places], grid)
     kept = _on_grid(blocks[place // block[0], weights.k_places // block[1]], grid)
     norm = _log_norm(dense)
-    for (top, bottom), shown in zip(axes.T, _shown_frames(grid)):
+    for (top, bottom), shown in zip(axes.T, _shown_frames(grid, cached)):
         heat = _positive(dense[shown], norm)
         for ax, values in (top, heat), (bottom, np.ma.masked_array(heat, ~kept[shown])):
             _draw_frame(ax, values, _HEAT, norm)
@@ -167,10 +177,11 @@ def _draw_query(
     axes[1, 0].set_ylabel("kept")
 
 
-def _draw_errors(panel: SubFigure, axes: NDArray[Any], grid: Grid, trial: Trial) -> None:
-    errors = _on_grid(token_errors(trial.out[0], trial.dense[0]), grid)
-    norm = Normalize(0, float(np.quantile(errors, 0.995) or errors.max()) or 1)
-    for ax, shown in zip(axes, _shown_frames(grid)):
+def _draw_errors(panel: SubFigure, axes: NDArray[Any], grid: Grid, cached: int, trial: Trial) -> None:
+    """Keys that are no queries have none, and stay blank."""
+    errors = _on_grid(np.concatenate([np.full(cached, np.nan), token_errors(trial.out[0], trial.dense[0])]), grid)
+    norm = Normalize(0, float(np.nanquantile(errors, 0.995) or np.nanmax(errors)) or 1)
+    for ax, shown in zip(axes, _shown_frames(grid, cached)):
         image = _draw_frame(ax, errors[shown], _ERROR, norm)
         ax.set_xlabel(f"frame {shown}", fontsize=9, color=_MUTED)
     axes[0].set_ylabel("error")

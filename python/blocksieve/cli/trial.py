@@ -16,7 +16,7 @@ from blocksieve.cli import pairs
 from blocksieve.cli.devices import Device
 from blocksieve.cli.grids import Grid
 from blocksieve.cli.inputs import Inputs
-from blocksieve.cli.method import Method
+from blocksieve.cli.method import Method, Video
 from blocksieve.cli.placement import Placement
 from blocksieve.cli.terminal import Progress
 from blocksieve.cli.timing import BURSTS, Contender, time_bursts
@@ -41,19 +41,24 @@ class Trial:
     out: NDArray[Any]
     dense: NDArray[Any]
     choice: Choice
-    grid: Grid | None  # where the tokens are known to be a clip's, whichever method ran
+    grid: Grid | None  # where the keys are known to be a clip's, whichever method ran
     report: dict[str, Any]  # JSON values
 
 
 def run_trial(inputs: Inputs, placement: Placement, method: Method, progress: Progress) -> Trial:
-    device, block, causal, grid = placement.device, method.block, method.causal, method.grid
+    device, block, causal, video = placement.device, method.block, method.causal, method.video
     q, k, v = (device.upload(values) for values in placement.cast(inputs))
     stopwatch = _Stopwatch(device, progress)
-    if grid:
-        attend = partial(blocksieve.video_attention, q, k, v, grid.sizes, method.density, grid.start)
-        out, chosen = stopwatch.run("sparse", partial(attend, return_choice=True, precision=placement.precision))
+    if video:
+        attend = partial(blocksieve.video_attention, q, k, v, video.grid, method.density, video.grid_start)
+        attend = partial(attend, exact=video.exact, precision=placement.precision)
+        if method.density is None:  # A dense call runs the other stages only if it is asked for its choice.
+            out, (_, chosen) = stopwatch.run("sparse", attend), attend(return_choice=True)
+        else:
+            out, chosen = stopwatch.run("sparse", partial(attend, return_choice=True))
         mask, orders = chosen.mask, [device.download(order) for order in (chosen.q_order, chosen.k_order)]
     else:
+        assert method.density is not None
         mask = stopwatch.run("select", partial(blocksieve.select, q, k, method.density, block, causal))
         attend = partial(blocksieve.attention, q, k, v, mask, causal, precision=placement.precision)
         out = stopwatch.run("sparse", attend)
@@ -75,11 +80,12 @@ def run_trial(inputs: Inputs, placement: Placement, method: Method, progress: Pr
         "causal": causal,
         "device": device.describe(),
         "backend": placement.backend,
-        "method": "video_attention" if grid else "select",
-        "grid": grid and grid.sizes,
-        "grid_start": grid and grid.start,
+        "method": "video_attention" if video else "select",
+        "grid": video and video.grid,
+        "grid_start": video and video.grid_start,
+        "exact": video and video.exact,
         "block": block,
-        "requested_density": method.density,
+        "requested_density": method.density or 1.0,
         "density": pairs.kept_share(blocks, pairs.block_pairs(q.shape[2], k.shape[2], block, causal)),
         "seconds": seconds,
         "timings": timings,
@@ -89,7 +95,11 @@ def run_trial(inputs: Inputs, placement: Placement, method: Method, progress: Pr
         "head_errors": head_errors,
         "notes": [*method.notes, *_one_block_notes(k.shape[2], block), *placement.notes],
     }
-    return Trial(out, dense, Choice(blocks, *orders), grid or inputs.whole_grid, report)
+    return Trial(out, dense, Choice(blocks, *orders), _clip(video, inputs), report)
+
+
+def _clip(video: Video | None, inputs: Inputs) -> Grid | None:
+    return Grid(video.grid, video.grid_start) if video and video.grid else inputs.whole_grid
 
 
 def _one_block_notes(keys: int, block: tuple[int, int]) -> list[str]:

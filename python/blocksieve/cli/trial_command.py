@@ -13,7 +13,8 @@ from rich.table import Column, Table
 
 from blocksieve._options import PRECISIONS
 from blocksieve._select import DEFAULT_DENSITY
-from blocksieve.cli import grids, method, outputs, placement, tensor_files, terminal
+from blocksieve._video_options import LEAST_SPARSE_KEYS
+from blocksieve.cli import grids, method, outputs, placement, ranges, tensor_files, terminal
 from blocksieve.cli.devices import device_text
 from blocksieve.cli.inputs import Inputs
 from blocksieve.cli.trial import run_trial
@@ -23,11 +24,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--density",
         type=terminal.density_option,
-        default=DEFAULT_DENSITY,
         metavar="D",
-        help="share of each row's blocks to keep, in (0, 1] (default: %(default)s)",
+        help=f"share of the blocks to keep, in (0, 1]; exact tokens come on top (default: {DEFAULT_DENSITY}, "
+        f"but video_attention attends fewer than {LEAST_SPARSE_KEYS:,} keys exactly)",
     )
     grids.add_arguments(parser)
+    ranges.add_argument(parser)
     parser.add_argument(
         "--block",
         type=terminal.block_option,
@@ -71,7 +73,7 @@ def execute(
         )
         inputs = get_inputs()
         how = method.choose(options, inputs, causal)
-        where = placement.choose(inputs, options.device, how.block, video=how.grid is not None)
+        where = placement.choose(inputs, options.device, how.block, video=how.video is not None)
         if options.precision == "8bit":
             where = where.in_8_bits(inputs.q.shape[3])
         trial = run_trial(inputs, where, how, terminal.progress)
@@ -92,7 +94,7 @@ def _show(report: dict[str, Any], written: Sequence[Path]) -> None:
     durations = {name: terminal.duration(seconds) for name, seconds in report["seconds"].items()}
     timings = "timed once" if report["timings"] == 1 else f"medians of {report['timings']}"
     speedup = "{speedup:.2f}x over our dense attention".format(**report)
-    if report["grid"]:
+    if report["method"] == "video_attention":
         times = "whole call {sparse}, dense {dense}".format(**durations)
     else:
         times = "sparse {sparse}, selection {select}, dense {dense}".format(**durations)
@@ -119,9 +121,19 @@ def _show(report: dict[str, Any], written: Sequence[Path]) -> None:
 
 
 def _method_text(report: dict[str, Any]) -> str:
-    if not report["grid"]:
+    if report["method"] == "select":
         return "select, then attention on the kept blocks"
-    before = report["grid_start"]
-    after = report["q_tokens"] - before - math.prod(report["grid"])
-    outside = f"; {before:,} tokens before it and {after:,} after it are attended exactly" if before or after else ""
-    return f"video_attention on a grid of {grids.sizes_text(report['grid'])}{outside}"
+    grid, before, exact = report["grid"], report["grid_start"], report["exact"]
+    parts = [f"video_attention on a grid of {grids.sizes_text(grid)}" if grid else "video_attention with no grid"]
+    if grid:
+        after = report["kv_tokens"] - before - math.prod(grid)
+        if before or after:
+            parts.append(f"{before:,} tokens before it and {after:,} after it are attended exactly")
+    elif before:
+        parts.append(f"the first {before:,} tokens are attended exactly")
+    if exact:
+        tokens = sum(stop - start for start, stop in exact)
+        parts.append(f"{len(exact)} exact range{'s' * (len(exact) > 1)} of {tokens:,} token{'s' * (tokens > 1)}")
+    if report["q_tokens"] < report["kv_tokens"]:
+        parts.append("the queries are the last keys")
+    return "; ".join(parts)
