@@ -20,8 +20,8 @@ def test_select_and_attend():
 
 def test_video_attention():
     report = dict(line.split(": ") for line in run_python(ROOT / "examples" / "video_attention.py").splitlines())
-    assert 0.2 < float(report["pairs computed exactly"]) < 0.25  # The rows that hold the prompt are dense.
-    assert float(report["relative error"]) < 0.05
+    assert 0.2 < float(report["pairs computed exactly"]) < 0.25  # The prompt's rows and columns come on top.
+    assert float(report["relative error"]) < 0.01
 
 
 def test_train_transformer(device):

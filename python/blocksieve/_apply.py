@@ -53,7 +53,7 @@ def apply(
 
     Args:
         pipe_or_model: a pipeline or a transformer, from diffusers or from the model's original repository.
-        density: in (0, 1], as in `video_attention`.
+        density: in (0, 1], the share of the video's blocks to keep, at any length. A prompt's tokens come on top.
         dense_steps: how many of each video's first steps keep the host's attention: an integer, or a share below 1,
             rounded up. By default 0.2; or, where no pipeline tells their number, those with a timestep above 950.
         dense_layers: how many of the first layers keep the host's attention in every step.

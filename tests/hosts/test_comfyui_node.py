@@ -64,6 +64,15 @@ def test_every_layout_of_the_tensors_with_a_scale_and_grouped_heads(
     assert torch.equal(out, expected if skip_output_reshape else joined_heads(expected))
 
 
+@pytest.mark.parametrize("grid_start", [None, 0], ids=["prompt-first", "prompt-last"])
+def test_a_long_prompt_comes_on_top_of_the_density(grid_start):
+    video, prompt = 1024, 512
+    attend, controller = override(Layout((4, 16, 16), grid_start, prompt, True), 0.25)
+    attend(*torch.randn(3, 1, 2, video + prompt, 32), heads=2, skip_reshape=True)
+    (call,) = controller.report().calls
+    assert call.density == pytest.approx(1 - 0.75 * (video / (video + prompt)) ** 2, abs=0.005)
+
+
 @pytest.mark.parametrize(("layout", "hidden"), [(PROMPT_FIRST, [3, *range(20, 30)]), (PROMPT_LAST, [650, 669])])
 @pytest.mark.parametrize("is_bias", [True, False])
 def test_a_mask_of_the_prompts_padding_is_obeyed_in_a_sparse_call(device, layout, hidden, is_bias):

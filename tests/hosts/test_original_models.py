@@ -46,14 +46,16 @@ def test_density_one_is_the_formula_with_no_flash_attn(host, dense_steps):
 
 
 @every_host
-def test_the_expected_steps_and_layers_are_sparse(host):
+def test_the_expected_steps_and_layers_are_sparse(host, request):
     layers = host.model.num_layers if hasattr(host.model, "num_layers") else LAYERS
     with bs.apply(host.model, 0.3, dense_steps=1, dense_layers=2) as handle:
         outs = [host(timestep) for timestep in (900, 900, 500, 500, 100)]
     calls = handle.report().calls
     assert sparse_places(calls) == set(itertools.product((1, 2), range(2, layers)))
     assert len(calls) == 5 * (layers + len(getattr(host.model, "vace_blocks", ())))
-    assert all(0.25 < call.density < 0.8 for call in calls if call.dense_reason is None)
+    # The tokens after the video's 960 come on top: 800 of references and motion, or a prompt of 24.
+    density = {"wan2.2-s2v": 0.81, "hunyuan": 0.37}.get(request.node.callspec.params["host"], 0.3)
+    assert all(call.density == pytest.approx(density, abs=0.03) for call in calls if call.dense_reason is None)
     assert 10 * ROUNDING < error(outs[-1], exact(host, 100)) < 0.2
 
 
