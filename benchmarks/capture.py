@@ -1,8 +1,9 @@
-"""Write q, k and v of a trained image model on real clips, as files for `blocksieve run`.
+"""Write q, k and v of a trained model on real clips, as files for `blocksieve run`.
 
-The model sees each frame alone. One layer's q, k and v for all patches of all frames then make one sequence, on a grid
-of (frames, rows, columns). These are real activations with real structure in space and time, but not a diffusion
-model's. Needs `pip install 'blocksieve[capture]'`.
+V-JEPA 2 is a video model with 3D rotary positions, and sees the whole clip. DINOv2 is an image model, and sees each
+frame alone. One layer's q, k and v for all patches of all frames make one sequence, on a grid of (frames, rows,
+columns). These are real activations with real structure in space and time, but not a diffusion model's.
+Needs `pip install 'blocksieve[capture]'`.
 """
 
 from __future__ import annotations
@@ -22,8 +23,13 @@ from torch.overrides import TorchFunctionMode
 
 from blocksieve.cli import outputs, terminal
 
-# ImageNet's, which DINOv2 was trained with.
+# ImageNet's, which both models were trained with.
 MEAN, DEVIATION = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+# By the type of the model.
+DEFAULTS = {
+    "dinov2": {"layers": [1, 6, 11], "frames": 21, "step": 4, "size": [420, 728]},
+    "vjepa2": {"layers": [1, 4, 8, 12, 17], "frames": 64, "step": 2, "size": [256, 256]},
+}
 
 
 def make_parser() -> terminal.Parser:
@@ -31,17 +37,31 @@ def make_parser() -> terminal.Parser:
     add = parser.add_argument
     add("clips", nargs="+", type=Path, metavar="CLIP", help="a video file")
     add("--out", type=Path, required=True, metavar="FOLDER", help="gets a CLIP-layerN.safetensors for each pair")
-    add("--model", default="facebook/dinov2-small", help="a name on the Hugging Face hub, or a local folder")
-    add("--layers", nargs="+", type=int, default=[1, 6, 11], metavar="N", help="counted from 0 (default: 1 6 11)")
-    add("--frames", type=int, default=21, help="default: %(default)s")
-    add("--step", type=int, default=4, help="take every STEP-th frame (default: %(default)s)")
-    add("--size", nargs=2, type=int, default=[420, 728], metavar=("HEIGHT", "WIDTH"), help="default: 420 728")
+    add(
+        "--model",
+        default="facebook/dinov2-small",
+        help="or facebook/vjepa2-vitl-fpc64-256, another of their kinds, or a folder",
+    )
+
+    def defaults(name: str) -> str:
+        return "default: " + ", ".join(f"{values[name]} for {kind}" for kind, values in DEFAULTS.items())
+
+    add("--layers", nargs="+", type=int, metavar="N", help=f"counted from 0 ({defaults('layers')})")
+    add("--frames", type=int, help=defaults("frames"))
+    add("--step", type=int, help=f"take every STEP-th frame ({defaults('step')})")
+    add("--size", nargs=2, type=int, metavar=("HEIGHT", "WIDTH"), help=defaults("size"))
     add("--dtype", choices=("bfloat16", "float16", "float32"), default="bfloat16", help="default: %(default)s")
     add("--device", choices=("cpu", "cuda"), help="default: cuda if torch can use it")
     return parser
 
 
 def execute(options: argparse.Namespace) -> int:
+    config = transformers.AutoConfig.from_pretrained(options.model)
+    if config.model_type not in DEFAULTS:
+        raise ValueError(f"--model is of the type {config.model_type}, expected {' or '.join(DEFAULTS)}")
+    vars(options).update(
+        {name: value for name, value in DEFAULTS[config.model_type].items() if getattr(options, name) is None}
+    )
     if min(options.frames, options.step, *options.size) < 1:
         raise ValueError("--frames, --step and --size must be at least 1")
     if len({clip.stem for clip in options.clips}) < len(options.clips):
@@ -49,13 +69,20 @@ def execute(options: argparse.Namespace) -> int:
     if options.device == "cuda" and not torch.cuda.is_available():
         raise ValueError("--device is cuda, but torch cannot use a GPU here")
     clips = {clip: read_frames(clip, options.frames, options.step, *options.size) for clip in options.clips}
-    model = load_model(options.model, options.device or ("cuda" if torch.cuda.is_available() else "cpu"))
-    patch, depth = model.config.patch_size, model.config.num_hidden_layers
+    patch, depth, tubelet = config.patch_size, config.num_hidden_layers, getattr(config, "tubelet_size", 1)
+    if options.frames % tubelet:
+        raise ValueError(f"--frames is {options.frames}, expected a multiple of the {tubelet} frames in a patch")
+    if config.model_type == "vjepa2" and options.size != [config.crop_size] * 2:
+        raise ValueError(
+            f"--size is {options.size}, expected the square of {config.crop_size} that gives the model's positions"
+        )
     if any(side % patch for side in options.size):
         raise ValueError(f"--size is {options.size}, expected multiples of the model's patch size, {patch}")
     if not all(0 <= layer < depth for layer in options.layers):
         raise ValueError(f"--layers is {options.layers}, expected values from 0 to {depth - 1}")
-    grid = [options.frames, options.size[0] // patch, options.size[1] // patch]
+    model = load_model(options.model, options.device or ("cuda" if torch.cuda.is_available() else "cpu"))
+    del model.encoder.layer[max(options.layers) + 1 :]
+    grid = [options.frames // tubelet, options.size[0] // patch, options.size[1] // patch]
     options.out.mkdir(parents=True, exist_ok=True)
     for clip, frames in clips.items():
         terminal.progress(f"running the model on {clip.name}")
@@ -102,7 +129,7 @@ def fit(frame: NDArray[Any], height: int, width: int) -> NDArray[Any]:
 
 
 def load_model(name: str, device: str) -> Any:
-    model: Any = transformers.Dinov2Model.from_pretrained(name, attn_implementation="sdpa", use_safetensors=True)
+    model: Any = transformers.AutoModel.from_pretrained(name, attn_implementation="sdpa", use_safetensors=True)
     return model.to(device, torch.float32).eval()
 
 
@@ -122,16 +149,16 @@ def capture(
     model: Any, frames: NDArray[np.uint8], layers: Sequence[int], dtype: torch.dtype
 ) -> dict[int, dict[str, torch.Tensor]]:
     """For each layer, q, k and v as [1, heads, frames x patches, dim], with no class token."""
+    is_video = model.config.model_type == "vjepa2"
     patches = frames.shape[1] * frames.shape[2] // model.config.patch_size**2
     mean, deviation = torch.tensor([MEAN, DEVIATION], device=model.device)
+    pixels = ((torch.from_numpy(frames).to(model.device) / 255 - mean) / deviation).permute(0, 3, 1, 2)
     parts: dict[int, list[torch.Tensor]] = {layer: [] for layer in layers}
-    for frame in frames:
-        pixels = (torch.from_numpy(frame).to(model.device) / 255 - mean) / deviation
-        tap = AttentionTap()
-        with torch.no_grad(), tap:
-            model(pixel_values=pixels.permute(2, 0, 1)[None])
+    for seen in [pixels] if is_video else pixels:
+        with torch.no_grad(), AttentionTap() as tap:
+            model(seen[None], **({"skip_predictor": True} if is_video else {}))
         for layer, found in parts.items():
-            found.append(torch.stack(list(tap.calls[layer]))[..., -patches:, :].to(dtype))
+            found.append(torch.stack(list(tap.calls[layer]))[..., 0 if is_video else -patches :, :].to(dtype))
     return {
         layer: {name: values.to("cpu", copy=True) for name, values in zip("qkv", torch.cat(found, dim=-2))}
         for layer, found in parts.items()

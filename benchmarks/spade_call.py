@@ -37,7 +37,7 @@ def estimate(block_q: dict[str, Tensor], block_k: dict[str, Tensor]) -> Tensor:
     return torch.maximum(ends @ block_k["Max"].mT, ends @ block_k["Min"].mT)
 
 
-def make_engine(grid: Grid, heads: int) -> SparseAttnEngine:
+def make_engine(grid: Grid, heads: int, density: float = DENSITY) -> SparseAttnEngine:
     """Of one timestep and one layer, which `call_first` repeats."""
     modes: dict[str, Any] = {
         "inter_select_mode": "topk",
@@ -51,7 +51,7 @@ def make_engine(grid: Grid, heads: int) -> SparseAttnEngine:
     table = SparseExecutorTable()
     for block in BLOCKS:
         table.register_config(SparseHeadConfig(grid, DIM, block, block, 40, SINK, **modes))
-    policy = int(DENSITY * (math.prod(grid) // 64)), 0.99, BAND
+    policy = int(density * (math.prod(grid) // 64)), 0.99, BAND
     return SparseAttnEngine(table, lambda **_: policy, 1, 1, 1, heads, grid, backend="cuda", is_record_sparse_rate=True)
 
 

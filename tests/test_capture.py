@@ -65,6 +65,21 @@ def test_a_capture_holds_the_layers_projections_of_each_patch(folder, tmp_path):
     assert sorted(matches) == sorted(np.eye(3, dtype=bool).tolist())
 
 
+def test_a_video_model_is_captured_with_its_rotary_positions(folder, tmp_path):
+    sizes = {"hidden_size": 48, "num_hidden_layers": 2, "num_attention_heads": 2, "crop_size": 32, "frames_per_clip": 4}
+    predictor = {"pred_hidden_size": 24, "pred_num_hidden_layers": 1, "pred_num_attention_heads": 2}
+    transformers.VJEPA2Model(transformers.VJEPA2Config(**sizes, **predictor)).save_pretrained(tmp_path / "model")
+    options = "--model", str(tmp_path / "model"), "--out", str(tmp_path), "--dtype", "float32", "--device", "cpu"
+    clip = str(folder / "clip.avi"), "--frames", "4", "--step", "1", "--size", "32", "32", "--layers", "0"
+    assert capture.main([*clip, *options]) == 0
+    found = inputs.load(tmp_path / "clip-layer0.safetensors")
+    assert (found.grid, found.q.shape) == ((2, 2, 2), (1, 2, 8, 24))
+    # A frame has one colour, so its patches differ by their positions alone, and values have none.
+    np.testing.assert_allclose(found.v[:, :, 0], found.v[:, :, 3], atol=1e-4)
+    assert np.abs(found.k[:, :, 0] - found.k[:, :, 3]).max() > 0.01
+    assert np.abs(found.v[:, :, 0] - found.v[:, :, 4]).max() > 0.01
+
+
 @pytest.mark.parametrize(
     ("clip", "options", "cause"),
     [
