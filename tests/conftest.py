@@ -19,8 +19,8 @@ import torch
 from hypothesis import HealthCheck, settings
 
 import blocksieve as bs
-from backend_table import BACKENDS
 from blocksieve import _gpu, _native, _repeats
+from support.backend_table import BACKENDS
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=40, suppress_health_check=list(HealthCheck)

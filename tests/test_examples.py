@@ -7,9 +7,9 @@ import sys
 
 import pytest
 
-import saved_pipelines
-from checkout import ROOT, run_python
-from distributed_ranks import torchrun
+from integrations import saved_pipelines
+from support.checkout import ROOT, run_python
+from support.process_groups import torchrun
 
 
 def test_select_and_attend():

@@ -3,7 +3,7 @@
 import ast
 import re
 
-from checkout import HEADER, ROOT, run_python
+from support.checkout import HEADER, ROOT, run_python
 
 SOURCES = ROOT / "src"
 PACKAGE = ROOT / "python" / "blocksieve"

@@ -91,9 +91,9 @@ jobs:
           $wheel = (Get-Item dist/*.whl).FullName
           "WHEEL=$wheel" >> $env:GITHUB_ENV
           pip install $wheel
-      - run: pytest --noconftest tests/release/test_wheel.py tests/test_numpy_alone.py
+      - run: pytest --noconftest tests/release/test_wheel.py tests/arrays/test_numpy_alone.py
       - run: pip install "$($env:WHEEL)[test]"
-      - run: pytest -m "not gpu" tests/test_shapes.py tests/test_gradients.py tests/test_select.py tests/test_video.py
+      - run: pytest -m "not gpu" tests/attention/test_shapes.py tests/attention/test_gradients.py tests/select/test_select.py tests/video/test_video.py
       - uses: actions/upload-artifact@v4
         with:
           name: blocksieve-windows

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from checkout import ROOT, run, run_python
+from support.checkout import ROOT, run, run_python
 
 pytestmark = pytest.mark.timeout(1200)
 # For the builds that test only how the source arrives.
@@ -72,9 +72,8 @@ def test_the_sdist_builds_with_one_job_at_a_time_and_says_that_it_is_cpu_only(py
     library = run(python, "-c", "import blocksieve; print(blocksieve._native.library_path())").strip()
     assert Path(library).is_relative_to(tmp_path)
     install(python, "pytest", "pytest-timeout")
-    run(
-        python, "-m", "pytest", "--noconftest", *(ROOT / f"tests/test_{name}.py" for name in ("library", "numpy_alone"))
-    )
+    tests = "tests/core/test_library.py", "tests/arrays/test_numpy_alone.py"
+    run(python, "-m", "pytest", "--noconftest", *map(ROOT.joinpath, tests))
 
 
 def test_a_git_url(python, repository):

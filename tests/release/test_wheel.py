@@ -17,8 +17,8 @@ from packaging.requirements import Requirement
 
 import blocksieve as bs
 from blocksieve import _native
-from checkout import HEADER, ROOT, run, run_python
-from wheels import pip_install
+from support.checkout import HEADER, ROOT, run, run_python
+from support.wheels import pip_install
 
 WHEEL = Path(os.environ["WHEEL"])
 LIBRARY = _native.library_path()

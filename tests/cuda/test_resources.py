@@ -1,0 +1,201 @@
+"""Every compiled kernel fits every GPU that would run it. This reads the library's file, and needs no GPU."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import itertools
+import re
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import NamedTuple
+
+import pytest
+
+from blocksieve import _native
+from support.checkout import run
+
+KIB = 1024
+
+# What a CTA may have, by compute capability. CCCL's cuda::arch_traits has the figures for threads, registers and shared
+# memory.
+SHARED_BYTES = {80: 163 * KIB, 86: 99 * KIB, 89: 99 * KIB, 90: 227 * KIB, 100: 227 * KIB, 103: 227 * KIB}
+SHARED_BYTES |= {120: 99 * KIB, 121: 99 * KIB}
+STATIC_SHARED_BYTES = 48 * KIB
+THREADS = 1024
+REGISTERS = 64 * KIB
+REGISTERS_OF_A_THREAD = 255
+LOCAL_BYTES_OF_A_THREAD = 512 * KIB
+
+# From 9.0 on, a cubin counts the driver's own kibibyte as static shared memory. The limits above leave it out.
+RESERVED_SHARED_BYTES = KIB
+# Grid::covering, which launches the kernels that state no bound.
+UNBOUNDED_THREADS = 128
+
+
+class Compiled(NamedTuple):
+    name: str  # demangled
+    target: str  # such as "90a"
+    registers: int
+    local_bytes: int
+    shared_bytes: int
+    most_threads: int | None
+
+    def runs_on(self, capability):
+        """Machine code serves later minor versions too, unless its target ends in "a"."""
+        own = int(self.target.rstrip("af"))
+        return capability == own if self.target.endswith("a") else own <= capability and own // 10 == capability // 10
+
+
+class Launch(NamedTuple):
+    backend: str
+    config: str  # demangled
+    threads: int
+    shared_bytes: int
+
+
+def tool(name):
+    """From the PATH, or from beside nvcc."""
+    nvcc = shutil.which("nvcc")
+    path = shutil.which(name) or (nvcc and shutil.which(name, path=Path(nvcc).resolve().parent))
+    return path or pytest.skip(f"needs {name}")
+
+
+def cuobjdump(*options):
+    if _native.backend_names() == ["cpu"]:
+        pytest.skip("the library is CPU-only")
+    return run(tool("cuobjdump"), *options, _native.library_path())
+
+
+def demangled(names):
+    """A type's mangled name is not a part of its kernel's, which abbreviates the namespaces that the two share."""
+    return run(tool("c++filt"), "--types", *names).splitlines() if names else []
+
+
+def cubins(*options):
+    """(target, what cuobjdump prints of it) for each piece of machine code."""
+    pieces = re.split(r"^Fatbin ", cuobjdump(*options), flags=re.MULTILINE)
+    return [(re.search(r"arch = sm_(\w+)", piece)[1], piece) for piece in pieces if piece.startswith("elf code")]
+
+
+@functools.cache
+def compiled_kernels():
+    bounds = {
+        (target, section.split()[0]): int(bound[1], 16)
+        for target, text in cubins("--dump-elf")
+        for section in text.split("\n.nv.info.")[1:]
+        if (bound := re.search(r"EIATTR_MAX_THREADS\s.*\s+Value:\s+(\w+)", section))
+    }
+    kernels = []
+    for target, text in cubins("--dump-resource-usage"):
+        functions = dict(re.findall(r"Function (\S+):\n(.*)", text))
+        for name, (symbol, line) in zip(demangled(functions), functions.items()):
+            usage = {field: int(value) for field, value in re.findall(r"(\w+):(\d+)", line)}
+            reserved = RESERVED_SHARED_BYTES if int(target.rstrip("af")) >= 90 else 0
+            sizes = usage["REG"], usage["STACK"] + usage["LOCAL"], max(usage["SHARED"] - reserved, 0)
+            kernels.append(Compiled(name, target, *sizes, bounds.get((target, symbol))))
+    assert kernels
+    return kernels
+
+
+@functools.cache
+def launches(shared_bytes):
+    """What the back ends would launch on a GPU that offers this much."""
+    found = set()
+    for index in itertools.count():
+        info = _native.KernelInfo(size=ctypes.sizeof(_native.KernelInfo))
+        _native.check(_native.library.blocksieve_cuda_kernel(index, shared_bytes, info))
+        if info.symbol is None:
+            break
+        found.add((info.backend.decode(), info.symbol.decode(), info.threads, info.shared_bytes))
+    return [Launch(backend, *demangled([symbol]), *sizes) for backend, symbol, *sizes in sorted(found)]
+
+
+def has_fp8(name):
+    """Of the kernels on mma.sync, those that have targets of their own."""
+    return "Fp8Values" in name
+
+
+def can_launch(launch, capability):
+    return capability == 90 if launch.backend == "sm90" else capability >= 89 or not has_fp8(launch.config)
+
+
+def kernels_for(capability):
+    kernels = [kernel for kernel in compiled_kernels() if kernel.runs_on(capability)]
+    if all(kernel.target.endswith("a") or has_fp8(kernel.name) for kernel in kernels):
+        pytest.skip(f"this build has no machine code for compute capability {capability / 10}")
+    return kernels
+
+
+def excesses(kernel, threads, shared_bytes, capability):
+    # A warp gets its registers in units of 256, from one of a multiprocessor's four quarters.
+    warps = -(-threads // 128) * 4
+    uses = {
+        "threads": (threads, min(THREADS, kernel.most_threads or THREADS)),
+        "registers a thread": (kernel.registers, REGISTERS_OF_A_THREAD),
+        "registers": (warps * -(-kernel.registers // 8) * 256, REGISTERS),
+        "bytes of local memory": (kernel.local_bytes, LOCAL_BYTES_OF_A_THREAD),
+        "bytes of static shared memory": (kernel.shared_bytes, STATIC_SHARED_BYTES),
+        "bytes of shared memory": (kernel.shared_bytes + shared_bytes, SHARED_BYTES[capability]),
+    }
+    return [f"{kernel.name} takes {used} {what}, of {most}" for what, (used, most) in uses.items() if used > most]
+
+
+@pytest.mark.parametrize("capability", SHARED_BYTES)
+def test_every_kernel_fits_as_it_was_compiled(capability):
+    for kernel in kernels_for(capability):
+        assert excesses(kernel, kernel.most_threads or UNBOUNDED_THREADS, 0, capability) == []
+
+
+@pytest.mark.parametrize("capability", SHARED_BYTES)
+def test_attention_kernels_fit_as_they_are_launched(capability):
+    kernels = kernels_for(capability)
+    wanted = [launch for launch in launches(SHARED_BYTES[capability]) if can_launch(launch, capability)]
+    assert wanted
+    for launch in wanted:
+        matches = [kernel for kernel in kernels if launch.config in kernel.name]
+        assert matches, f"no kernel was compiled for {launch.config}"
+        for kernel in matches:
+            assert excesses(kernel, launch.threads, launch.shared_bytes, capability) == []
+
+
+def test_two_portable_forward_ctas_share_the_smallest_multiprocessor():
+    """One CTA of four warps leaves the tensor cores idle during its softmax."""
+    least = min(SHARED_BYTES.values())
+    forward = [
+        launch
+        for launch in launches(least)
+        if launch.backend == "sm80" and re.search("(Forward|EightBit)Config", launch.config)
+    ]
+    if _native.backend_names() == ["cpu"]:
+        pytest.skip("the library is CPU-only")
+    assert forward
+    room = least + RESERVED_SHARED_BYTES
+    alone = [launch.config for launch in forward if 2 * (launch.shared_bytes + RESERVED_SHARED_BYTES) > room]
+    assert [config for config in alone if ", 256," not in config] == []
+
+
+def test_every_attention_kernel_is_listed_under_some_limit():
+    names = {kernel.name for kernel in compiled_kernels() if "Config" in kernel.name}
+    configs = {launch.config for limit in SHARED_BYTES.values() for launch in launches(limit)}
+    assert names
+    assert sorted(name for name in names if not any(config in name for config in configs)) == []
+
+
+def test_no_integer_minimum_or_maximum_also_sets_a_predicate():
+    """ptxas 12.9 merges a comparison into the clamp before it, and gets it wrong: see src/select/rules.hpp."""
+    targets = sorted({kernel.target.rstrip("af") for kernel in compiled_kernels()})  # asking for 90 gives 90a too
+    tool("nvdisasm")
+    with ThreadPoolExecutor() as pool:
+        listings = pool.map(lambda target: cuobjdump("--dump-sass", f"--gpu-architecture=sm_{target}"), targets)
+    found, clamps = set(), 0
+    for target, listing in zip(targets, listings):
+        for function in listing.split("Function : ")[1:]:
+            # Results come first, and an unused predicate result is PT. The last operand only chooses min or max.
+            operands = re.findall(r"IMNMX\S* ((?:U?(?:R\d+|RZ|P\w), ){1,3})", function)
+            clamps += len(operands)
+            if any(re.search(r"P\d", results) for results in operands):
+                found.add((target, *demangled(function.split(None, 1)[:1])))
+    assert clamps > 0, "the disassembly has changed its form"
+    assert sorted(found) == []

@@ -1,0 +1,183 @@
+"""apply on diffusers' transformers: what each call computes, and which masks are refused."""
+
+import copy
+import math
+import sys
+
+import diffusers_hosts as hosts
+import pytest
+import torch
+from diffusers.models import attention_dispatch
+from diffusers.models.transformers.transformer_wan import WanAttnProcessor
+from diffusers_hosts import ALL_SPARSE, GRID, LAYERS, expected_places, forward, places
+
+import blocksieve as bs
+from formulas.eight_bit import each_device_and_precision, no_falling_back  # noqa: F401
+
+
+@pytest.fixture(params=hosts.MODELS)
+def model(request):
+    return hosts.MODELS[request.param]()
+
+
+@each_device_and_precision
+@pytest.mark.usefixtures("no_falling_back")
+def test_sparse_calls_are_video_attention_on_the_grid_with_each_prompts_length(model, device, precision, monkeypatch):
+    model.to(device, torch.float32 if device == "cpu" else torch.bfloat16)
+    host, video, densities = sys.modules[type(model).__module__], math.prod(GRID), []
+
+    def by_hand(query, key, value, attn_mask, **others):
+        if key.shape[1] < video:
+            return attention_dispatch.dispatch_attention_fn(query, key, value, attn_mask, **others)
+        lengths = None if attn_mask is None else [video + 5, video + 9]
+        qkv = (x.transpose(1, 2) for x in (query, key, value))
+        out, choice = bs.video_attention(*qkv, GRID, 0.4, key_lengths=lengths, precision=precision, return_choice=True)
+        densities.append(choice.density())
+        return out.transpose(1, 2)
+
+    with bs.apply(model, 0.4, precision=precision, **ALL_SPARSE) as handle:
+        out = forward(model)
+    monkeypatch.setattr(host, "dispatch_attention_fn", by_hand)
+    assert torch.equal(out, forward(model))
+    assert [call.density for call in handle.report().calls] == pytest.approx(densities)
+    assert all(call.seconds > 0 for call in handle.report().calls)
+
+
+def test_density_one_is_as_close_to_float64_as_stock(model, device):
+    exact = forward(copy.deepcopy(model).double())
+    stock = forward(model.to(device, torch.bfloat16))
+    bs.apply(model, 1, **ALL_SPARSE)
+    assert (forward(model).cpu() - exact).abs().max() <= 2 * (stock.cpu() - exact).abs().max()
+
+
+def test_the_padding_of_a_prompt_reaches_no_video_token():
+    model = hosts.hunyuan()
+    bs.apply(model, 0.4, **ALL_SPARSE)
+    inputs, out = hosts.model_inputs(model), forward(model)
+    inputs["encoder_hidden_states"][0, 5:] += 3
+    inputs["encoder_hidden_states"][1, 8] += 3  # its last visible token
+    with torch.no_grad():
+        changed = model(**inputs).sample
+    assert torch.equal(changed[0], out[0])
+    assert not torch.equal(changed[1], out[1])
+
+
+def test_dense_calls_use_the_back_end_chosen_before_or_after(model, monkeypatch):
+    registry = attention_dispatch._AttentionBackendRegistry
+    monkeypatch.setattr(registry, "_active_backend", registry._active_backend)  # Some releases change it below.
+    default = forward(model)
+    with attention_dispatch.attention_backend("_native_math"):
+        unfused = forward(model)
+    assert not torch.equal(default, unfused)
+
+    with bs.apply(model, dense_layers=LAYERS):
+        assert torch.equal(forward(model), default)
+        with attention_dispatch.attention_backend("_native_math"):
+            assert torch.equal(forward(model), unfused)
+        model.set_attention_backend("_native_math")
+        assert torch.equal(forward(model), unfused)
+    assert torch.equal(forward(model), unfused)
+    with bs.apply(model, dense_layers=LAYERS):
+        assert torch.equal(forward(model), unfused)
+
+
+def test_cross_attention_keeps_a_users_processor_and_a_shared_one_serves_every_layer():
+    class Counting(WanAttnProcessor):
+        calls = 0
+
+        def __call__(self, *args, **kwargs):
+            self.calls += 1
+            return super().__call__(*args, **kwargs)
+
+    model, shared, counting = hosts.wan(), WanAttnProcessor(), Counting()
+    model.set_attn_processor({name: counting if "attn2" in name else shared for name in model.attn_processors})
+    handle = bs.apply(model, dense_steps=0)
+    forward(model)
+    assert counting.calls == LAYERS
+    assert places(handle.report()) == expected_places(1, 1, 0)
+
+
+def test_fused_projections_autocast_and_positional_arguments():
+    model = hosts.wan()
+    handle = bs.apply(model, 1, **ALL_SPARSE)
+    expected = forward(model)
+    model.fuse_qkv_projections()
+    with torch.inference_mode(), torch.autocast("cpu", torch.bfloat16):
+        out = model(*hosts.model_inputs(model).values()).sample
+    torch.testing.assert_close(out.float(), expected, rtol=0, atol=0.05)
+    assert places(handle.report()) == expected_places(1, 2, 0, 0)
+
+
+def test_gradients_with_and_without_checkpointing(model):
+    def gradient():
+        inputs = hosts.model_inputs(model)
+        latents = inputs["hidden_states"].requires_grad_()
+        return torch.autograd.grad(model(**inputs).sample.square().sum(), latents)[0]
+
+    stock = gradient()
+    bs.apply(model, 1, **ALL_SPARSE)
+    torch.testing.assert_close(gradient(), stock, rtol=0, atol=1e-4)
+    bs.apply(model, 0.3, **ALL_SPARSE)
+    sparse = gradient()
+    model.enable_gradient_checkpointing()
+    torch.testing.assert_close(gradient(), sparse)
+
+
+def test_a_model_on_its_own_is_dense_by_default_at_high_timesteps(model):
+    handle = bs.apply(model)
+    for timestep in 999, 999, 960, 960, 950, 950:
+        forward(model, timestep)
+    assert places(handle.report()) == expected_places(3, 2, 2)
+
+
+def with_a_hole(mask):
+    return mask.index_fill(3, torch.tensor([7]), False)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (with_a_hole, "mask hides a key before a visible one"),
+        (lambda mask: mask.float(), r"mask is torch\.float32 of \[2, 1, 1, 462\]"),
+        (lambda mask: mask & mask.mT, r"mask is torch\.bool of \[2, 1, 462, 462\]"),
+    ],
+)
+def test_a_mask_that_is_not_padding_is_refused_in_any_layer_and_step(change, message):
+    def change_mask(module, args, kwargs):
+        return args, {**kwargs, "attention_mask": change(kwargs["attention_mask"])}
+
+    model = hosts.hunyuan()
+    bs.apply(model, dense_steps=1)
+    hook = model.single_transformer_blocks[-1].attn.register_forward_pre_hook(change_mask, with_kwargs=True)
+    with hook, pytest.raises(ValueError, match=rf"{message}, expected a bool mask of \[2, 1, 1, 462\] that hides"):
+        forward(model)
+    assert forward(model).isfinite().all()
+
+
+@pytest.mark.parametrize(("copied", "reads"), [(False, 1), (True, 2)], ids=["shared", "copied as by Inductor"])
+def test_no_middle_layer_reads_the_mask(copied, reads):
+    def copy_mask(module, args, kwargs):
+        return args, {**kwargs, "attention_mask": kwargs["attention_mask"].clone()}
+
+    model = hosts.hunyuan()
+    bs.apply(model, **ALL_SPARSE)
+    for block in model.single_transformer_blocks if copied else ():
+        block.attn.register_forward_pre_hook(copy_mask, with_kwargs=True)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        forward(model), forward(model)
+    assert sum(event.name == "aten::is_nonzero" for event in profile.events()) == 2 * reads
+
+
+@pytest.mark.gpu
+def test_no_layer_waits_for_the_gpu(model):
+    """The mode is on from the second layer, since the timestep and the mask are read before it."""
+    model.to("cuda", torch.bfloat16)
+    handle = bs.apply(model, 0.4, dense_steps=0)
+    forward(model)
+    blocks = model.blocks[1:] if hasattr(model, "blocks") else model.single_transformer_blocks
+    blocks[0].register_forward_pre_hook(lambda *_: torch.cuda.set_sync_debug_mode("error"))
+    try:
+        forward(model)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert places(handle.report()) == expected_places(1, 2, 0)

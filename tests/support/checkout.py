@@ -1,0 +1,30 @@
+"""The source tree, and running programs beside the tests."""
+
+from __future__ import annotations
+
+import importlib.util
+import subprocess
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[2]
+HEADER = ROOT / "include" / "blocksieve.h"
+
+
+def run(*command) -> str:
+    """What a program prints. It must succeed."""
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
+
+
+def run_python(*arguments) -> str:
+    return run(sys.executable, *arguments)
+
+
+def script(name):
+    """One of benchmarks/, as a module."""
+    spec = importlib.util.spec_from_file_location(name, ROOT / "benchmarks" / f"{name}.py")
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module

@@ -1,0 +1,26 @@
+"""Starts and ends a group of processes that has gloo for the CPU."""
+
+import os
+import sys
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+
+from support.checkout import ROOT, run_python
+
+
+def torchrun(ranks, *program):
+    loopback = "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+    path = os.pathsep.join(filter(None, [str(ROOT / "tests"), os.environ.get("PYTHONPATH")]))
+    with mock.patch.dict(os.environ, PYTHONPATH=path):
+        return run_python("-m", "torch.distributed.run", *loopback, f"--nproc-per-node={ranks}", *program)
+
+
+def leave_process_group():
+    """torch 2.6 frees a group with the GIL held, and waits there for a thread of gloo that may need the GIL to free a
+    tensor (pytorch#154976). A back end that outlives its group is freed without the GIL."""
+    gloo = dist.group.WORLD._get_backend(torch.device("cpu"))
+    dist.destroy_process_group()
+    del gloo
