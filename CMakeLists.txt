@@ -47,9 +47,9 @@ add_library(blocksieve SHARED)
 blocksieve_joint_sources(core
   src/core/mask.cpp
   src/core/problem.cpp
-  src/core/rules.cpp
+  src/core/visibility.cpp
   src/core/tensor.cpp
-  src/select/gathering.cpp
+  src/video/stages/gathering.cpp
   src/select/selection.cpp
   src/video/engine.cpp
   src/video/video.cpp

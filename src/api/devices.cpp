@@ -6,12 +6,12 @@
 #include <string_view>
 
 #include "core/error.hpp"
-#include "core/rules.hpp"
+#include "core/visibility.hpp"
 #include "cpu/cpu.hpp"
-#include "cuda/common/device.hpp"
-#include "cuda/select/operations.hpp"
+#include "cuda/runtime/device.hpp"
 #include "cuda/sm80/backend.hpp"
 #include "cuda/sm90/backend.hpp"
+#include "cuda/video/operations.hpp"
 
 namespace blocksieve::api {
 namespace {

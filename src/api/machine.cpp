@@ -2,7 +2,7 @@
 #include "api/boundary.hpp"
 #include "api/devices.hpp"
 #include "cpu/cpu.hpp"
-#include "cuda/common/device.hpp"
+#include "cuda/runtime/device.hpp"
 
 using namespace blocksieve;
 

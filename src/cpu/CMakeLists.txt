@@ -1,20 +1,20 @@
 blocksieve_joint_sources(cpu
   backend.cpp
-  backward.cpp
-  forward.cpp
-  isa.cpp
-  masks.cpp
-  moments.cpp
-  order.cpp
-  regroup.cpp
-  schedule.cpp
-  scratch.cpp
-  select.cpp
-  thread_pool.cpp
-  unused.cpp
-  vote.cpp)
+  attention/backward.cpp
+  attention/forward.cpp
+  kernel/isa.cpp
+  select/masks.cpp
+  video/moments.cpp
+  video/order.cpp
+  video/regroup.cpp
+  attention/schedule.cpp
+  runtime/scratch.cpp
+  select/select.cpp
+  runtime/thread_pool.cpp
+  attention/unused.cpp
+  video/vote.cpp)
 # No file here takes an instruction-set flag: kernel/prelude.hpp says why.
-target_sources(blocksieve PRIVATE kernel/avx2.cpp kernel/avx512.cpp kernel/avx512_wide.cpp kernel/portable.cpp)
+target_sources(blocksieve PRIVATE kernel/targets/avx2.cpp kernel/targets/avx512.cpp kernel/targets/avx512_wide.cpp kernel/targets/portable.cpp)
 
 find_package(Threads REQUIRED)
 target_link_libraries(blocksieve PRIVATE Threads::Threads)

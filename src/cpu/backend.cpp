@@ -1,11 +1,11 @@
 // The CPU's tables of attention and of operations on tokens.
 #include "core/error.hpp"
-#include "cpu/backward.hpp"
+#include "cpu/attention/backward.hpp"
+#include "cpu/attention/forward.hpp"
 #include "cpu/cpu.hpp"
-#include "cpu/forward.hpp"
-#include "cpu/moments.hpp"
-#include "cpu/order.hpp"
-#include "cpu/regroup.hpp"
+#include "cpu/video/moments.hpp"
+#include "cpu/video/order.hpp"
+#include "cpu/video/regroup.hpp"
 
 namespace blocksieve::cpu {
 namespace {

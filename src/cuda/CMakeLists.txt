@@ -5,45 +5,45 @@ blocksieve_cuda_architectures(architectures "${known}")
 set_property(TARGET blocksieve PROPERTY CUDA_ARCHITECTURES ${architectures})
 
 blocksieve_joint_sources(gpu_host
-  common/backward.cpp
-  common/device.cpp
-  common/runtime.cpp
+  common/backward/backward.cpp
+  runtime/device.cpp
+  runtime/runtime.cpp
   sm80/backend.cpp
   sm90/backend.cpp
-  sm90/tensor_map.cpp)
+  sm90/common/tensor_map.cpp)
 blocksieve_joint_sources(gpu_common
-  common/backward_steps.cu
-  common/loading.cu
-  common/quantize.cu
-  common/staging.cu
-  common/unowned.cu
-  sm80/tile_order.cu)
+  common/backward/steps.cu
+  runtime/loading.cu
+  common/eight_bit/quantize.cu
+  common/tokens/staging.cu
+  common/tokens/unowned.cu
+  sm80/common/tile_order.cu)
 blocksieve_joint_sources(gpu_select
-  select/cosines.cu
-  select/features.cu
+  video/gather/cosines.cu
+  video/order/features.cu
   select/masks.cu
   select/means.cu
-  select/order.cu
-  select/pool.cu
-  select/regroup.cu
+  video/order/order.cu
+  video/gather/pool.cu
+  video/gather/regroup.cu
   select/select.cu)
 blocksieve_joint_sources(gpu_video
-  select/moments.cu
-  select/tilt.cu
-  select/vote.cu)
+  video/tail/moments.cu
+  video/tail/tilt.cu
+  video/vote/vote.cu)
 # The macros of <windows.h> must not reach other files.
-target_sources(blocksieve PRIVATE common/driver.cpp)
-target_sources(blocksieve PRIVATE sm80/backward.cu sm80/forward.cu sm80/int8.cu)
+target_sources(blocksieve PRIVATE runtime/driver.cpp)
+target_sources(blocksieve PRIVATE sm80/backward/launch.cu sm80/forward/forward.cu sm80/forward_8bit/int8.cu)
 target_link_libraries(blocksieve PRIVATE ${CMAKE_DL_LIBS})
 
 blocksieve_fp8_architectures(fp8_architectures "${architectures}")
-add_library(blocksieve_fp8 OBJECT sm80/fp8.cu)
+add_library(blocksieve_fp8 OBJECT sm80/forward_8bit/fp8.cu)
 set_target_properties(blocksieve_fp8 PROPERTIES CUDA_ARCHITECTURES "${fp8_architectures}" POSITION_INDEPENDENT_CODE ON)
 target_include_directories(blocksieve_fp8 PRIVATE ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src)
 target_sources(blocksieve PRIVATE $<TARGET_OBJECTS:blocksieve_fp8>)
 
 # The build ends with these, so the slowest come first.
-add_library(blocksieve_hopper OBJECT sm90/forward.cu sm90/backward.cu sm90/eight_bit/forward.cu sm90/plan.cu)
+add_library(blocksieve_hopper OBJECT sm90/forward/forward.cu sm90/backward/backward.cu sm90/forward_8bit/forward.cu sm90/common/plan.cu)
 set_target_properties(blocksieve_hopper PROPERTIES CUDA_ARCHITECTURES 90a-real POSITION_INDEPENDENT_CODE ON)
 target_include_directories(blocksieve_hopper PRIVATE ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src)
 target_sources(blocksieve PRIVATE $<TARGET_OBJECTS:blocksieve_hopper>)
@@ -56,8 +56,8 @@ foreach(target blocksieve blocksieve_fp8 blocksieve_hopper)
 endforeach()
 
 if(BLOCKSIEVE_STRICT)
-  set_source_files_properties(sm80/backward.cu sm80/forward.cu sm80/fp8.cu sm80/int8.cu
-    sm90/backward.cu sm90/eight_bit/forward.cu sm90/forward.cu
+  set_source_files_properties(sm80/backward/launch.cu sm80/forward/forward.cu sm80/forward_8bit/fp8.cu sm80/forward_8bit/int8.cu
+    sm90/backward/backward.cu sm90/forward_8bit/forward.cu sm90/forward/forward.cu
     TARGET_DIRECTORY blocksieve blocksieve_fp8 blocksieve_hopper PROPERTIES COMPILE_OPTIONS -Xptxas=-v)
   set_target_properties(blocksieve blocksieve_fp8 blocksieve_hopper PROPERTIES
     CUDA_COMPILER_LAUNCHER "${CMAKE_COMMAND};-P;${PROJECT_SOURCE_DIR}/cmake/check_ptxas.cmake;--")

@@ -3,7 +3,7 @@
 #include <cmath>
 
 #include "core/error.hpp"
-#include "core/rules.hpp"
+#include "core/visibility.hpp"
 
 namespace blocksieve {
 namespace {

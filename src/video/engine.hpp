@@ -1,7 +1,7 @@
 // The stages of video attention, on any device: order, gather, select, attend, scatter.
 #pragma once
 
-#include "select/operations.hpp"
+#include "video/operations.hpp"
 #include "video/video.hpp"
 
 namespace blocksieve {

@@ -1,8 +1,8 @@
 // A checked call of video attention.
 #pragma once
 
-#include "select/layout.hpp"
 #include "select/selection.hpp"
+#include "video/stages/layout.hpp"
 
 namespace blocksieve {
 

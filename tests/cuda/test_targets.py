@@ -15,8 +15,8 @@ CONDITIONAL = re.compile(rf"^#\s*if\w* [^\n]*(?:{TARGET})[^\n]*\n(.*?)^#\s*endif
 # Each has the same effect on every target. The GPU tests of a build for 8.0 alone run the older forms.
 CHOOSERS = {
     "core/host_device.hpp": ["count_bits", "lowest_bit"],
-    "cuda/common/gradient.cuh": ["add_four"],
-    "cuda/sm80/tile.cuh": ["write"],
+    "cuda/common/backward/gradient.cuh": ["add_four"],
+    "cuda/sm80/common/tile.cuh": ["write"],
 }
 
 

@@ -3,12 +3,12 @@
 
 // Each part uses those above it.
 // clang-format off
-#include "cpu/kernel/forward_parts.hpp"
+#include "cpu/kernel/forward/parts.hpp"
 #include "cpu/kernel/means.hpp"
-#include "cpu/kernel/gradient.hpp"
-#include "cpu/kernel/survey.hpp"
-#include "cpu/kernel/query_gradient.hpp"
-#include "cpu/kernel/key_gradients.hpp"
+#include "cpu/kernel/backward/gradient.hpp"
+#include "cpu/kernel/backward/online_statistics.hpp"
+#include "cpu/kernel/backward/query_gradient.hpp"
+#include "cpu/kernel/backward/key_gradients.hpp"
 // clang-format on
 
 constexpr Kernels kEntryPoints{.forward = {kPanel, attend<FloatProducts>},

@@ -32,9 +32,9 @@
 #include <type_traits>
 
 #include "core/problem.hpp"
-#include "cpu/isa.hpp"
-#include "cpu/kernel/elements.hpp"
-#include "cpu/scratch.hpp"
+#include "cpu/common/elements.hpp"
+#include "cpu/kernel/isa.hpp"
+#include "cpu/runtime/scratch.hpp"
 
 #ifdef BLOCKSIEVE_X86_64
 #if defined(__GNUC__) && !defined(__clang__) && __GNUC__ < 13

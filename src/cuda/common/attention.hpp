@@ -7,11 +7,11 @@
 #include <string>
 
 #include "core/error.hpp"
-#include "cuda/common/loading.hpp"
-#include "cuda/common/quantize.hpp"
-#include "cuda/common/runtime.hpp"
-#include "cuda/common/staging.hpp"
-#include "cuda/common/unowned.hpp"
+#include "cuda/common/eight_bit/quantize.hpp"
+#include "cuda/common/tokens/staging.hpp"
+#include "cuda/common/tokens/unowned.hpp"
+#include "cuda/runtime/loading.hpp"
+#include "cuda/runtime/runtime.hpp"
 
 namespace blocksieve::gpu {
 

@@ -14,8 +14,8 @@
 #include <numbers>
 
 #include "core/tensor.hpp"
-#include "cuda/common/fragment.cuh"
-#include "cuda/common/route.hpp"
+#include "cuda/common/tokens/route.hpp"
+#include "cuda/warp/fragment.cuh"
 
 namespace blocksieve::gpu {
 

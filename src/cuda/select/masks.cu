@@ -1,12 +1,12 @@
 // Converts between a mask's bits and its other forms.
-#include "cuda/common/launch.cuh"
-#include "cuda/common/quantize.hpp"
-#include "cuda/select/moments.hpp"
-#include "cuda/select/operations.hpp"
-#include "cuda/select/order.hpp"
-#include "cuda/select/regroup.hpp"
+#include "cuda/common/eight_bit/quantize.hpp"
+#include "cuda/runtime/launch.cuh"
 #include "cuda/select/select.hpp"
-#include "cuda/select/vote.hpp"
+#include "cuda/video/gather/regroup.hpp"
+#include "cuda/video/operations.hpp"
+#include "cuda/video/order/order.hpp"
+#include "cuda/video/tail/moments.hpp"
+#include "cuda/video/vote/vote.hpp"
 
 namespace blocksieve::gpu {
 namespace {

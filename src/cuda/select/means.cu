@@ -1,8 +1,8 @@
 // A warp takes a block, a group of tokens at a time. It reads a group again only if that has strays to leave out.
-#include "cuda/common/launch.cuh"
+#include "cuda/common/tokens/teams.cuh"
+#include "cuda/runtime/launch.cuh"
 #include "cuda/select/means.hpp"
 #include "cuda/select/strays.cuh"
-#include "cuda/select/teams.cuh"
 
 namespace blocksieve::gpu {
 namespace {

@@ -1,8 +1,8 @@
 // A CTA finds the products of the mean queries of a few rows of a mask, a group, with the mean keys.
 #pragma once
 
-#include "cuda/common/warp.cuh"
 #include "cuda/select/means.hpp"
+#include "cuda/warp/warp.cuh"
 #include "select/rules.hpp"
 
 namespace blocksieve::gpu {

@@ -1,7 +1,7 @@
 // Finds the value that sorting would put at a given place, one digit at a time, from the highest.
 #pragma once
 
-#include "cuda/common/warp.cuh"
+#include "cuda/warp/warp.cuh"
 
 namespace blocksieve::gpu {
 

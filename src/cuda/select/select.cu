@@ -1,7 +1,7 @@
 // Chooses blocks by select/rules.hpp. A CTA scores a few rows of the mask at once, so that they share the loads of the
 // mean keys. Then a warp takes each row.
 #include "core/workspace.hpp"
-#include "cuda/common/launch.cuh"
+#include "cuda/runtime/launch.cuh"
 #include "cuda/select/products.cuh"
 #include "cuda/select/row.cuh"
 #include "cuda/select/select.hpp"

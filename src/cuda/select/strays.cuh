@@ -1,7 +1,7 @@
 // A warp finds the strays of a group of tokens: see select/strays.hpp.
 #pragma once
 
-#include "cuda/common/warp.cuh"
+#include "cuda/warp/warp.cuh"
 #include "select/strays.hpp"
 
 namespace blocksieve::gpu {

@@ -5,7 +5,7 @@
 #include <string_view>
 
 #include "cuda/common/attention.hpp"
-#include "cuda/sm80/kernels.hpp"
+#include "cuda/sm80/common/kernels.hpp"
 
 namespace blocksieve::sm80 {
 namespace {

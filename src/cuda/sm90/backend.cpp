@@ -1,8 +1,8 @@
 #include "cuda/sm90/backend.hpp"
 
-#include "cuda/sm90/backward.hpp"
-#include "cuda/sm90/eight_bit/forward.hpp"
-#include "cuda/sm90/forward.hpp"
+#include "cuda/sm90/backward/backward.hpp"
+#include "cuda/sm90/forward/forward.hpp"
+#include "cuda/sm90/forward_8bit/forward.hpp"
 
 namespace blocksieve::sm90 {
 namespace {

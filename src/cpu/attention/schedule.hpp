@@ -1,0 +1,21 @@
+// Cuts a problem's queries or keys into tasks, so that all threads finish together.
+#pragma once
+
+#include <functional>
+
+#include "core/backend.hpp"
+#include "cpu/common/route.hpp"
+
+namespace blocksieve::cpu {
+
+struct Workload {
+  Side side;     // of the tiles
+  Mask mask;     // whose rows are of that side
+  int products;  // of matrices, for each chunk
+};
+
+// Calls `task` with each tile, from several threads. A tile may be cut at multiples of `panel_rows`.
+void for_each_tile(const Pairs& pairs, const Workload& workload, const Context& context, int panel_rows,
+                   const std::function<void(const Tile&)>& task);
+
+}  // namespace blocksieve::cpu

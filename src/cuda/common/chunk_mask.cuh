@@ -1,0 +1,57 @@
+// What ChunkRules make of one chunk, for one tile. One thread takes the note, and the tile's warps apply it.
+#pragma once
+
+#include <cmath>
+
+#include "core/chunks.hpp"
+#include "core/walk.hpp"
+#include "cuda/warp/fragment.cuh"
+
+namespace blocksieve::gpu {
+
+struct ChunkNote {
+  uint64_t present;  // by column of the product
+  const float* biases;
+
+  // `padding` is as in Columns; a pooled chunk has none. Gives whether the note changes any score.
+  BLOCKSIEVE_DEVICE bool take(const ChunkRules& rules, const ChunkRules::Head& head, const Walk& walk, int chunk,
+                              int padding) {
+    const uint64_t keys = rules.present(head, walk.row(), chunk);
+    *this = {keys << padding % kChunk, rules.biases_of(head, chunk)};
+    return rules.is_pooled(chunk) || ~keys != 0;
+  }
+
+  // To the chunk whose scores start at column kOffset. Absent keys have finite scores, so an addition hides them.
+  //
+  // Each lane finds the terms of two columns, and shuffles spread them. Lanes that load their own 16 have registers for
+  // only one load at a time.
+  template <int kOffset = 0, int kAllColumns>
+  BLOCKSIEVE_DEVICE void apply(Sums<kAllColumns>& scores, float inverse_scale) const {
+    if (!any_lane(biases != nullptr || ~present != 0)) return;
+    const float2 pair = biases == nullptr ? float2{} : __ldg(reinterpret_cast<const float2*>(biases) + lane_index());
+    const auto own = static_cast<uint32_t>(present >> 2 * lane_index());
+    const float held[2] = {(own & 1) != 0 ? pair.x : -INFINITY, (own & 2) != 0 ? pair.y : -INFINITY};
+#pragma unroll
+    for (int step = 0; step < kChunk / 8; ++step) {
+      const float terms[2] = {from_quad(step, held[0]), from_quad(step, held[1])};
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        float& score = scores.at[kOffset / 2 + 4 * step + i];
+        score = fmaf(terms[i % 2], inverse_scale, score);
+      }
+    }
+  }
+
+ private:
+  // The value of the lane that has this lane's place in another quad. The segment mask keeps that place, where
+  // __shfl_sync would need a register for each quad.
+  static BLOCKSIEVE_DEVICE float from_quad(int quad, float value) {
+    constexpr int kSegmentMaskAndLastLane = (kQuad - 1) << 8 | (kWarp - 1);
+    asm volatile("shfl.sync.idx.b32 %0, %0, %1, %2, 0xffffffff;"
+                 : "+f"(value)
+                 : "r"(quad * kQuad), "n"(kSegmentMaskAndLastLane));
+    return value;
+  }
+};
+
+}  // namespace blocksieve::gpu

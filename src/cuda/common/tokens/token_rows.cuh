@@ -1,0 +1,110 @@
+// One head's tokens of a 16-bit tensor with any strides, in pieces of eight channels.
+#pragma once
+
+#include <algorithm>
+#include <initializer_list>
+
+#include "cuda/common/tokens/staging.hpp"
+#include "cuda/warp/fragment.cuh"
+
+namespace blocksieve::gpu {
+
+struct alignas(kVectorBytes) Piece {
+  static constexpr int kChannels = 8;
+  uint32_t words[kChannels / 2];
+
+  template <typename Element>
+  BLOCKSIEVE_DEVICE void widen_to(float (&values)[kChannels]) const {
+#pragma unroll
+    for (int i = 0; i < kChannels / 2; ++i) {
+      const float2 pair = widen<Element>(words[i]);
+      values[2 * i] = pair.x;
+      values[2 * i + 1] = pair.y;
+    }
+  }
+
+  template <typename Element>
+  static BLOCKSIEVE_DEVICE Piece of(const float (&values)[kChannels]) {
+    Piece piece;
+#pragma unroll
+    for (int i = 0; i < kChannels / 2; ++i) piece.words[i] = narrow<Element>(values[2 * i], values[2 * i + 1]);
+    return piece;
+  }
+};
+
+struct KeyAndValue {
+  Piece key;
+  Piece value;
+};
+
+// `kIsVector` may be set only if the tensor has vector rows.
+template <bool kIsVector>
+class TokenRows {
+ public:
+  // Channels past the last read as zeros, and are not written.
+  BLOCKSIEVE_DEVICE TokenRows(const Tensor& tensor, int64_t batch, int64_t head)
+      : tensor_(tensor), first_(element_at<uint16_t>(tensor, batch, head)) {}
+
+  [[nodiscard]] BLOCKSIEVE_DEVICE Piece read(int token, int channel) const {
+    Piece piece{};
+    if (channel >= dim()) return piece;
+    const uint16_t* const row = first_ + token * tensor_.strides[2];
+    if constexpr (kIsVector) {
+      piece = *reinterpret_cast<const Piece*>(row + channel);
+    } else {
+#pragma unroll
+      for (int i = 0; i < Piece::kChannels; ++i) {
+        if (channel + i < dim()) piece.words[i / 2] |= uint32_t{row[(channel + i) * tensor_.strides[3]]} << i % 2 * 16;
+      }
+    }
+    return piece;
+  }
+
+  // By a quad: starts to bring the token into the L2 cache, which takes no register while it is on its way.
+  BLOCKSIEVE_DEVICE void prefetch(int token) const {
+    constexpr int kFetchedChannels = 32;
+#pragma unroll 1
+    for (int channel = lane_index() % kQuad * kFetchedChannels; kIsVector && channel < dim();
+         channel += kQuad * kFetchedChannels) {
+      asm volatile("prefetch.global.L2 [%0];" : : "l"(first_ + token * tensor_.strides[2] + channel));
+    }
+  }
+
+  BLOCKSIEVE_DEVICE void write(int token, int channel, const Piece& piece) const {
+    if (channel >= dim()) return;
+    uint16_t* const row = first_ + token * tensor_.strides[2];
+    if constexpr (kIsVector) {
+      *reinterpret_cast<Piece*>(row + channel) = piece;
+    } else {
+#pragma unroll
+      for (int i = 0; i < Piece::kChannels; ++i) {
+        if (channel + i < dim()) row[(channel + i) * tensor_.strides[3]] = piece.words[i / 2] >> i % 2 * 16 & 0xFFFF;
+      }
+    }
+  }
+
+ private:
+  [[nodiscard]] BLOCKSIEVE_DEVICE int dim() const { return static_cast<int>(tensor_.shape[3]); }
+
+  const Tensor& tensor_;
+  uint16_t* first_;
+};
+
+template <typename ElementType, bool kIsVector>
+struct Format {
+  using Element = ElementType;
+  using Rows = TokenRows<kIsVector>;
+};
+
+// Gives `make(Format)`, for the tensors that are given. They have the dtype of the first.
+template <typename Make>
+auto with_format(std::initializer_list<Tensor> tensors, const Make& make) {
+  const bool is_vector =
+      std::ranges::all_of(tensors, [](const Tensor& one) { return !is_given(one) || has_vector_rows(one); });
+  if (tensors.begin()->dtype == BLOCKSIEVE_FLOAT16) {
+    return is_vector ? make(Format<__half, true>{}) : make(Format<__half, false>{});
+  }
+  return is_vector ? make(Format<__nv_bfloat16, true>{}) : make(Format<__nv_bfloat16, false>{});
+}
+
+}  // namespace blocksieve::gpu

@@ -1,0 +1,258 @@
+// The backward pass on mma.sync. A CTA keeps one tile of rows, and streams the columns past it through two stages.
+//
+// The sums of both dk and dv would leave a warp room for only 16 rows, and it would be bound by shared memory. So two
+// warps share their rows, 32 in the larger shapes, and each has one role:
+//
+//   role         first half of a step                       second half
+//   weights      scores, and from them P                    dv += P d_out
+//   gradients    the step before's share of dq; then dP     dS, and dk += dS q
+//
+// One's exponentials thus run under the other's products. The shares of dq are added atomically, in any order. For
+// repeatable bits they are left out, and the same kernel runs on tiles of queries, where dk's place is taken by dq.
+#pragma once
+
+#include "cuda/common/backward/gradient.cuh"
+#include "cuda/common/edge_mask.cuh"
+#include "cuda/sm80/backward/chunk_iterator.cuh"
+#include "cuda/sm80/common/kernels.hpp"
+#include "cuda/sm80/common/modifiers.cuh"
+#include "cuda/sm80/common/products.cuh"
+
+namespace blocksieve::sm80 {
+
+template <typename ElementType, Side kTileSide, int kHeadDim, int kTileRows, int kWarpBands, int kStepColumns>
+struct BackwardConfig {
+  using Element = ElementType;
+  static constexpr Side kSide = kTileSide;
+  static constexpr int kDim = kHeadDim;
+  static constexpr int kRows = kTileRows;
+  static constexpr int kBands = kWarpBands;
+  static constexpr int kStep = kStepColumns;
+  static constexpr int kPairs = kRows / (kBands * gpu::kWarpRows);
+  static constexpr int kThreads = 2 * kPairs * gpu::kWarp;
+  static constexpr bool kModifies = kBands == 1;
+  // The first threads load the columns: the role of weights has one product fewer. The largest shapes gain nothing by
+  // it.
+  static constexpr int kLoaders = kBands > 1 && kRows* kStep <= kChunk* kChunk ? kThreads / 2 : kThreads;
+  static constexpr int kStops = 4;  // the one before, this one, and the next two
+
+  // Each pair of tensors is (q, d_out) or (k, v). Role i multiplies rows[i] with columns[i].
+  struct SharedMemory {
+    Tile<kRows, kDim> rows[2];
+    Tile<kStep, kDim> columns[2][2];  // by stage
+    Tile<kRows, kChunk> weights;      // P, and in its place dS
+    gpu::Statistics statistics[2];    // by stage on a tile of keys; else only the first, for the rows
+    Guide<kSide, kStep, kStops> guide;
+    // Of each stop, since they change with the query head.
+    gpu::Range<kSide> ranges[kStops];
+    int query_heads[kStops];
+    int query_chunks[kStops];
+  };
+};
+
+struct BackwardArguments {
+  Tensor rows[2];
+  Tensor columns[2];
+  gpu::Gradient results[2];  // by role: dv and dk, or nothing and dq
+  gpu::Gradient shared_dq;   // has sums only if a tile of keys is to add to them
+  gpu::Sweep sweep;
+  gpu::StatisticsTable statistics;
+  float scale_in_base_two;
+  Modifiers modifiers;
+};
+
+template <typename Config>
+class BackwardTile {
+  using Element = Config::Element;
+  static constexpr Side kSide = Config::kSide;
+  static constexpr bool kOfKeys = kSide == Side::kKeys;
+  static constexpr int kBands = Config::kBands;
+  static constexpr int kStep = Config::kStep;
+  using Scores = gpu::Sums<kStep>[kBands];
+  using Weights = gpu::Operand<Element, kStep>[kBands];
+
+ public:
+  BLOCKSIEVE_DEVICE BackwardTile(const BackwardArguments& arguments, Config::SharedMemory& shared)
+      : args_(arguments), shared_(shared), pair_(gpu::warp_index() % Config::kPairs) {}
+
+  BLOCKSIEVE_DEVICE void run() {
+    if (!shared_.guide.start(args_.sweep)) return;
+#pragma unroll 1
+    for (int step = 0; step < 2; ++step) find_stop(step);
+    __syncthreads();
+    if (stop(0).exists()) {
+      for (int i = 0; i < 2; ++i) {
+        shared_.rows[i].template start_loading<Config::kThreads>(Tokens::of(args_.rows[i], shared_.guide.rows()));
+      }
+      if constexpr (!kOfKeys) start_loading_statistics(0);
+      start_loading_columns<Config::kThreads>(0);
+    }
+    if (gpu::warp_index() < Config::kPairs) {
+      play<kWeights>();
+    } else {
+      play<kGradients>();
+    }
+  }
+
+ private:
+  enum Role : uint8_t { kWeights, kGradients };
+
+  // Named barriers; __syncthreads has 0. One role arrives, and the other waits.
+  static constexpr int kWeightsFree = 1;
+  static constexpr int kWeightsReady = 2;
+
+  template <Role kRole>
+  BLOCKSIEVE_DEVICE void play() {
+    constexpr bool kHasResult = kOfKeys || kRole == kGradients;
+    gpu::Sums<Config::kDim> result[kBands];
+#pragma unroll
+    for (int band = 0; band < kBands; ++band) result[band].clear();
+    for (int step = 0;; ++step) {
+      await_tiles();
+      if constexpr (kRole == kWeights || Config::kLoaders == Config::kThreads) {
+        if (stop(step + 1).exists()) start_loading_columns<Config::kLoaders>(step + 1);
+      }
+      if constexpr (kOfKeys && kRole == kGradients) {
+        if (step > 0 && args_.shared_dq.sums != nullptr) add_share_of_dq(step - 1);
+      }
+      if (!stop(step).exists()) break;
+      if constexpr (kRole == kGradients) arrive(kWeightsFree);
+
+      Scores scores;
+      Weights weights;
+      score<Element>(scores, shared_.rows[kRole], first_row(0), shared_.columns[step % 2][kRole]);
+      if constexpr (kRole == kWeights) recall_weights(step, scores, weights);
+      if constexpr (kRole == kGradients) differentiate(step, scores, weights);
+      if constexpr (kHasResult)
+        add_product(result, weights, shared_.columns[step % 2][1 - kRole], args_.results[kRole].width);
+      if constexpr (kRole == kWeights) find_stop(step + 2);
+    }
+
+    const auto& route = shared_.guide.route;
+#pragma unroll
+    for (int band = 0; kHasResult && band < kBands; ++band) {
+      gpu::store_gradient<Element, kSide>(args_.results[kRole], route.tile(), route.sequence(), first_row(band),
+                                          result[band]);
+    }
+  }
+
+  static BLOCKSIEVE_DEVICE void arrive(int barrier) {
+    asm volatile("bar.arrive %0, %1;" : : "r"(barrier), "n"(Config::kThreads) : "memory");
+  }
+  static BLOCKSIEVE_DEVICE void await(int barrier) {
+    asm volatile("bar.sync %0, %1;" : : "r"(barrier), "n"(Config::kThreads) : "memory");
+  }
+
+  [[nodiscard]] BLOCKSIEVE_DEVICE int first_row(int band) const { return (pair_ * kBands + band) * gpu::kWarpRows; }
+  [[nodiscard]] static BLOCKSIEVE_DEVICE int turn(int step) { return step & (Config::kStops - 1); }
+  [[nodiscard]] BLOCKSIEVE_DEVICE const Stop& stop(int step) const { return shared_.guide.stops[turn(step)]; }
+
+  BLOCKSIEVE_DEVICE void find_stop(int step) {
+    if (threadIdx.x != 0) return;
+    auto& guide = shared_.guide;
+    guide.find_stop(turn(step), args_.sweep, args_.columns[0], args_.columns[1]);
+    if (stop(step).on_edge) shared_.ranges[turn(step)] = guide.route.range();
+    if constexpr (Config::kModifies) shared_.query_heads[turn(step)] = guide.route.query_head();
+    const int first_query = kOfKeys ? stop(step).first : guide.route.tile().first;
+    shared_.query_chunks[turn(step)] = args_.statistics.first_entry(guide.route) + first_query / kChunk;
+  }
+
+  BLOCKSIEVE_DEVICE void start_loading_statistics(int step) {
+    if (threadIdx.x >= sizeof(gpu::Statistics) / sizeof(uint4)) return;
+    const auto* from = reinterpret_cast<const uint4*>(args_.statistics.entries + shared_.query_chunks[turn(step)]);
+    start_copy(gpu::shared_address(reinterpret_cast<uint4*>(&shared_.statistics[step % 2]) + threadIdx.x),
+               from + threadIdx.x, true);
+  }
+
+  template <int kThreads>
+  BLOCKSIEVE_DEVICE void start_loading_columns(int step) {
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      shared_.columns[step % 2][i].template start_loading<kThreads>(stop(step).tokens[i]);
+    }
+    if constexpr (kOfKeys) start_loading_statistics(step);
+  }
+
+  // `field` is lse or delta.
+  template <typename Field>
+  [[nodiscard]] BLOCKSIEVE_DEVICE gpu::PerQuery<kSide> per_query(Field field, int step, int band) const {
+    static_assert(kOfKeys || Config::kRows <= kChunk);
+    if constexpr (!kOfKeys) return {shared_.statistics[0].*field, shared_.guide.route.tile().first + first_row(band)};
+    return {shared_.statistics[step % 2].*field, kStep == kChunk ? 0 : stop(step).first % kChunk};
+  }
+
+  [[nodiscard]] BLOCKSIEVE_DEVICE Place<kSide> place(int step) const {
+    return {shared_.guide.route, shared_.query_heads[turn(step)], first_row(0), stop(step).first};
+  }
+
+  BLOCKSIEVE_DEVICE void recall_weights(int step, Scores& scores, Weights& weights) {
+    const bool has_bias = Config::kModifies && is_given(args_.modifiers.slopes);
+    if (has_bias) place(step).add_bias(scores[0], args_.scale_in_base_two, args_.modifiers);
+#pragma unroll
+    for (int band = 0; band < kBands; ++band) {
+      gpu::recall_weights(scores[band], has_bias ? 1 : args_.scale_in_base_two,
+                          per_query(&gpu::Statistics::lse, step, band));
+    }
+    if (stop(step).on_edge) [[unlikely]] {
+#pragma unroll
+      for (int band = 0; band < kBands; ++band) {
+        gpu::hide<kStep>(scores[band], shared_.ranges[turn(step)], shared_.guide.route.tile().first + first_row(band),
+                         {stop(step).first}, 0);
+      }
+    }
+    await(kWeightsFree);
+#pragma unroll
+    for (int band = 0; band < kBands; ++band) {
+      weights[band].round_from(scores[band]);
+      shared_.weights.write(first_row(band), weights[band]);
+    }
+    arrive(kWeightsReady);
+    if (Config::kModifies && kOfKeys && args_.modifiers.drops()) {
+      place(step).drop(scores[0], 1, args_.modifiers);
+      weights[0].round_from(scores[0]);
+    }
+  }
+
+  BLOCKSIEVE_DEVICE void differentiate(int step, Scores& d_weights, Weights& weights) {
+    if (Config::kModifies && args_.modifiers.drops())
+      place(step).drop(d_weights[0], args_.modifiers.kept_factor, args_.modifiers);
+    await(kWeightsReady);
+#pragma unroll
+    for (int band = 0; band < kBands; ++band) {
+      shared_.weights.read(first_row(band), weights[band]);
+      gpu::differentiate(weights[band], d_weights[band], per_query(&gpu::Statistics::delta, step, band));
+      if constexpr (kOfKeys) shared_.weights.write(first_row(band), weights[band]);
+    }
+  }
+
+  // Each warp takes all of the step's queries, and some of the channels.
+  BLOCKSIEVE_DEVICE void add_share_of_dq(int step) {
+    constexpr int kWarpChannels = Config::kDim / Config::kPairs;
+    constexpr int kChannels = std::min(kWarpChannels, gpu::Gradient::kWidthUnit);
+    constexpr int kQueryBands = kStep / gpu::kWarpRows;
+    const int first_query = kStep == kChunk ? 0 : stop(step).first % kChunk;
+    const gpu::Gradient& dq = args_.shared_dq;
+#pragma unroll 1
+    for (int channel = pair_ * kWarpChannels; channel < std::min((pair_ + 1) * kWarpChannels, dq.width);
+         channel += kChannels) {
+      gpu::Sums<kChannels> share[kQueryBands];
+      multiply_transposed<Element>(share, shared_.weights, shared_.rows[0], channel);
+#pragma unroll
+      for (int band = 0; band < kQueryBands; ++band) {
+        float* const sums =
+            gpu::band_sums(dq, shared_.query_chunks[turn(step)], first_query + band * gpu::kWarpRows, channel) +
+            gpu::lane_offset(dq.run, gpu::lane_index());
+#pragma unroll
+        for (int i = 0; i < share[band].kSize; i += 4) {
+          gpu::add_four(dq.run, sums + gpu::sum_offset(dq.run, i), &share[band].at[i]);
+        }
+      }
+    }
+  }
+
+  const BackwardArguments& args_;
+  Config::SharedMemory& shared_;
+  int pair_;
+};
+
+}  // namespace blocksieve::sm80

@@ -1,0 +1,69 @@
+// What the forward kernels share, in 16 bits and in 8.
+//
+// A CTA takes one tile of queries, and has two buffers: while the products read one, the other loads.
+#pragma once
+
+#include "cuda/common/attention.hpp"
+#include "cuda/runtime/launch.cuh"
+#include "cuda/sm80/common/kernels.hpp"
+#include "cuda/sm80/common/products.cuh"
+#include "cuda/sm80/forward/chunk_list.cuh"
+
+namespace blocksieve::sm80 {
+
+struct ForwardArguments {
+  Tensor q;
+  Tensor k;
+  Tensor v;
+  Tensor out;
+  Tensor lse;
+  TileOrder order;
+  gpu::Scale scale;
+  Modifiers modifiers;
+  ChunkRules chunks;
+  Quantized quantized;
+  gpu::Tiling key_chunks;
+};
+
+using ForwardKernel = gpu::Kernel<ForwardArguments>;
+
+inline void launch(const ForwardKernel& kernel, const Problem& problem, const TileOrder& order,
+                   const Context& context) {
+  gpu::launch(kernel, order.sweep.tiling.count(), context,
+              {.q = problem.q,
+               .k = problem.k,
+               .v = problem.v,
+               .out = problem.out,
+               .lse = problem.lse,
+               .order = order,
+               .scale = gpu::Scale::of(problem),
+               .modifiers = problem.modifiers,
+               .chunks = problem.chunks,
+               .quantized = problem.quantized,
+               .key_chunks = gpu::key_chunks(problem)});
+}
+
+// A warp has kBands runs of 16 rows. Two halve its reads of shared memory.
+template <typename ElementType, int kHeadDim, int kTileRows>
+struct ForwardShape {
+  using Element = ElementType;
+  static constexpr int kDim = kHeadDim;
+  static constexpr int kRows = kTileRows;
+  static constexpr int kWarps = 4;
+  static constexpr int kThreads = kWarps * gpu::kWarp;
+  static constexpr int kBands = kRows / kWarps / gpu::kWarpRows;
+  // That share a multiprocessor's registers.
+  static constexpr int kCtas = kBands > 1 || kDim > 128 ? 2 : kDim > 64 ? 3 : 4;
+
+  // Within the tile.
+  static BLOCKSIEVE_DEVICE int first_row(int band) {
+    return (static_cast<int>(fresh_thread_index() / gpu::kWarp) * kBands + band) * gpu::kWarpRows;
+  }
+};
+
+// The tokens from `token` on, and their channels from `channel` on.
+BLOCKSIEVE_DEVICE Tokens starting_at(const Tokens& tokens, int token, int channel = 0) {
+  return {tokens.first + token * tokens.stride + channel, tokens.stride, tokens.count - token, tokens.dim - channel};
+}
+
+}  // namespace blocksieve::sm80

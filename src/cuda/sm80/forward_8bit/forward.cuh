@@ -1,0 +1,142 @@
+// Attention with int8 scores on mma.sync. The values load under the first product and the softmax, and the next keys
+// under the second product.
+#pragma once
+
+#include "cuda/sm80/forward_8bit/values.cuh"
+
+namespace blocksieve::sm80 {
+
+template <template <typename> class ValuesOf, typename Element, int kWidth, int kRows>
+struct EightBitConfig : ForwardShape<Element, kWidth, kRows> {
+  using Shape = ForwardShape<Element, kWidth, kRows>;
+  using Values = ValuesOf<Shape>;
+
+  struct SharedMemory {
+    ByteTile<kChunk, kWidth> keys;
+    Values::Buffer values;
+    StoredBytes<kWidth> queries[Shape::kThreads / gpu::kWarp][Shape::kBands];
+    alignas(gpu::kVectorBytes) float key_steps[kKeyGroups];
+    gpu::QueryFacts query_facts[Shape::kBands][Shape::kThreads / gpu::kQuad];
+    Tokens wide_values;
+    const ChannelFacts* channels;
+    int first_chunk;  // of the head, in Quantized
+    Itinerary<Shape::kThreads> itinerary;
+  };
+  static_assert(2 * sizeof(SharedMemory) < kLeastSharedBytes, "a multiprocessor needs two CTAs to be busy");
+};
+
+template <typename Config>
+BLOCKSIEVE_DEVICE void store_queries(const ForwardArguments& args, typename Config::SharedMemory& shared) {
+#pragma unroll 1
+  for (int band = 0; band < Config::kBands; ++band) {
+    const Tokens rows = Tokens::of(args.q, shared.itinerary.queries().from(Config::first_row(band)));
+    const auto read = [&](int side, int channel) {
+      const int row = gpu::row_in_warp(side);
+      if (row >= rows.count || channel >= rows.dim) return uint2{};
+      return __ldg(reinterpret_cast<const uint2*>(rows.first + row * rows.stride + channel));
+    };
+    gpu::Bytes<Config::kDim> bytes;
+    const gpu::QueryFacts facts =
+        gpu::quantize_queries<typename Config::Element>(bytes, read, args.scale, shared.channels, is_given(args.lse));
+    shared.queries[threadIdx.x / gpu::kWarp][band].write(bytes);
+    if (threadIdx.x % gpu::kQuad == 0) shared.query_facts[band][threadIdx.x / gpu::kQuad] = facts;
+  }
+  __syncwarp();
+}
+
+template <typename Config>
+__global__ void __launch_bounds__(Config::kThreads, Config::kCtas)
+    attend_in_8_bits(const __grid_constant__ ForwardArguments args) {
+  using Values = Config::Values;
+  constexpr int kBands = Config::kBands;
+  extern __shared__ __align__(128) std::byte memory[];
+  auto& shared = *reinterpret_cast<Config::SharedMemory*>(memory);
+  auto& itinerary = shared.itinerary;
+
+  const auto start_loading_keys = [&](Visit visit) {
+    if (!visit.exists()) return;
+    const int64_t chunk = shared.first_chunk + visit.chunk();
+    shared.keys.template start_loading<Config::kThreads>(args.quantized.keys + chunk * shared.keys.kBytes);
+    if (threadIdx.x == 0) {
+      start_copy(gpu::shared_address(shared.key_steps), args.quantized.key_steps + chunk * kKeyGroups, true);
+    }
+  };
+  const auto query_facts = [&](int band) { return shared.query_facts[band][threadIdx.x / gpu::kQuad]; };
+
+  const gpu::Tiling::Tile tile = args.order.tile(static_cast<int>(blockIdx.x));
+  if (tile.rows == 0) return;
+  if (threadIdx.x == 0) {
+    itinerary.start(args.order.sweep, tile);
+    const gpu::Run keys = itinerary.keys();
+    shared.wide_values = Tokens::of(args.v, keys);
+    shared.channels = args.quantized.facts + (tile.batch * args.k.shape[1] + keys.head) * Config::kDim;
+    shared.first_chunk = args.key_chunks.first_tile(tile.batch, keys.head, keys.start);
+  }
+  __syncthreads();
+  store_queries<Config>(args, shared);
+
+  Values values;
+#pragma unroll
+  for (int band = 0; band < kBands; ++band) values.out[band].clear();
+  while (itinerary.fill(args.chunks)) {
+    start_loading_keys(itinerary[0]);
+    for (int turn = 0; itinerary[turn].exists(); ++turn) {
+      itinerary.prepare_mask(turn, args.chunks);
+      await_tiles();
+      Values::start_loading(shared.values, args, shared.wide_values, itinerary[turn], shared.first_chunk);
+      gpu::IntegerSums<kChunk> products[kBands];
+      score(products, Values::kProductStart, shared.queries[threadIdx.x / gpu::kWarp], shared.keys);
+#pragma unroll
+      for (int band = 0; band < kBands; ++band) {
+        values.take(band, {products[band], query_facts(band).step, shared.key_steps[threadIdx.x % kKeyGroups]},
+                    itinerary[turn].on_edge(), [&](gpu::Sums<kChunk>& scores) {
+                      itinerary.mask(scores, turn, Config::first_row(band), args.chunks, 1);
+                    });
+      }
+      values.sum_weights(args.chunks.is_pooled(itinerary[turn].chunk()));
+
+      await_tiles();
+      start_loading_keys(itinerary[turn + 1]);
+      values.weigh(shared.values, static_cast<int>(args.out.shape[3]));
+    }
+  }
+
+#pragma unroll
+  for (int band = 0; band < kBands; ++band) {
+    const gpu::Run queries = itinerary.queries().from(Config::first_row(band));
+    gpu::Operand<typename Config::Element, Config::kDim> rows;
+    const gpu::RowTotals totals = values.finish(band, query_facts(band), shared.channels, rows);
+    Tokens::of(args.out, queries).store(rows);
+    totals.store(args.lse, args.chunks.shares, queries);
+  }
+}
+
+// The kernels of one kind of values. Each kind has a file, because they are compiled for different GPUs.
+template <template <typename> class Values>
+class EightBitKernels {
+ public:
+  static void launch(const Problem& problem, const TileOrder& order, const Context& context) {
+    sm80::launch(choose(problem.q.dtype, problem.dim, order.sweep.tiling.rows()), problem, order, context);
+  }
+
+  static void list(std::vector<KernelNeeds>& kernels) { gpu::list_choices(kernels, kWidestQuantized, choose); }
+
+ private:
+  template <typename Element, int kWidth, int kRows>
+  static ForwardKernel of() {
+    using Config = EightBitConfig<Values, Element, kWidth, kRows>;
+    return ForwardKernel::of<Config>(attend_in_8_bits<Config>);
+  }
+
+  template <typename Element>
+  static ForwardKernel choose_shape(int dim, int rows) {
+    if (dim <= 64) return rows == 64 ? of<Element, 64, 64>() : of<Element, 64, 128>();
+    return rows == 64 ? of<Element, 128, 64>() : of<Element, 128, 128>();
+  }
+
+  static ForwardKernel choose(int32_t dtype, int dim, int rows) {
+    return (dtype == BLOCKSIEVE_FLOAT16 ? choose_shape<__half> : choose_shape<__nv_bfloat16>)(dim, rows);
+  }
+};
+
+}  // namespace blocksieve::sm80

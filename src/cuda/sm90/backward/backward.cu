@@ -1,0 +1,89 @@
+#include "cuda/runtime/launch.cuh"
+#include "cuda/sm90/backward/consumer.cuh"
+#include "cuda/sm90/backward/producer.cuh"
+#include "cuda/sm90/common/shapes.cuh"
+#include "cuda/sm90/common/tensor_map.hpp"
+
+namespace blocksieve::sm90 {
+namespace {
+
+using Budget = Registers<240>;
+
+template <typename Config>
+__global__ void __launch_bounds__(kThreads, 1) differentiate(const __grid_constant__ BackwardArguments arguments) {
+  extern __shared__ __align__(1024) std::byte memory[];
+  auto& shared = *reinterpret_cast<BackwardMemory<Config>*>(memory);
+  shared.init();
+  const int warp = gpu::warp_index();
+  if (warp < kConsumerWarps) {
+    Budget::give();
+    if (warp < Config::kPipelines && is_elected()) {
+      BackwardProducer<Config>(arguments, shared, Config::kPipelines == 1 ? 0 : warp).run();
+    }
+  } else {
+    Budget::take();
+    BackwardConsumer<Config>(arguments, shared, warp - kConsumerWarps).run();
+  }
+}
+
+using Kernel = gpu::Kernel<BackwardArguments>;
+
+template <typename Config>
+Kernel kernel_of() {
+  return Kernel::of<Config>(differentiate<Config>);
+}
+
+Kernel fused_kernel(int32_t dtype) {
+  return dtype == BLOCKSIEVE_FLOAT16 ? kernel_of<FusedConfig<__half>>() : kernel_of<FusedConfig<__nv_bfloat16>>();
+}
+
+void launch(const Kernel& kernel, const Backward& pass, const BackwardArguments& arguments, const Context& context) {
+  gpu::launch(kernel, arguments.plan.ctas, context, arguments,
+              gpu::facts(pass.q.device).driver_version >= kFirstDriverForEarlyStart);
+}
+
+template <Side kSide>
+struct Kernels {
+  template <typename Element, int kDim, int kRows>
+  using Config = BackwardConfig<kSide, Element, kDim, kRows>;
+
+  static Kernel choose(int32_t dtype, int dim, int rows) {
+    return with_shape<Config>(dtype, dim, rows,
+                              []<typename Chosen>(std::type_identity<Chosen>) { return kernel_of<Chosen>(); });
+  }
+};
+
+}  // namespace
+
+void launch_backward(const gpu::BackwardSetup& setup, const BackwardPlans& plans, const Context& context) {
+  const Backward& pass = setup.pass;
+  const BackwardArguments of_keys{.rows = {map_rows(pass.k, kChunk), map_rows(pass.v, kChunk)},
+                                  .columns = {map_chunks(pass.q), map_chunks(pass.d_out)},
+                                  .results = {setup.dk, setup.dv},
+                                  .shared_dq = setup.dq,
+                                  .statistics = setup.statistics,
+                                  .plan = plans.keys,
+                                  .scale_in_base_two = setup.scale_in_base_two};
+  if (!plans.queries) {
+    launch(fused_kernel(pass.q.dtype), pass, of_keys, context);
+    return;
+  }
+  launch(Kernels<Side::kKeys>::choose(pass.q.dtype, pass.dim, plans.keys.sweep.tiling.rows()), pass, of_keys, context);
+  const BackwardArguments of_queries{.rows = {map_rows(pass.q, kChunk), map_rows(pass.d_out, kChunk)},
+                                     .columns = {map_chunks(pass.k), map_chunks(pass.v)},
+                                     .results = {setup.dq, setup.dq},
+                                     .shared_dq = setup.dq,
+                                     .statistics = setup.statistics,
+                                     .plan = *plans.queries,
+                                     .scale_in_base_two = setup.scale_in_base_two};
+  launch(Kernels<Side::kQueries>::choose(pass.q.dtype, pass.dim, plans.queries->sweep.tiling.rows()), pass, of_queries,
+         context);
+}
+
+void list_backward(std::vector<KernelNeeds>& kernels) {
+  gpu::list_choices(kernels, kWidestKernel, Kernels<Side::kKeys>::choose);
+  gpu::list_choices(kernels, kWidestKernel, Kernels<Side::kQueries>::choose);
+  for (const int32_t dtype : {BLOCKSIEVE_BFLOAT16, BLOCKSIEVE_FLOAT16}) kernels.push_back(fused_kernel(dtype).needs);
+}
+
+}  // namespace blocksieve::sm90

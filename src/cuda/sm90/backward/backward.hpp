@@ -1,0 +1,39 @@
+// The backward kernels, as the host sees them.
+//
+// One takes tiles of keys and gives dk and dv; the other takes tiles of queries and gives dq. Both compute P and dP,
+// which makes seven products of five, but the bits repeat. Where dq has sums, the first adds its shares to them, and
+// the second is left out.
+#pragma once
+
+#include <cuda.h>
+
+#include <optional>
+
+#include "cuda/common/backward/backward.hpp"
+#include "cuda/sm90/common/plan.hpp"
+#include "cuda/sm90/common/tensor_map.hpp"
+
+namespace blocksieve::sm90 {
+
+// Each pair of tensors is (q, d_out) or (k, v).
+struct alignas(kMapAlignment) BackwardArguments {
+  CUtensorMap rows[2];
+  CUtensorMap columns[2];
+  gpu::Gradient results[2];  // dk and dv, or only dq
+  gpu::Gradient shared_dq;   // if the tiles of keys add to its sums
+  gpu::StatisticsTable statistics;
+  Plan plan;
+  float scale_in_base_two;
+};
+
+struct BackwardPlans {
+  Plan keys;
+  std::optional<Plan> queries;  // unless dq has sums
+};
+
+// Queues a kernel for each plan, right behind one that fills a plan.
+void launch_backward(const gpu::BackwardSetup& setup, const BackwardPlans& plans, const Context& context);
+
+void list_backward(std::vector<KernelNeeds>& kernels);
+
+}  // namespace blocksieve::sm90

@@ -1,0 +1,109 @@
+// What a producer and its consumers share in the backward pass.
+//
+// Chunks of q or k go through the first ring, and chunks of d_out or v through the second. A task begins with its own
+// rows, one chunk for each consumer, who moves them into registers; its columns follow, a chunk for each step. Only the
+// values of a tile of keys have a place of their own, for lack of registers.
+#pragma once
+
+#include "cuda/common/edge_mask.cuh"
+#include "cuda/sm90/backward/backward.hpp"
+#include "cuda/sm90/common/barriers.cuh"
+
+namespace blocksieve::sm90 {
+
+template <typename Config, int kSlots>
+struct alignas(8 * kPanelRowBytes) Chunks {
+  static constexpr int kPanelBytes = kChunk * kPanelRowBytes;
+  static constexpr uint32_t kChunkBytes = Config::kPanels * kPanelBytes;
+  std::byte bytes[kSlots * kChunkBytes];
+
+  BLOCKSIEVE_DEVICE Matrix operator[](int slot) { return {&bytes[slot * kChunkBytes], kPanelBytes}; }
+};
+
+// Comes with each chunk of the first ring.
+template <Side kSide>
+struct Note {
+  static constexpr int kEnd = -1;
+
+  // With a task's rows. If there are no steps, nothing is loaded.
+  int steps;  // kEnd: there are no more tasks
+  int tile;
+  int rows;  // of this chunk
+
+  // With columns.
+  int query_chunk;  // its number in the sums of dq, if there are any
+  bool on_edge;     // if not, the rest is stale
+  int first_row;
+  gpu::Columns columns;
+  gpu::Range<kSide> range;
+};
+
+template <typename Config>
+struct BackwardSignals {
+  gpu::Statistics statistics[Config::kFirstSlots];  // these come with chunks of q
+  Note<Config::kSide> notes[Config::kFirstSlots];
+  Handover first[Config::kFirstSlots];
+  Handover second[Config::kSecondSlots];
+  Handover values;
+  Handover d_scores[2];             // no producer fills these: the consumers release them to each other
+  gpu::Route<Config::kSide> route;  // only the producer's, who has too few registers for it
+};
+
+// See partial_dq.cuh.
+template <typename Config, bool = Config::kSumsDq>
+struct ShareMemory {};
+
+template <typename Config>
+struct alignas(8 * kPanelRowBytes) ShareMemory<Config, true> {
+  std::byte keys[Config::kPanels][Config::kRows * kPanelRowBytes];
+  std::byte d_scores[2][Config::kRows * kPanelRowBytes];  // a row for each key; by step
+  float4 outgoing[kConsumers * kConsumerWarps][gpu::kWarpRows * kPanelChannels / 4];
+};
+
+template <typename Config>
+struct BackwardMemory {
+  struct Matrices {
+    Chunks<Config, Config::kFirstSlots> first;
+    Chunks<Config, Config::kSecondSlots> second;
+    Chunks<Config, Config::kSharers> values;
+  } matrices[Config::kPipelines];
+  ShareMemory<Config> shares;
+  BackwardSignals<Config> signals[Config::kPipelines];
+
+  // By all threads.
+  BLOCKSIEVE_DEVICE void init() {
+    constexpr int kWarps = Config::kSharers * kConsumerWarps;
+    if (threadIdx.x == 0) {
+      for (BackwardSignals<Config>& pipeline : signals) {
+        for (Handover& slot : pipeline.first) slot.init(kWarps);
+        for (Handover& slot : pipeline.second) slot.init(kWarps);
+        pipeline.values.init(kWarps);
+        for (Handover& slot : pipeline.d_scores) slot.init(kWarps);
+      }
+    }
+    ptx::fence_proxy_async(ptx::space_shared);
+    __syncthreads();
+  }
+};
+
+template <Side kTileSide, typename Element, int kDim, int kRows>
+struct BackwardConfig : Shape<Element, kDim, kRows> {
+  static constexpr Side kSide = kTileSide;
+  static constexpr bool kOfKeys = kSide == Side::kKeys;
+  // A chunk of the first ring is in use for longer: from a step's first product to its last.
+  static constexpr int kFirstSlots = 3 * (kRows / kChunk) * (kWidestKernel / kDim);
+  static constexpr int kSecondSlots = 2 * kFirstSlots / 3;
+  static constexpr bool kSumsDq = false;
+  using SharedMemory = BackwardMemory<BackwardConfig>;
+};
+
+// Tiles of keys that also add their shares of dq.
+template <typename Element>
+struct FusedConfig : BackwardConfig<Side::kKeys, Element, kWidestKernel, kConsumers * kConsumerRows> {
+  static constexpr int kFirstSlots = 4;
+  static constexpr int kSecondSlots = 2;
+  static constexpr bool kSumsDq = true;
+  using SharedMemory = BackwardMemory<FusedConfig>;
+};
+
+}  // namespace blocksieve::sm90

@@ -1,0 +1,69 @@
+// The order in which a kernel's pipelines take its tiles.
+#pragma once
+
+#include "cuda/common/attention.hpp"
+#include "cuda/common/tokens/route.hpp"
+#include "cuda/sm90/common/config.hpp"
+
+namespace blocksieve::sm90 {
+
+inline constexpr int kNoJob = -1;
+
+enum class Part : uint8_t { kWhole, kFirstHalf, kSecondHalf };
+
+// Small, because one CTA writes them all.
+struct alignas(8) Job {
+  int tile;
+  int chunks_and_part;
+
+  static BLOCKSIEVE_HOST_DEVICE Job of(int tile, int chunks, Part part) {
+    return {tile, chunks << 2 | static_cast<int>(part)};
+  }
+  [[nodiscard]] BLOCKSIEVE_HOST_DEVICE int chunks() const { return chunks_and_part >> 2; }
+  [[nodiscard]] BLOCKSIEVE_HOST_DEVICE Part part() const { return static_cast<Part>(chunks_and_part & 3); }
+};
+
+// The forward kernel lists the jobs that it must do again.
+struct alignas(8) Failure {
+  uint32_t warps;
+  int next_job;
+};
+
+// Where a tile falls in the sort.
+struct alignas(8) Place {
+  int bucket;
+  int in_bucket;
+};
+
+struct Queue {
+  int jobs;
+  int next;
+  int next_careful;  // the second pass goes through the jobs again, for the very long ones
+};
+
+using gpu::Tiling;
+
+struct Plan {
+  gpu::Sweep sweep;
+  bool halves;  // whether a job may be half a tile
+  int tiles;
+  int ctas;
+  int workers;  // pipelines, over all CTAs. Each starts on the job of its own number, and then draws from the queue.
+
+  // Scratch of the planning kernel.
+  int* chunks;            // of each tile
+  float* cost_from_head;  // of all tiles from each head's first on
+  Place* places;          // of each tile
+
+  Job* jobs;
+  Failure* failures;  // one for each job
+  Queue* queue;
+
+  Plan(const gpu::Sweep& tiles_of, bool may_halve, int32_t device, Workspace& workspace);
+  [[nodiscard]] BLOCKSIEVE_HOST_DEVICE int most_jobs() const { return tiles + workers / 2; }
+};
+
+// Queues the kernel that fills the plan's arrays.
+void fill_plan(const Plan& plan, Side side, const Context& context);
+
+}  // namespace blocksieve::sm90

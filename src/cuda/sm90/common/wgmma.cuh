@@ -1,0 +1,129 @@
+// Matrix products of a warpgroup: 64 rows times a matrix in shared memory. They run in the background.
+#pragma once
+
+#include "cuda/sm90/common/matrix.cuh"
+#include "cuda/sm90/common/operand_lists.cuh"
+
+namespace blocksieve::sm90 {
+namespace wgmma {
+
+#define BLOCKSIEVE_WGMMA_AS(type, n, sums, inputs, ...)                                                   \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." type "." type " {" sums "}, " inputs ";" \
+               : __VA_ARGS__                                                                              \
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(int{kAdd}), "n"(int{kTransposed}))
+#define BLOCKSIEVE_WGMMA(n, ...)                                                                      \
+  if constexpr (kColumns == (n) && gpu::kIsHalf<Element>) BLOCKSIEVE_WGMMA_AS("f16", n, __VA_ARGS__); \
+  if constexpr (kColumns == (n) && !gpu::kIsHalf<Element>) BLOCKSIEVE_WGMMA_AS("bf16", n, __VA_ARGS__)
+
+// One instruction: 16 columns of the left operand.
+template <typename Element, bool kAdd, bool kTransposed, int kColumns>
+BLOCKSIEVE_DEVICE void step(gpu::Sums<kColumns>& sums, const uint32_t* a, uint64_t b) {
+  static_assert(kColumns == 64 || kColumns == 72 || kColumns == 128 || kColumns == 136);
+  float* const d = sums.at;
+  BLOCKSIEVE_WGMMA(64, BLOCKSIEVE_FIRST_32, "{%32, %33, %34, %35}, %36, %37, 1, 1, %38", BLOCKSIEVE_SUMS_32("+f", 0));
+  BLOCKSIEVE_WGMMA(72, BLOCKSIEVE_FIRST_32 ", %32, %33, %34, %35", "{%36, %37, %38, %39}, %40, %41, 1, 1, %42",
+                   BLOCKSIEVE_SUMS_32("+f", 0), BLOCKSIEVE_SUMS_4("+f", 32));
+  BLOCKSIEVE_WGMMA(128, BLOCKSIEVE_FIRST_64, "{%64, %65, %66, %67}, %68, %69, 1, 1, %70", BLOCKSIEVE_SUMS_32("+f", 0),
+                   BLOCKSIEVE_SUMS_32("+f", 32));
+  BLOCKSIEVE_WGMMA(136, BLOCKSIEVE_FIRST_64 ", %64, %65, %66, %67", "{%68, %69, %70, %71}, %72, %73, 1, 1, %74",
+                   BLOCKSIEVE_SUMS_32("+f", 0), BLOCKSIEVE_SUMS_32("+f", 32), BLOCKSIEVE_SUMS_4("+f", 64));
+}
+
+// The same with the left operand in shared memory, and the right one not transposed.
+template <typename Element, bool kAdd>
+BLOCKSIEVE_DEVICE void step(gpu::Sums<64>& sums, uint64_t a, uint64_t b) {
+  float* const d = sums.at;
+#define BLOCKSIEVE_WGMMA_SHARED(type)                                                               \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32." type "." type " {" BLOCKSIEVE_FIRST_32 \
+               "}, %32, %33, %34, 1, 1, 0, 0;"                                                      \
+               : BLOCKSIEVE_SUMS_32("+f", 0)                                                        \
+               : "l"(a), "l"(b), "n"(int{kAdd}))
+  if constexpr (gpu::kIsHalf<Element>) BLOCKSIEVE_WGMMA_SHARED("f16");
+  if constexpr (!gpu::kIsHalf<Element>) BLOCKSIEVE_WGMMA_SHARED("bf16");
+}
+
+#undef BLOCKSIEVE_WGMMA_SHARED
+#undef BLOCKSIEVE_WGMMA_AS
+#undef BLOCKSIEVE_WGMMA
+
+// The descriptor of what starts `offset` bytes into a matrix. Its fields count 16 bytes.
+BLOCKSIEVE_DEVICE uint64_t describe(const Matrix& matrix, uint32_t offset) {
+  constexpr uint64_t kEightRows = 8 * kPanelRowBytes / 16;
+  constexpr uint64_t kSwizzle128 = 1;
+  const uint32_t start =
+      shared_address(matrix.first_panel) / 16 + (static_cast<uint32_t>(matrix.panel_distance) / 16 << 16);
+  return (start + offset / 16) | kEightRows << 32 | kSwizzle128 << 62;
+}
+
+// Of the 16 channels of a step.
+BLOCKSIEVE_DEVICE uint64_t describe_channels(const Matrix& matrix, int step) {
+  return describe(matrix, step / 4 * matrix.panel_distance + step % 4 * 32);
+}
+
+// Keeps the compiler from moving the use of these registers across a fence or a wait.
+template <int kColumns>
+BLOCKSIEVE_DEVICE void pin(gpu::Sums<kColumns>& sums) {
+#pragma unroll
+  for (int i = 0; i < sums.kSize; ++i) asm volatile("" : "+f"(sums.at[i]) : : "memory");
+}
+
+template <typename Element, int kColumns>
+BLOCKSIEVE_DEVICE void pin(gpu::Operand<Element, kColumns>& operand) {
+#pragma unroll
+  for (int i = 0; i < operand.kSize; ++i) asm volatile("" : "+r"(operand.at[i]) : : "memory");
+}
+
+BLOCKSIEVE_DEVICE void fence() { asm volatile("wgmma.fence.sync.aligned;" : : : "memory"); }
+BLOCKSIEVE_DEVICE void commit() { asm volatile("wgmma.commit_group.sync.aligned;" : : : "memory"); }
+
+}  // namespace wgmma
+
+// Starts scores = queries times the transpose of keys.
+template <typename Element, int kKeys, int kDim>
+BLOCKSIEVE_DEVICE void start_scores(gpu::Sums<kKeys>& scores, const gpu::Operand<Element, kDim>& queries,
+                                    const Matrix& keys) {
+  wgmma::pin(scores);
+  wgmma::fence();
+  wgmma::step<Element, false, false>(scores, queries.at, wgmma::describe(keys, 0));
+#pragma unroll
+  for (int step = 1; step < kDim / 16; ++step) {
+    wgmma::step<Element, true, false>(scores, &queries.at[4 * step], wgmma::describe_channels(keys, step));
+  }
+  wgmma::commit();
+}
+
+// The same with both in shared memory.
+template <typename Element, int kDim>
+BLOCKSIEVE_DEVICE void start_scores(gpu::Sums<kChunk>& scores, const Matrix& queries, const Matrix& keys) {
+  wgmma::pin(scores);
+  wgmma::fence();
+  wgmma::step<Element, false>(scores, wgmma::describe(queries, 0), wgmma::describe(keys, 0));
+#pragma unroll
+  for (int step = 1; step < kDim / 16; ++step) {
+    wgmma::step<Element, true>(scores, wgmma::describe_channels(queries, step), wgmma::describe_channels(keys, step));
+  }
+  wgmma::commit();
+}
+
+// Starts out += weights times values.
+template <typename Element, int kKeys, int kColumns>
+BLOCKSIEVE_DEVICE void start_weighing(gpu::Sums<kColumns>& out, gpu::Operand<Element, kKeys>& weights,
+                                      const Matrix& values) {
+  wgmma::pin(out);
+  wgmma::pin(weights);
+  wgmma::fence();
+#pragma unroll
+  for (int step = 0; step < kKeys / 16; ++step) {
+    wgmma::step<Element, true, true>(out, &weights.at[4 * step], wgmma::describe(values, step * 16 * kPanelRowBytes));
+  }
+  wgmma::commit();
+}
+
+// Waits for the product into `sums`. `kLater` products were started after it.
+template <int kLater, int kColumns>
+BLOCKSIEVE_DEVICE void await_product(gpu::Sums<kColumns>& sums) {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" : : "n"(kLater) : "memory");
+  wgmma::pin(sums);
+}
+
+}  // namespace blocksieve::sm90

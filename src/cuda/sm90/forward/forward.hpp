@@ -1,0 +1,30 @@
+// The forward kernel, as the host sees it.
+#pragma once
+
+#include <cuda.h>
+
+#include "cuda/sm90/common/plan.hpp"
+#include "cuda/sm90/common/tensor_map.hpp"
+
+namespace blocksieve::sm90 {
+
+struct alignas(kMapAlignment) Arguments {
+  CUtensorMap q;
+  CUtensorMap k;
+  CUtensorMap v;
+  CUtensorMap out;
+  Tensor out_rows;
+  Tensor lse;
+  Plan plan;
+  gpu::Scale scale;
+  ChunkRules chunks;
+  bool staggered;        // see Scout::first_chunk
+  int most_workers = 1;  // of any plan on this device
+};
+
+// Queues the kernel, right behind the one that fills the plan. The problem's tensors have vector rows.
+void launch_forward(const Problem& problem, const Plan& plan, const Context& context);
+
+void list_forward(std::vector<KernelNeeds>& kernels);
+
+}  // namespace blocksieve::sm90

@@ -1,0 +1,63 @@
+// Attention with both products in 8 bits: scores in int8, and weights times values in E4M3.
+#include "cuda/runtime/launch.cuh"
+#include "cuda/sm90/common/shapes.cuh"
+#include "cuda/sm90/forward_8bit/consumer.cuh"
+#include "cuda/sm90/forward_8bit/producer.cuh"
+#include "cuda/sm90/forward_8bit/scheduler.cuh"
+
+namespace blocksieve::sm90::eight_bit {
+namespace {
+
+using Budget = Registers<232>;
+
+template <typename Config>
+__global__ void __launch_bounds__(kThreads, 1) attend(const __grid_constant__ Arguments arguments) {
+  extern __shared__ __align__(1024) std::byte memory[];
+  auto& shared = *reinterpret_cast<Config::SharedMemory*>(memory);
+  for (auto& pipeline : shared.pipelines) pipeline.init();
+  ptx::fence_proxy_async(ptx::space_shared);
+  __syncthreads();
+  const int warp = gpu::warp_index();
+  if (warp < kConsumerWarps) {
+    Budget::give();
+    if (const int pipeline = Config::kPipelines == 1 ? 0 : warp % 2; warp < Config::kPipelines) {
+      Scout<Config>(arguments, shared.pipelines[pipeline]).run(static_cast<int>(pipeline * gridDim.x + blockIdx.x));
+    } else if (warp < 2 * Config::kPipelines && is_elected()) {
+      load_stages(arguments.quantized, shared.pipelines[pipeline]);
+    }
+  } else {
+    Budget::take();
+    Consumer<Config>(arguments, shared, warp - kConsumerWarps).run();
+  }
+}
+
+gpu::Kernel<Arguments> choose_kernel(int32_t dtype, int dim, int rows) {
+  return with_shape<ByteConfig>(dtype, dim, rows, []<typename Config>(std::type_identity<Config>) {
+    return gpu::Kernel<Arguments>::of<Config>(attend<Config>);
+  });
+}
+
+}  // namespace
+
+void launch_forward(const Problem& problem, const Plan& plan, const Context& context) {
+  const int rows = plan.sweep.tiling.rows();
+  const Arguments arguments{{.q = map_rows(problem.q, rows),
+                             .k = {},
+                             .v = {},
+                             .out = map_rows(problem.out, gpu::kWarpRows),
+                             .out_rows = problem.out,
+                             .lse = problem.lse,
+                             .plan = plan,
+                             .scale = gpu::Scale::of(problem),
+                             .chunks = problem.chunks,
+                             .staggered = false},
+                            problem.quantized,
+                            gpu::key_chunks(problem),
+                            static_cast<int>(problem.kv_heads)};
+  gpu::launch(choose_kernel(problem.q.dtype, problem.dim, rows), plan.ctas, context, arguments,
+              gpu::facts(problem.q.device).driver_version >= kFirstDriverForEarlyStart);
+}
+
+void list_forward(std::vector<KernelNeeds>& kernels) { gpu::list_choices(kernels, kWidestKernel, choose_kernel); }
+
+}  // namespace blocksieve::sm90::eight_bit

@@ -1,0 +1,242 @@
+// Gathers and pools a video's keys and values by video/stages/pooling.hpp, in one pass. A warp takes a block.
+#include <cfloat>
+#include <utility>
+
+#include "cuda/common/eight_bit/packer.cuh"
+#include "cuda/common/tokens/teams.cuh"
+#include "cuda/runtime/launch.cuh"
+#include "cuda/video/gather/regroup.hpp"
+
+namespace blocksieve::gpu {
+namespace {
+
+// A lane's channels of an online softmax over its team's tokens.
+template <typename Element>
+class Pool {
+ public:
+  BLOCKSIEVE_DEVICE Pool(const Pooling& job, const Teams& teams, const RowIndex& at) : teams_(teams) {
+#pragma unroll
+    for (int i = 0; i < Piece::kChannels; ++i) {
+      const int channel = teams.channel() + i;
+      probe_[i] = channel < job.keys.dim() ? element_at<float>(job.probe, at.batch, at.head)[channel] : 0;
+      variances_[i] =
+          channel < job.keys.dim() ? element_at<float>(job.offset_variances, at.batch, at.head)[channel] : 0;
+    }
+  }
+
+  // An empty slot's pieces are zeros.
+  BLOCKSIEVE_DEVICE void add(const KeyAndValue& pieces, bool exists) {
+    float key[Piece::kChannels];
+    float value[Piece::kChannels];
+    pieces.key.widen_to<Element>(key);
+    pieces.value.widen_to<Element>(value);
+    const float score = teams_.dot(probe_, key);
+    if (!exists) return;
+    rebase(fmaxf(best_, score));
+    const float weight = __expf(score - best_) * Pooling::kTermFactor;
+    totals_[kWeights] += weight;
+    totals_[kShortfalls] = fmaf(weight, best_ - score, totals_[kShortfalls]);
+    totals_[kSquares] = fmaf(weight, own_square(key), totals_[kSquares]);
+#pragma unroll
+    for (int i = 0; i < Piece::kChannels; ++i) {
+      key_[i] = fmaf(weight, key[i], key_[i]);
+      value_[i] = fmaf(weight, value[i], value_[i]);
+    }
+  }
+
+  // Joins the teams, and writes the block's entropy and spread. A block with no token gives zeros.
+  BLOCKSIEVE_DEVICE KeyAndValue finish(const Pooling& job, const RowIndex& at) {
+    rebase(max_over(kWarp, best_));
+    teams_.add(totals_);
+    teams_.add(key_);
+    teams_.add(value_);
+    const float total = fmaxf(totals_[kWeights], Pooling::kTermFactor);
+#pragma unroll
+    for (int i = 0; i < Piece::kChannels; ++i) {
+      key_[i] /= total;
+      value_[i] /= total;
+    }
+    const float entropy = totals_[kShortfalls] / total + logf(total / Pooling::kTermFactor);
+    // Far from zero, the difference would be rounding alone. Too little spread does less harm than too much.
+    constexpr float kBelowRounding = 1 - 0x1p-19F;
+    const float spread = teams_.sum(kBelowRounding * totals_[kSquares] / total - own_square(key_));
+    const float taint = teams_.dot(key_, {}) + teams_.dot(value_, {});
+    if (lane_index() == 0) job.write_weights(at, entropy, spread, taint);
+    return {Piece::of<Element>(key_), Piece::of<Element>(value_)};
+  }
+
+ private:
+  // Sums over the tokens of: a weight, that times how far the score is below the best, and that times own_square.
+  enum Total : uint8_t { kWeights, kShortfalls, kSquares };
+
+  // The lane's part of the variance of a key's scores.
+  [[nodiscard]] BLOCKSIEVE_DEVICE float own_square(const float (&key)[Piece::kChannels]) const {
+    float sum = 0;
+#pragma unroll
+    for (int i = 0; i < Piece::kChannels; ++i) sum = fmaf(variances_[i] * key[i], key[i], sum);
+    return sum;
+  }
+
+  // Makes the weights relative to a score that is at least the best so far.
+  BLOCKSIEVE_DEVICE void rebase(float best) {
+    const float rise = fminf(best - best_, FLT_MAX);
+    const float factor = __expf(-rise);
+    best_ = best;
+    totals_[kWeights] *= factor;
+    totals_[kShortfalls] = fmaf(totals_[kWeights], rise, totals_[kShortfalls] * factor);
+    totals_[kSquares] *= factor;
+#pragma unroll
+    for (int i = 0; i < Piece::kChannels; ++i) {
+      key_[i] *= factor;
+      value_[i] *= factor;
+    }
+  }
+
+  const Teams& teams_;
+  float probe_[Piece::kChannels];
+  float variances_[Piece::kChannels];
+  float best_ = -FLT_MAX;
+  float totals_[3] = {};
+  float key_[Piece::kChannels] = {};
+  float value_[Piece::kChannels] = {};
+};
+
+// One head's tokens, in their order.
+template <typename Format>
+class Head {
+ public:
+  BLOCKSIEVE_DEVICE Head(const Pooling& job, const RowIndex& at, int channel)
+      : job_(job),
+        at_(at),
+        channel_(channel),
+        keys_(job.keys.tokens, at.batch, at.head),
+        values_(job.values.tokens, at.batch, at.head) {}
+
+  [[nodiscard]] BLOCKSIEVE_DEVICE KeyAndValue read(int token) const {
+    return {keys_.read(token, channel_), values_.read(token, channel_)};
+  }
+
+  BLOCKSIEVE_DEVICE void note_block_of(int token) const {
+    if (channel_ == 0) element_at<int32_t>(job_.block_of_key, at_.batch, at_.head)[token] = at_.row;
+  }
+
+  BLOCKSIEVE_DEVICE void write(const Tensor& to, int row, const Piece& piece) const {
+    typename Format::Rows(to, at_.batch, at_.head).write(row, channel_, piece);
+  }
+
+  BLOCKSIEVE_DEVICE void write_pooled(const KeyAndValue& pooled) const {
+    write(job_.pooled_keys, at_.row, pooled.key);
+    write(job_.pooled_values, at_.row, pooled.value);
+  }
+
+ private:
+  const Pooling& job_;
+  RowIndex at_;
+  int channel_;
+  Format::Rows keys_;
+  Format::Rows values_;
+};
+
+template <typename Format>
+__global__ void pool_blocks(const __grid_constant__ Pooling job, const __grid_constant__ Teams teams) {
+  for_each_warp(row_count(job.spreads), [&](int64_t flat) {
+    const RowIndex at = RowIndex::of(flat, job.spreads.shape[1], job.pooled_per_head());
+    const Head<Format> head(job, at, teams.channel());
+    Pool<typename Format::Element> pool(job, teams, at);
+    for (int done = 0; at.row < job.blocks && done < kChunk; done += kWarp) {
+      teams.visit(
+          job.keys, at, at.row * kChunk + done, kWarp, [&](int /*slot*/, int token) { return head.read(token); },
+          [&](int slot, int token, const KeyAndValue& pieces) {
+            head.write(job.keys.slots, slot, pieces.key);
+            head.write(job.values.slots, slot, pieces.value);
+            if (token != kNoToken) head.note_block_of(token);
+            pool.add(pieces, token != kNoToken);
+          });
+    }
+    const KeyAndValue pooled = pool.finish(job, at);
+    if (lane_index() < teams.lanes) head.write_pooled(pooled);
+  });
+}
+
+// Tokens past a length keep their places, so the visible ones fill the first slots.
+BLOCKSIEVE_DEVICE int visible_keys(const Pooling& job, int64_t batch) {
+  const int64_t tokens = job.keys.tokens.shape[2];
+  return static_cast<int>(is_given(job.keys.key_lengths)
+                              ? std::min(std::max<int64_t>(integer_at(job.keys.key_lengths, batch), 0), tokens)
+                              : tokens);
+}
+
+template <typename Format, int kWidth>
+__global__ void __launch_bounds__(Grid::kCoveringThreads)
+    pool_and_quantize_blocks(const __grid_constant__ Pooling job) {
+  using Packer = Packer<typename Format::Element, kWidth>;
+  __shared__ typename Packer::Room rooms[Grid::kCoveringThreads / kWarp];
+  __shared__ int tokens[Grid::kCoveringThreads / kWarp][kChunk];
+  const Teams teams(kWidth);
+  for_each_warp(row_count(job.spreads), [&](int64_t flat) {
+    const RowIndex at = RowIndex::of(flat, job.spreads.shape[1], job.pooled_per_head());
+    const Head<Format> head(job, at, teams.channel());
+    Pool<typename Format::Element> pool(job, teams, at);
+    if (at.row < job.blocks) {
+      const int64_t plane = flat / job.pooled_per_head();
+      const int first = at.row * kChunk;
+      const int count = visible_keys(job, at.batch) - first;
+      // A caller's order may be wrong, and any token will do then.
+      const auto token_of = [&](int key) { return std::max(job.keys.token_in(at.batch, at.head, first + key), 0); };
+      int* const own_tokens = tokens[warp_index()];
+      for (const int key : {lane_index(), kWarp + lane_index()}) own_tokens[key] = token_of(key);
+      __syncwarp();
+      Packer(job.quantized, plane, rooms[warp_index()])
+          .write(
+              plane * (job.blocks + job.pooled_chunks) + at.row, count,
+              [&](int key) { return head.read(own_tokens[key]); },
+              [&](int key, const KeyAndValue& pieces) {
+                if (!job.quantized.has_values) head.write(job.values.slots, first + key, pieces.value);
+                if (key < count) head.note_block_of(own_tokens[key]);
+                pool.add(pieces, key < count);
+              });
+    }
+    const KeyAndValue pooled = pool.finish(job, at);
+    if (lane_index() < teams.lanes) head.write_pooled(pooled);
+  });
+}
+
+template <typename Format, int kWidth>
+__global__ void __launch_bounds__(Grid::kCoveringThreads) quantize_pooled(const __grid_constant__ Pooling job) {
+  using Packer = Packer<typename Format::Element, kWidth>;
+  __shared__ typename Packer::Room rooms[Grid::kCoveringThreads / kWarp];
+  for_each_warp(job.spreads.shape[0] * job.spreads.shape[1] * job.pooled_chunks, [&](int64_t flat) {
+    const RowIndex at = RowIndex::of(flat, job.spreads.shape[1], job.pooled_chunks);
+    const typename Format::Rows keys(job.pooled_keys, at.batch, at.head);
+    const typename Format::Rows values(job.pooled_values, at.batch, at.head);
+    const int64_t plane = flat / job.pooled_chunks;
+    const int first = at.row * kChunk;
+    Packer(job.quantized, plane, rooms[warp_index()])
+        .write(plane * (job.blocks + job.pooled_chunks) + job.blocks + at.row,
+               visible_keys(job, at.batch) / kChunk - first, [&](int key) {
+                 return KeyAndValue{keys.read(first + key, Packer::channel()),
+                                    values.read(first + key, Packer::channel())};
+               });
+  });
+}
+
+}  // namespace
+
+void pool(const Pooling& pooling, const Context& context) {
+  const DeviceScope scope(pooling.probe.device);
+  const auto tensors = {pooling.keys.tokens, pooling.values.tokens, pooling.pooled_keys, pooling.pooled_values};
+  const Grid grid = Grid::covering(row_count(pooling.spreads) * kWarp);
+  if (!pooling.quantized.exists()) {
+    launch(with_format(tensors, []<typename Format>(Format /*unused*/) { return pool_blocks<Format>; }), grid, context,
+           pooling, Teams(pooling.keys.dim()));
+    return;
+  }
+  const auto [of_blocks, of_pooled] =
+      with_width(pooling.quantized, tensors, []<typename Format>(Format /*unused*/, auto width) {
+        return std::pair{&pool_and_quantize_blocks<Format, width()>, &quantize_pooled<Format, width()>};
+      });
+  launch(of_blocks, grid, context, pooling);
+  launch(of_pooled, Grid::covering(row_count(pooling.spreads) / kChunk * kWarp), context, pooling);
+}
+
+}  // namespace blocksieve::gpu

@@ -1,0 +1,13 @@
+#pragma once
+
+#include "core/backend.hpp"
+#include "video/stages/pooling.hpp"
+
+namespace blocksieve::gpu {
+
+// The tokens have 16 bits.
+void gather(const Gathering& gathering, const Context& context);
+void pool(const Pooling& pooling, const Context& context);
+void scatter(const Regrouping& scattering, const Context& context);
+
+}  // namespace blocksieve::gpu

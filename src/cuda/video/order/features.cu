@@ -1,0 +1,409 @@
+// One kernel finds each plane's basis from its samples, and a second projects every token on it.
+#include <numbers>
+#include <utility>
+
+#include "cuda/runtime/launch.cuh"
+#include "cuda/select/strays.cuh"
+#include "cuda/video/float_product.cuh"
+#include "cuda/video/order/features.hpp"
+
+namespace blocksieve::gpu {
+namespace {
+
+constexpr int kSlab = FeatureTable::kSlab;
+constexpr int kBasisThreads = kFeatures * kWarp;
+constexpr int kLaneSamples = kSamples / kWarp;
+static_assert(kSlab == kOffsetUnit);
+static_assert(kSlab == kWarp && kFeatures == kWarp, "a lane stands for a channel of a slab, or for a warp");
+
+// A CTA's work on one plane. Warp w has row w of Y, a lane every 32nd score of it, and then row w of the basis.
+template <typename Element>
+class BasisFinder {
+ public:
+  struct SharedMemory {
+    float slab[kSamples][kSlab + 1];  // of a sample, less its mean. The odd width spreads a column over the banks.
+    float by_warp[kFeatures][kWarp];
+    float finished_rows[2][kSamples];
+    float offset_factors[kSamples];
+    const Element* samples[2][kSamples];  // by side; null for a stray, which counts as the mean of the others
+    uint32_t sizes[2 * kSamples];
+    int counts[2];  // of the samples that are not null
+  };
+
+  BLOCKSIEVE_DEVICE BasisFinder(const Ordering& ordering, SharedMemory& shared, int64_t index)
+      : ordering_(ordering), shared_(shared), index_(index), plane_(ordering.plane(index)), warp_(warp_index()) {}
+
+  BLOCKSIEVE_DEVICE void run(const FeatureTable& table) {
+    find_samples();
+    float scores[kLaneSamples] = {};
+    float square = 0;  // of the distance of the thread's sampled query
+    for (int slab = 0; slab < table.slabs; ++slab) {
+      const float mean = load_slab(plane_.side, slab);
+      const float own_token = shared_.slab[warp_ * (kSamples / kFeatures)][lane_index()];
+      const float other_mean = load_slab(other_side(plane_.side), slab);
+      add_products(scores, own_token);
+      if (warp_ == 0) table.basis_row(index_, slab, kFeatures)[lane_index()] = mean;
+      if (plane_.side != Side::kKeys) continue;
+      write_means(slab * kSlab + lane_index(), mean, other_mean);
+      if (threadIdx.x >= kSamples) continue;
+#pragma unroll 8
+      for (int channel = 0; channel < kSlab; ++channel)
+        square = fmaf(shared_.slab[threadIdx.x][channel], shared_.slab[threadIdx.x][channel], square);
+    }
+    if (plane_.side == Side::kKeys) find_offset_factors(sqrtf(square));
+    orthonormalise(scores);
+
+    float components[kLaneSamples] = {};
+    for (int slab = 0; slab < table.slabs; ++slab) {
+      load_slab(other_side(plane_.side), slab);
+      if (plane_.side == Side::kKeys) write_offsets(slab * kSlab + lane_index());
+      const float basis = table.basis_row(index_, slab, warp_)[lane_index()] = weighted_sum(scores);
+      load_slab(plane_.side, slab);
+      add_products(components, basis);
+    }
+    float peak = 0;
+#pragma unroll
+    for (const float component : components) peak = fmaxf(peak, fabsf(component));
+    peak = max_over_warps(max_over(kWarp, peak));
+    if (threadIdx.x == 0) table.gains[index_] = feature_gain(peak);
+  }
+
+ private:
+  BLOCKSIEVE_DEVICE void find_samples() {
+    const auto thread = static_cast<int>(threadIdx.x);
+    if (thread < 2) shared_.counts[thread] = 0;
+    // Two threads share a sample, so that all have work.
+    static_assert(kBasisThreads == 4 * kSamples);
+    const int index = thread / 2;
+    const Element* sample = nullptr;
+    uint32_t size = 0;
+    const auto side = static_cast<Side>(index / kSamples);
+    if (const Places places = ordering_.places(plane_.batch, side); places.moving().size() > 0) {
+      const Tensor& tokens = ordering_.tokens(side);
+      const RowIndex at = ordering_.sample(plane_, side, places, index % kSamples);
+      sample = element_at<Element>(tokens, at.batch, at.head, at.row);
+#pragma unroll 8
+      for (int channel = thread % 2; channel < ordering_.dim; channel += 2) {
+        size = max(size, size_of(static_cast<float>(sample[channel * tokens.strides[3]])));
+      }
+    }
+    size = max(size, __shfl_xor_sync(kAllLanes, size, 1));
+    if (thread % 2 == 0) shared_.sizes[index] = size;
+    __syncthreads();
+    if ((find_strays(shared_.sizes + index / kChunk * kChunk) >> index % kChunk & 1) != 0) sample = nullptr;
+    if (thread % 2 == 0) shared_.samples[index / kSamples][index % kSamples] = sample;
+    const int count = count_bits(lanes_where(sample != nullptr)) / 2;
+    if (lane_index() == 0) atomicAdd(&shared_.counts[index / kSamples], count);
+    __syncthreads();
+  }
+
+  [[nodiscard]] BLOCKSIEVE_DEVICE float& of_head(const Tensor& list, int channel, int row = 0) const {
+    return element_at<float>(list, plane_.batch, plane_.head, row)[channel];
+  }
+
+  BLOCKSIEVE_DEVICE void write_means(int channel, float key_mean, float query_mean) const {
+    if (warp_ != 0 || channel >= ordering_.dim) return;
+    of_head(ordering_.key_mean, channel) = key_mean;
+    of_head(ordering_.probe, channel) = ordering_.scale * query_mean;
+  }
+
+  // By all threads, of which the first have a sample each.
+  BLOCKSIEVE_DEVICE void find_offset_factors(float distance) {
+    const auto thread = static_cast<int>(threadIdx.x);
+    if (thread < kSamples) shared_.offset_factors[thread] = distance;
+    __syncthreads();
+    const bool has_head = thread < kSamples && thread < ordering_.heads / ordering_.kv_heads;
+    const float mean = has_head ? ordering_.mean_in_head(shared_.offset_factors, thread) : INFINITY;
+    const float least = -max_over_warps(max_over(kWarp, -mean));
+    if (thread < kSamples) shared_.offset_factors[thread] = ordering_.scale * offset_factor(distance, least);
+  }
+
+  // Of the lane's channel, while the slab has the queries.
+  BLOCKSIEVE_DEVICE void write_offsets(int channel) const {
+    const auto offset = [&](int sample) { return shared_.offset_factors[sample] * shared_.slab[sample][lane_index()]; };
+    for (int sample = warp_; sample < kSamples; sample += kFeatures)
+      of_head(ordering_.offsets, channel, sample) = offset(sample);
+    if (warp_ != 0 || channel >= ordering_.dim) return;
+    float variance = 0;
+#pragma unroll 8
+    for (int sample = 0; sample < kSamples; ++sample)
+      variance = fmaf(offset(sample), offset(sample) / kSamples, variance);
+    of_head(ordering_.variances, channel) = variance;
+  }
+
+  // Gives the mean of the lane's channel.
+  BLOCKSIEVE_DEVICE float load_slab(Side side, int slab) {
+    const int channel = slab * kSlab + lane_index();
+    const auto sample = [&](int i) { return shared_.samples[static_cast<int>(side)][i * kFeatures + warp_]; };
+    const int64_t offset = channel * ordering_.tokens(side).strides[3];
+    float values[kLaneSamples] = {};
+#pragma unroll
+    for (int i = 0; i < kLaneSamples; ++i) {
+      if (channel < ordering_.dim && sample(i) != nullptr) values[i] = static_cast<float>(sample(i)[offset]);
+    }
+    const float share = 1.0F / static_cast<float>(max(shared_.counts[static_cast<int>(side)], 1));
+    float part = 0;
+#pragma unroll
+    for (const float value : values) part = fmaf(value, share, part);
+    shared_.by_warp[warp_][lane_index()] = part;
+    __syncthreads();
+    float mean = 0;
+    for (const auto& parts : shared_.by_warp) mean += parts[lane_index()];
+#pragma unroll
+    for (int i = 0; i < kLaneSamples; ++i) {
+      shared_.slab[i * kFeatures + warp_][lane_index()] = sample(i) != nullptr ? values[i] - mean : 0;
+    }
+    __syncthreads();
+    return mean;
+  }
+
+  // Of each of the lane's samples with the vector whose channels the lanes hold.
+  BLOCKSIEVE_DEVICE void add_products(float (&sums)[kLaneSamples], float own_channel) const {
+#pragma unroll 4
+    for (int channel = 0; channel < kSlab; ++channel) {
+      const float factor = __shfl_sync(kAllLanes, own_channel, channel);
+#pragma unroll
+      for (int i = 0; i < kLaneSamples; ++i)
+        sums[i] = fmaf(shared_.slab[i * kWarp + lane_index()][channel], factor, sums[i]);
+    }
+  }
+
+  // Of all samples, in the lane's channel.
+  [[nodiscard]] BLOCKSIEVE_DEVICE float weighted_sum(const float (&weights)[kLaneSamples]) const {
+    float sum = 0;
+#pragma unroll 2
+    for (int lane = 0; lane < kWarp; ++lane) {
+#pragma unroll
+      for (int i = 0; i < kLaneSamples; ++i) {
+        sum = fmaf(shared_.slab[i * kWarp + lane][lane_index()], __shfl_sync(kAllLanes, weights[i], lane), sum);
+      }
+    }
+    return sum;
+  }
+
+  static BLOCKSIEVE_DEVICE float dot(const float (&first)[kLaneSamples], const float (&second)[kLaneSamples]) {
+    float sum = 0;
+#pragma unroll
+    for (int i = 0; i < kLaneSamples; ++i) sum = fmaf(first[i], second[i], sum);
+    return sum_over(kWarp, sum);
+  }
+
+  BLOCKSIEVE_DEVICE void orthonormalise(float (&scores)[kLaneSamples]) {
+    const float least = kLeastNovelty * max_over_warps(sqrtf(dot(scores, scores)));
+    for (int row = 0; row < kFeatures; ++row) {
+      float* const finished = shared_.finished_rows[row % 2] + lane_index();
+      if (warp_ == row) {
+        const float length = sqrtf(dot(scores, scores));
+#pragma unroll
+        for (int i = 0; i < kLaneSamples; ++i)
+          finished[i * kWarp] = scores[i] = length > least ? scores[i] / length : 0;
+      }
+      __syncthreads();
+      if (warp_ <= row) continue;
+      float unit[kLaneSamples];
+#pragma unroll
+      for (int i = 0; i < kLaneSamples; ++i) unit[i] = finished[i * kWarp];
+      const float overlap = dot(scores, unit);
+#pragma unroll
+      for (int i = 0; i < kLaneSamples; ++i) scores[i] = fmaf(unit[i], -overlap, scores[i]);
+    }
+  }
+
+  BLOCKSIEVE_DEVICE float max_over_warps(float of_warp) {
+    if (lane_index() == 0) shared_.by_warp[0][warp_] = of_warp;
+    __syncthreads();
+    const float largest = max_over(kWarp, shared_.by_warp[0][lane_index()]);
+    __syncthreads();
+    return largest;
+  }
+
+  const Ordering& ordering_;
+  SharedMemory& shared_;
+  int64_t index_;
+  Plane plane_;
+  int warp_;
+};
+
+template <typename Element>
+__global__ void __launch_bounds__(kBasisThreads)
+    find_bases(const __grid_constant__ Ordering ordering, const FeatureTable table) {
+  __shared__ typename BasisFinder<Element>::SharedMemory shared;
+  BasisFinder<Element>(ordering, shared, blockIdx.x).run(table);
+}
+
+// Runs of 32 tokens go stretch by stretch through a key head and its query heads, counted from the last token. So the
+// queries find their own keys in the cache.
+class RunOrder {
+ public:
+  BLOCKSIEVE_HOST_DEVICE explicit RunOrder(const Ordering& ordering)
+      : ordering_(ordering),
+        group_(static_cast<int>(ordering.heads / ordering.kv_heads)),
+        stretches_(ceil_div(ordering.layout.kv_tokens, kStretchRuns * kWarp)) {}
+
+  [[nodiscard]] BLOCKSIEVE_HOST_DEVICE int64_t count() const { return ordering_.planes() * stretches_ * kStretchRuns; }
+
+  // The plane's index, and the run's first token, which may be negative.
+  [[nodiscard]] BLOCKSIEVE_DEVICE std::pair<int64_t, int> run(int64_t flat) const {
+    const auto [flat_head, stretch, member] = RowIndex::of(flat / kStretchRuns, stretches_, group_ + 1);
+    const int64_t kv_head = flat_head % ordering_.kv_heads;
+    const int64_t index = flat_head / ordering_.kv_heads * (ordering_.heads + ordering_.kv_heads) +
+                          (member == 0 ? ordering_.heads + kv_head : kv_head * group_ + member - 1);
+    const auto runs_behind = static_cast<int>(stretch * kStretchRuns + flat % kStretchRuns);
+    return {index, ordering_.layout.tokens(member == 0 ? Side::kKeys : Side::kQueries) - (runs_behind + 1) * kWarp};
+  }
+
+ private:
+  static constexpr int kStretchRuns = 32;
+
+  const Ordering& ordering_;
+  int group_;
+  int stretches_;
+};
+
+// A warp's 32 tokens, as two bands, times a basis. The order of a sum's terms is free, and so is that of the features.
+// So a lane can feed the tensor cores the neighbouring channels that it loads, and store the features that it gets.
+template <typename Element>
+class Projection {
+ public:
+  // A lane has a quarter of this many tokens.
+  static constexpr int kLaneTokens = 4;
+  static BLOCKSIEVE_DEVICE int token(int i) { return i / 2 * kWarpRows + row_in_warp(i % 2); }
+  static BLOCKSIEVE_DEVICE int quarter() { return lane_index() % kQuad; }
+
+  // `rows` are those of FeatureTable::bases, for one slab.
+  BLOCKSIEVE_DEVICE void add_slab(const Piece (&pieces)[kLaneTokens], const float* rows) {
+    const auto channels_of = [&](int row) { return reinterpret_cast<const Channels*>(rows + row * kSlab)[quarter()]; };
+    const Channels mean = channels_of(kFeatures);
+    float centred[kLaneTokens][Piece::kChannels];
+#pragma unroll
+    for (int i = 0; i < kLaneTokens; ++i) {
+      pieces[i].template widen_to<Element>(centred[i]);
+#pragma unroll
+      for (int channel = 0; channel < Piece::kChannels; ++channel) centred[i][channel] -= mean.at[channel];
+    }
+#pragma unroll
+    for (int group = 0; group < kGroups; ++group) {
+      const Channels basis = channels_of(group * 8 + lane_index() / kQuad);
+#pragma unroll
+      for (int i = 0; i < kBands * Piece::kChannels; i += 2) {
+        const int band = i / Piece::kChannels;
+        const int channel = i % Piece::kChannels;
+        const float* const upper = centred[2 * band] + channel;
+        const float* const lower = centred[2 * band + 1] + channel;
+        multiply_floats(sums_[band][group], {upper[0], lower[0], upper[1], lower[1]},
+                        {basis.at[channel], basis.at[channel + 1]});
+      }
+    }
+  }
+
+  // The lane's quarter of the features of its i-th token.
+  [[nodiscard]] BLOCKSIEVE_DEVICE uint64_t features(int i, float gain) const {
+    uint64_t packed = 0;
+#pragma unroll
+    for (int feature = 0; feature < 2 * kGroups; ++feature) {
+      const float sum = sums_[i / 2][feature / 2][i % 2 * 2 + feature % 2];
+      packed |= uint64_t{static_cast<uint8_t>(as_feature(sum * gain))} << 8 * feature;
+    }
+    return packed;
+  }
+
+ private:
+  static constexpr int kBands = kWarp / kWarpRows;
+  static constexpr int kGroups = kFeatures / 8;
+
+  float sums_[kBands][kGroups][4] = {};
+};
+
+// By a warp, for those of its run's queries that see their own keys.
+template <typename Format>
+BLOCKSIEVE_DEVICE void write_own_scores(const Ordering& ordering, const Plane& plane, int first,
+                                        const Interval& queries, const FeatureTable& table, int64_t plane_of_keys) {
+  using Element = Format::Element;
+  using Run = Projection<Element>;
+  const int shift = ordering.layout.shift(Side::kQueries);
+  const typename Format::Rows of_q(ordering.q, plane.batch, plane.head);
+  const typename Format::Rows of_k(ordering.k, plane.batch, ordering.kv_head(plane.head));
+  float sums[Run::kLaneTokens] = {};
+  for (int slab = 0; slab < table.slabs; ++slab) {
+    const int channel = slab * kSlab + Run::quarter() * Piece::kChannels;
+    Piece pieces[Run::kLaneTokens][2];
+#pragma unroll
+    for (int i = 0; i < Run::kLaneTokens; ++i) {
+      const int token = std::min(std::max(first + Run::token(i), queries.begin), queries.end - 1);
+      pieces[i][0] = of_q.read(token, channel);
+      pieces[i][1] = of_k.read(token + shift, channel);
+    }
+    const auto mean =
+        reinterpret_cast<const Channels*>(table.basis_row(plane_of_keys, slab, kFeatures))[Run::quarter()];
+#pragma unroll
+    for (int i = 0; i < Run::kLaneTokens; ++i) {
+      float query[Piece::kChannels];
+      float key[Piece::kChannels];
+      pieces[i][0].template widen_to<Element>(query);
+      pieces[i][1].template widen_to<Element>(key);
+#pragma unroll
+      for (int c = 0; c < Piece::kChannels; ++c) sums[i] = fmaf(query[c], key[c] - mean.at[c], sums[i]);
+    }
+  }
+#pragma unroll
+  for (int i = 0; i < Run::kLaneTokens; ++i) {
+    const float score = ordering.scale * std::numbers::log2e_v<float> * sum_over(kQuad, sums[i]);
+    if (const int token = first + Run::token(i); queries.has(token) && Run::quarter() == 0)
+      *element_at<float>(ordering.own_scores, plane.batch, plane.head, token) = score;
+  }
+}
+
+// A warp takes a run of 32 tokens.
+template <typename Format>
+__global__ void __launch_bounds__(Grid::kCoveringThreads, 4)
+    project_tokens(const __grid_constant__ Ordering ordering, const FeatureTable table) {
+  using Run = Projection<typename Format::Element>;
+  const RunOrder runs(ordering);
+  for_each_warp(runs.count(), [&](int64_t flat) {
+    const auto [index, first] = runs.run(flat);
+    if (first <= -kWarp) return;
+    const Plane plane = ordering.plane(index);
+    const Places places = ordering.places(plane.batch, plane.side);
+    const Interval present = places.present();
+    const typename Format::Rows rows(ordering.tokens(plane.side), plane.batch, plane.head);
+#pragma unroll
+    for (int i = 0; i < Run::kLaneTokens; ++i) rows.prefetch(std::max(first + Run::token(i), 0));
+    if (const int place = first + lane_index(); place >= 0) ordering.order(plane)[place] = places.token_at(place);
+
+    Run run;
+    for (int slab = 0; slab < table.slabs; ++slab) {
+      Piece pieces[Run::kLaneTokens];
+#pragma unroll
+      for (int i = 0; i < Run::kLaneTokens; ++i) {
+        const int token = first + Run::token(i);
+        pieces[i] = present.has(token) ? rows.read(token, slab * kSlab + Run::quarter() * Piece::kChannels) : Piece{};
+      }
+      run.add_slab(pieces, table.basis_row(index, slab, 0));
+    }
+    const float gain = table.gains[index];
+    Features* const features = table.features + ordering.first_token(plane);
+#pragma unroll
+    for (int i = 0; i < Run::kLaneTokens; ++i) {
+      if (const int token = first + Run::token(i); present.has(token))
+        reinterpret_cast<uint64_t*>(features + token)[Run::quarter()] = run.features(i, gain);
+    }
+
+    const int seeing = ordering.layout.length(plane.batch) - ordering.layout.shift(Side::kQueries);
+    if (const Interval queries = present.within({0, seeing}); plane.side == Side::kQueries && queries.size() > 0) {
+      write_own_scores<Format>(ordering, plane, first, queries, table,
+                               index - plane.head + ordering.heads + ordering.kv_head(plane.head));
+    }
+  });
+}
+
+}  // namespace
+
+void find_features(const Ordering& ordering, const FeatureTable& table, const Context& context) {
+  with_format({ordering.q, ordering.k}, [&]<typename Format>(Format /*unused*/) {
+    launch(find_bases<typename Format::Element>, {static_cast<int>(ordering.planes()), kBasisThreads}, context,
+           ordering, table);
+    launch(project_tokens<Format>, Grid::covering(RunOrder(ordering).count() * kWarp), context, ordering, table);
+  });
+}
+
+}  // namespace blocksieve::gpu

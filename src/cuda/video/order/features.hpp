@@ -1,0 +1,39 @@
+// The features of a video's tokens: see video/stages/ordering.hpp.
+#pragma once
+
+#include "core/backend.hpp"
+#include "core/workspace.hpp"
+#include "video/stages/ordering.hpp"
+
+namespace blocksieve::gpu {
+
+// Four to a word.
+struct alignas(16) Features {
+  static constexpr int kWords = kFeatures / 4;
+  int words[kWords];
+};
+
+struct FeatureTable {
+  // Channels are taken this many at a time.
+  static constexpr int kSlab = 32;
+
+  int slabs;
+  float* bases;        // [planes, slabs, kFeatures + 1, kSlab], with the mean token in the last row
+  float* gains;        // [planes]
+  Features* features;  // of all planes' tokens; only those that are present are written
+
+  FeatureTable(const Ordering& ordering, Workspace& workspace)
+      : slabs(ceil_div(ordering.dim, kSlab)),
+        bases(workspace.take<float>(ordering.planes() * slabs * (kFeatures + 1) * kSlab)),
+        gains(workspace.take<float>(ordering.planes())),
+        features(workspace.take<Features>(ordering.all_tokens())) {}
+
+  [[nodiscard]] BLOCKSIEVE_HOST_DEVICE float* basis_row(int64_t plane, int slab, int row) const {
+    return bases + ((plane * slabs + slab) * (kFeatures + 1) + row) * kSlab;
+  }
+};
+
+// Also writes the ordering's results in float32, and starts each order.
+void find_features(const Ordering& ordering, const FeatureTable& table, const Context& context);
+
+}  // namespace blocksieve::gpu

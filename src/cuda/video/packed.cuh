@@ -1,0 +1,105 @@
+// A small matrix for each head, stored as the tensor cores read it, which warps multiply by tokens from global memory.
+//
+// The order of a sum's terms is free, and so is that of a product's columns. So a lane feeds the tensor cores the
+// neighbouring channels that it loads, and gets eight neighbouring columns back. No token passes through shared memory.
+#pragma once
+
+#include "core/workspace.hpp"
+#include "cuda/common/tokens/token_rows.cuh"
+#include "cuda/runtime/launch.cuh"
+#include "cuda/warp/mma.cuh"
+
+namespace blocksieve::gpu {
+
+// A slab has this many terms, and a tile this many columns.
+inline constexpr int kPackedSide = kQuad * Piece::kChannels;
+
+// The lane's first term of a slab, and its first column of a tile.
+BLOCKSIEVE_DEVICE int own_eight() { return lane_index() % kQuad * Piece::kChannels; }
+
+// Gives `make(slabs)`, as a constant, for tokens of this size.
+template <typename Make>
+auto with_slabs(int dim, const Make& make) {
+  if (dim <= 2 * kPackedSide) return make(std::integral_constant<int, 2>{});
+  return dim <= 4 * kPackedSide ? make(std::integral_constant<int, 4>{}) : make(std::integral_constant<int, 8>{});
+}
+
+// A lane's channels of its two rows of 16.
+template <int kSlabs>
+struct Band {
+  Piece at[2][kSlabs];
+
+  template <typename Rows>
+  BLOCKSIEVE_DEVICE void read(int side, const Rows& rows, int token) {
+#pragma unroll
+    for (int slab = 0; slab < kSlabs; ++slab) at[side][slab] = rows.read(token, slab * kPackedSide + own_eight());
+  }
+};
+
+// A lane's columns of a band times a tile.
+struct TileSums {
+  float steps[kQuad][4];
+
+  [[nodiscard]] BLOCKSIEVE_DEVICE float at(int side, int column) const {
+    return steps[column / 2][2 * side + column % 2];
+  }
+};
+
+// A band in the order in which the tensor cores take it.
+template <int kSlabs>
+class BandOperand {
+ public:
+  BLOCKSIEVE_DEVICE explicit BandOperand(const Band<kSlabs>& band) {
+    // After a plain copy, ptxas keeps the words where they were loaded, and moves four of them for every product.
+    const uint32_t opaque_zero = threadIdx.z;
+#pragma unroll
+    for (int i = 0; i < 8 * kSlabs; ++i) words_[i / 8][i % 8] = band.at[i % 2][i / 8].words[i / 2 % 4] ^ opaque_zero;
+  }
+
+  // `tile` is one of a Packed, or a copy of it.
+  template <typename Element>
+  [[nodiscard]] BLOCKSIEVE_DEVICE TileSums times(const Piece* tile) const {
+    TileSums sums{};
+#pragma unroll
+    for (int index = 0; index < kSlabs * kQuad; ++index) {
+      const Piece right = tile[index * kWarp + lane_index()];
+      multiply_add<Element>(sums.steps[index % kQuad], &words_[index / kQuad][0], &right.words[0]);
+      multiply_add<Element>(sums.steps[index % kQuad], &words_[index / kQuad][4], &right.words[2]);
+    }
+    return sums;
+  }
+
+ private:
+  uint32_t words_[kSlabs][8];
+};
+
+struct Packed {
+  int tiles;
+  int slabs;
+  Piece* pieces;  // [heads, tiles, slabs, kQuad steps, kWarp]
+
+  Packed(int64_t heads, int columns, int dim, Workspace& workspace)
+      : tiles(ceil_div(columns, kPackedSide)),
+        slabs(with_slabs(dim, [](auto count) { return int{count}; })),
+        pieces(workspace.take<Piece>(heads * tiles * slabs * kQuad * kWarp)) {}
+
+  // By a warp. `value(term, column)` is asked for padding too.
+  template <typename Element, typename Value>
+  BLOCKSIEVE_DEVICE void write_tile(int64_t head, int tile, const Value& value) const {
+    const int group = lane_index() / kQuad;
+    for (int index = 0; index < slabs * kQuad; ++index) {
+      const int column = tile * kPackedSide + group / 2 * Piece::kChannels + index % kQuad * 2 + group % 2;
+      float terms[Piece::kChannels];
+#pragma unroll
+      for (int i = 0; i < Piece::kChannels; ++i)
+        terms[i] = value(index / kQuad * kPackedSide + own_eight() + i, column);
+      tile_at(head, tile)[index * kWarp + lane_index()] = Piece::of<Element>(terms);
+    }
+  }
+
+  [[nodiscard]] BLOCKSIEVE_DEVICE Piece* tile_at(int64_t head, int tile) const {
+    return pieces + (head * tiles + tile) * slabs * kQuad * kWarp;
+  }
+};
+
+}  // namespace blocksieve::gpu

@@ -1,0 +1,298 @@
+// Chooses a video's blocks by video/stages/voting.hpp. A CTA takes a group of rows, and each of its warps two of them.
+// The warps go through the pooled keys twice, together: for the voters' denominators, and then for their shares.
+#include <cfloat>
+#include <numbers>
+
+#include "cuda/common/softmax.cuh"
+#include "cuda/video/float_product.cuh"
+#include "cuda/video/packed.cuh"
+#include "cuda/video/vote/shared_budget.cuh"
+#include "cuda/video/vote/vote.hpp"
+#include "cuda/warp/shared.cuh"
+
+namespace blocksieve::gpu {
+namespace {
+
+constexpr int kWarpMembers = SharedBudget::kWarpMembers;
+constexpr int kVotingWarps = kGroupMembers / kWarpMembers;
+constexpr int kVotingCtasPerSm = 3;
+// Keeps a key less the mean within the range of its dtype.
+constexpr float kKeyFactor = 0.5F;
+static_assert(kWarpMembers * kVoters == kWarpRows, "each side of a band has the voters of one member");
+
+// The pooled keys as the voters see them, and room for the votes.
+struct Ballots {
+  Packed keys;
+  bool has_vector_queries;
+  int columns;
+  float* biases;  // [kv heads, columns]
+  int64_t groups;
+  int ctas;
+  float* votes;  // [ctas, kGroupMembers, columns]
+
+  Ballots(const Voting& job, Workspace& workspace)
+      : keys(job.batch * job.kv_heads, job.key_blocks(), job.dim, workspace),
+        has_vector_queries(has_vector_rows(job.q)),
+        columns(keys.tiles * kPackedSide),
+        biases(workspace.take<float>(job.batch * job.kv_heads * columns)),
+        groups(job.batch * job.heads * job.groups()),
+        ctas(static_cast<int>(std::min<int64_t>(groups, kVotingCtasPerSm * facts(job.q.device).multiprocessors))),
+        votes(workspace.take<float>(int64_t{ctas} * kGroupMembers * columns)) {}
+};
+
+// A warp takes a tile.
+template <typename Element>
+__global__ void pack_ballots(const __grid_constant__ Voting job, const Ballots ballots) {
+  for_each_warp(job.batch * job.kv_heads * ballots.keys.tiles, [&](int64_t flat) {
+    const RowIndex at = RowIndex::of(flat, job.kv_heads, ballots.keys.tiles);
+    const float bias = job.bias_of({at.batch, at.head, at.row * kPackedSide + lane_index()});
+    ballots.biases[flat * kPackedSide + lane_index()] = bias;
+    const uint32_t seen = lanes_where(bias != -INFINITY);
+    ballots.keys.write_tile<Element>(flat / ballots.keys.tiles, at.row, [&](int channel, int block) {
+      if (channel >= job.dim || (seen >> block % kPackedSide & 1) == 0) return 0.0F;
+      return kKeyFactor * static_cast<float>(*element_at<Element>(job.pooled_keys, at.batch, at.head, block, channel)) -
+             kKeyFactor * *element_at<float>(job.key_mean, at.batch, at.head, channel);
+    });
+  });
+}
+
+// Each of the eight quads gets one of the sums, over all quads, of the lane's eight values.
+BLOCKSIEVE_DEVICE float sum_over_quads(float (&values)[Piece::kChannels]) {
+#pragma unroll
+  for (int half = Piece::kChannels / 2; half > 0; half /= 2) {
+    const bool is_upper = (lane_index() / kQuad & half) != 0;
+#pragma unroll
+    for (int i = 0; i < half; ++i) {
+      const float given = is_upper ? values[i] : values[half + i];
+      values[i] = (is_upper ? values[half + i] : values[i]) + __shfl_xor_sync(kAllLanes, given, half * kQuad);
+    }
+  }
+  return values[0];
+}
+
+// The lower of the two in the middle.
+BLOCKSIEVE_DEVICE float median_over_quads(float value) {
+  float median = FLT_MAX;
+#pragma unroll 1
+  for (int voter = 0; voter < kVoters; ++voter) {
+    const float candidate = __shfl_sync(kAllLanes, value, voter * kQuad);
+    if (count_bits(lanes_where(value <= candidate)) >= kWarp / 2) median = fminf(median, candidate);
+  }
+  return median;
+}
+
+// The voters of a warp's members. Those that do not vote take part too, and their votes are not read.
+template <typename Element, int kSlabs>
+class Voters {
+ public:
+  // In shared memory: the one in use, and the next.
+  using Tiles = Piece[2][kSlabs * kQuad * kWarp];
+
+  BLOCKSIEVE_DEVICE Voters(const Voting& job, const Ballots& ballots, const RowGroup& group, const RowIndex& at,
+                           int round, Tiles& tiles)
+      : ballots_(ballots),
+        tiles_(tiles),
+        group_(group),
+        head_(at.batch * job.kv_heads + group.kv_head()),
+        scale_(job.scale / kKeyFactor * std::numbers::log2e_v<float>),
+        round_(round),
+        first_member_(warp_index() * kWarpMembers),
+        voters_(ballots.has_vector_queries ? read_voters(TokenRows<true>(job.q, at.batch, at.head))
+                                           : read_voters(TokenRows<false>(job.q, at.batch, at.head))) {}
+
+  // By all threads. The first round fills the members' rows of `votes` and gives their median denominators. Others add.
+  BLOCKSIEVE_DEVICE void vote(float* votes, float (&medians)[kWarpMembers]) const {
+    float denominators[kWarpMembers];
+    find_denominators(denominators);
+    const auto power = static_cast<float>(group_.power());
+#pragma unroll
+    for (int side = 0; side < kWarpMembers; ++side) {
+      if (round_ == 0) medians[side] = median_over_quads(denominators[side]);
+      const float own = group_.votes(first_member_ + side) ? group_.own_score(token(side)) : 0;
+      denominators[side] = power * RowGroup::with_own_key(denominators[side], own);
+    }
+    float* const own_votes = votes + first_member_ * ballots_.columns + own_eight() + lane_index() / kQuad;
+    // RowGroup::vote, with its power in the exponent.
+    for_each_tile([&](int tile, int side, float (&scores)[Piece::kChannels]) {
+#pragma unroll
+      for (float& score : scores) score = __saturatef(fast_exp2(fmaf(power, score, -denominators[side])));
+      float& own = own_votes[side * ballots_.columns + tile * kPackedSide];
+      const float earlier = round_ == 0 ? 0 : own;
+      own = earlier + sum_over_quads(scores);
+    });
+  }
+
+ private:
+  [[nodiscard]] BLOCKSIEVE_DEVICE int token(int side) const {
+    const int member = first_member_ + side;
+    return group_.votes(member) ? group_.token_at(group_.voter_place(member, round_, lane_index() / kQuad)) : 0;
+  }
+
+  template <typename Rows>
+  BLOCKSIEVE_DEVICE Band<kSlabs> read_voters(const Rows& rows) const {
+    Band<kSlabs> voters;
+#pragma unroll
+    for (int side = 0; side < kWarpMembers; ++side) voters.read(side, rows, token(side));
+    return voters;
+  }
+
+  // These copies pass by the L1 cache, and leave it to the votes.
+  BLOCKSIEVE_DEVICE void start_copying(int tile) const {
+    const Piece* const from = ballots_.keys.tile_at(head_, tile) + threadIdx.x;
+#pragma unroll
+    for (int first = 0; first < kSlabs * kQuad * kWarp; first += kVotingWarps * kWarp)
+      start_copy(shared_address(&tiles_[tile % 2][first + threadIdx.x]), from + first, true);
+  }
+
+  template <typename Visit>
+  BLOCKSIEVE_DEVICE void for_each_tile(const Visit& visit) const {
+    const int tiles = ceil_div(group_.candidates(), int{kPackedSide});
+    const float* const biases = ballots_.biases + head_ * ballots_.columns + own_eight();
+    __syncthreads();
+    if (tiles > 0) start_copying(0);
+#pragma unroll 1
+    for (int tile = 0; tile < tiles; ++tile) {
+      await_tiles();
+      if (tile + 1 < tiles) start_copying(tile + 1);
+      const Channels bias = *reinterpret_cast<const Channels*>(biases + tile * kPackedSide);
+      const TileSums sums = voters_.template times<Element>(tiles_[tile % 2]);
+#pragma unroll
+      for (int side = 0; side < kWarpMembers; ++side) {
+        float scores[Piece::kChannels];
+#pragma unroll
+        for (int i = 0; i < Piece::kChannels; ++i) scores[i] = fmaf(sums.at(side, i), scale_, bias.at[i]);
+        visit(tile, side, scores);
+      }
+    }
+  }
+
+  BLOCKSIEVE_DEVICE void find_denominators(float (&denominators)[kWarpMembers]) const {
+    float tops[kWarpMembers] = {-FLT_MAX, -FLT_MAX};
+    float totals[kWarpMembers] = {};
+    for_each_tile([&](int /*tile*/, int side, const float (&scores)[Piece::kChannels]) {
+      float top = tops[side];
+#pragma unroll
+      for (const float score : scores) top = fmaxf(top, score);
+      totals[side] *= fast_exp2(tops[side] - top);
+      tops[side] = top;
+#pragma unroll
+      for (const float score : scores) totals[side] += fast_exp2(score - top);
+    });
+#pragma unroll
+    for (int side = 0; side < kWarpMembers; ++side) {
+      const float top = max_over(kQuad, tops[side]);
+      denominators[side] = fminf(top + log2f(sum_over(kQuad, totals[side] * fast_exp2(tops[side] - top))), FLT_MAX);
+    }
+  }
+
+  const Ballots& ballots_;
+  Tiles& tiles_;
+  const RowGroup& group_;
+  int64_t head_;
+  float scale_;
+  int round_;
+  int first_member_;
+  BandOperand<kSlabs> voters_;
+};
+
+// By a warp: turns the voters' sums into the row's scores. Lanes whose own keys meet in a block add in their order.
+BLOCKSIEVE_DEVICE void score_row(const RowGroup& group, int member, float median, float* votes) {
+  constexpr int kEach = kVideoQueries / kWarp;
+  const Interval places = group.queries(member);
+  const float weight = group.voter_weight(member);
+  int blocks[kEach];
+  float own[kEach];
+#pragma unroll
+  for (int i = 0; i < kEach; ++i) {
+    const int place = places.begin + i * kWarp + lane_index();
+    const int token = group.token_at(std::min(place, places.end - 1));
+    blocks[i] = place < places.end ? group.own_block(token) : kNoBlock;
+    own[i] = group.own_vote(token, median) / weight;
+  }
+#pragma unroll
+  for (int i = 0; i < kEach; ++i) {
+    float sum = 0;
+#pragma unroll 8
+    for (int lane = 0; lane < kWarp; ++lane) {
+      const float vote = __shfl_sync(kAllLanes, own[i], lane);
+      sum += __shfl_sync(kAllLanes, blocks[i], lane) == blocks[i] ? vote : 0;
+    }
+    const bool is_first = lowest_bit(__match_any_sync(kAllLanes, blocks[i])) == lane_index();
+    __syncwarp();
+    if (is_first && blocks[i] != kNoBlock) votes[blocks[i]] += sum;
+  }
+  __syncwarp();
+  for_own_blocks(
+      {0, group.candidates()}, [&](int block) { return group.score(block, weight * votes[block]); },
+      [&](int block, float score) { votes[block] = score; });
+}
+
+struct ChoosingMemory {
+  SharedBudget::SharedMemory shared_budget;
+  RowChooser::Tally tallies[kVotingWarps];
+};
+
+// By all threads. Apart, so that it is compiled once and takes no registers from the votes.
+__device__ __noinline__ void choose_in_group(const Voting& job, const RowIndex at, float* votes, int columns,
+                                             float2 medians, ChoosingMemory& shared) {
+  const RowGroup group(job, at);
+  const int warp = warp_index();
+  const int words = mask_words(job.result);
+#pragma unroll 1
+  for (int member = warp * kWarpMembers; member < (warp + 1) * kWarpMembers; ++member) {
+    float* const scores = votes + member * columns;
+    if (group.votes(member)) {
+      score_row(group, member, member % 2 == 0 ? medians.x : medians.y, scores);
+      if (!group.shares_budget(member))
+        RowChooser(group.rule(), words, scores, shared.tallies[warp]).choose(group.words(member));
+    } else if (group.exists(member)) {
+      for (int word = lane_index(); word < words; word += kWarp) {
+        group.words(member)[word] = static_cast<uint32_t>(Interval{0, group.candidates()}.bits_from(word * kWordBits));
+      }
+    }
+  }
+  SharedBudget(group, votes, columns, shared.shared_budget).spend(words);
+}
+
+template <typename Element, int kSlabs>
+__global__ void __launch_bounds__(kVotingWarps* kWarp, kSlabs > 4 ? 2 : kVotingCtasPerSm)
+    vote_in_groups(const __grid_constant__ Voting job, const __grid_constant__ Ballots ballots) {
+  __shared__ ChoosingMemory shared;
+  __shared__ typename Voters<Element, kSlabs>::Tiles tiles;
+  float* const votes = ballots.votes + int64_t{blockIdx.x} * kGroupMembers * ballots.columns;
+  for (int64_t flat = blockIdx.x; flat < ballots.groups; flat += gridDim.x) {
+    const RowIndex at = RowIndex::of(flat, job.heads, job.groups());
+    const RowGroup group(job, at);
+    float medians[kWarpMembers] = {};
+#pragma unroll 1
+    for (int round = 0; round < group.rounds(); ++round)
+      Voters<Element, kSlabs>(job, ballots, group, at, round, tiles).vote(votes, medians);
+    choose_in_group(job, at, votes, ballots.columns, {medians[0], medians[1]}, shared);
+    __syncthreads();
+  }
+}
+
+template <typename Element>
+void vote_as(const Voting& voting, const Ballots& ballots, const Context& context) {
+  launch(pack_ballots<Element>, Grid::covering(voting.batch * voting.kv_heads * ballots.keys.tiles * kWarp), context,
+         voting, ballots);
+  launch(with_slabs(voting.dim, [](auto slabs) { return &vote_in_groups<Element, slabs()>; }),
+         {ballots.ctas, kVotingWarps * kWarp}, context, voting, ballots);
+}
+
+}  // namespace
+
+size_t vote_workspace_bytes(const Voting& voting) {
+  Workspace workspace;
+  [[maybe_unused]] const Ballots ballots(voting, workspace);
+  return workspace.bytes();
+}
+
+void vote(const Voting& voting, const Context& context) {
+  const DeviceScope scope(voting.q.device);
+  Workspace workspace(context.workspace);
+  (voting.q.dtype == BLOCKSIEVE_FLOAT16 ? vote_as<__half> : vote_as<__nv_bfloat16>)(voting, Ballots(voting, workspace),
+                                                                                    context);
+}
+
+}  // namespace blocksieve::gpu
