@@ -12,6 +12,8 @@ namespace blocksieve {
 // Farther than any two tokens of a sequence lie apart, and small enough that a few such terms add up in an int.
 inline constexpr int kUnbounded = 4 * kMaxTokens;
 
+inline constexpr int kNoToken = -1;
+
 enum class Side : uint8_t { kQueries, kKeys };
 
 // A run along the token axis of a tensor.

@@ -1,20 +1,21 @@
 blocksieve_joint_sources(cpu
-  backend.cpp
   attention/backward.cpp
   attention/forward.cpp
+  attention/schedule.cpp
+  attention/unused.cpp
+  backend.cpp
   kernel/isa.cpp
+  runtime/scratch.cpp
+  runtime/thread_pool.cpp
   select/masks.cpp
+  select/select.cpp
   video/moments.cpp
   video/order.cpp
   video/regroup.cpp
-  attention/schedule.cpp
-  runtime/scratch.cpp
-  select/select.cpp
-  runtime/thread_pool.cpp
-  attention/unused.cpp
   video/vote.cpp)
 # No file here takes an instruction-set flag: kernel/prelude.hpp says why.
-target_sources(blocksieve PRIVATE kernel/targets/avx2.cpp kernel/targets/avx512.cpp kernel/targets/avx512_wide.cpp kernel/targets/portable.cpp)
+target_sources(blocksieve PRIVATE
+  kernel/targets/avx2.cpp kernel/targets/avx512.cpp kernel/targets/avx512_wide.cpp kernel/targets/portable.cpp)
 
 find_package(Threads REQUIRED)
 target_link_libraries(blocksieve PRIVATE Threads::Threads)

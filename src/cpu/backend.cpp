@@ -1,11 +1,14 @@
-// The CPU's tables of attention and of operations on tokens.
+// The CPU's tables of attention and of operations on masks and on tokens.
 #include "core/error.hpp"
 #include "cpu/attention/backward.hpp"
 #include "cpu/attention/forward.hpp"
 #include "cpu/cpu.hpp"
+#include "cpu/select/masks.hpp"
+#include "cpu/select/select.hpp"
 #include "cpu/video/moments.hpp"
 #include "cpu/video/order.hpp"
 #include "cpu/video/regroup.hpp"
+#include "cpu/video/vote.hpp"
 
 namespace blocksieve::cpu {
 namespace {
@@ -27,6 +30,15 @@ const Backend kBackend{.name = "cpu",
                        .forward = forward,
                        .backward_workspace_bytes = backward_workspace_bytes,
                        .backward = backward};
+
+const MaskOperations kMaskOperations{.select_workspace_bytes = select_workspace_bytes,
+                                     .select = select,
+                                     .from_dense = from_dense,
+                                     .to_dense = to_dense,
+                                     .from_indices = from_indices,
+                                     .list_tail = list_tail,
+                                     .vote_workspace_bytes = vote_workspace_bytes,
+                                     .vote = vote};
 
 const TokenOperations kTokenOperations{.order_workspace_bytes = no_workspace<Ordering>,
                                        .order = order,

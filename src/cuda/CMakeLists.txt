@@ -10,24 +10,25 @@ blocksieve_joint_sources(gpu_host
   runtime/runtime.cpp
   sm80/backend.cpp
   sm90/backend.cpp
-  sm90/common/tensor_map.cpp)
+  sm90/common/tensor_map.cpp
+  video/operations.cpp)
 blocksieve_joint_sources(gpu_common
   common/backward/steps.cu
-  runtime/loading.cu
   common/eight_bit/quantize.cu
   common/tokens/staging.cu
   common/tokens/unowned.cu
+  runtime/loading.cu
   sm80/common/tile_order.cu)
-blocksieve_joint_sources(gpu_select
-  video/gather/cosines.cu
-  video/order/features.cu
+blocksieve_joint_sources(gpu_select_order_gather
   select/masks.cu
   select/means.cu
-  video/order/order.cu
+  select/select.cu
+  video/gather/cosines.cu
   video/gather/pool.cu
   video/gather/regroup.cu
-  select/select.cu)
-blocksieve_joint_sources(gpu_video
+  video/order/features.cu
+  video/order/order.cu)
+blocksieve_joint_sources(gpu_tail_vote
   video/tail/moments.cu
   video/tail/tilt.cu
   video/vote/vote.cu)
@@ -43,7 +44,8 @@ target_include_directories(blocksieve_fp8 PRIVATE ${PROJECT_SOURCE_DIR}/include 
 target_sources(blocksieve PRIVATE $<TARGET_OBJECTS:blocksieve_fp8>)
 
 # The build ends with these, so the slowest come first.
-add_library(blocksieve_hopper OBJECT sm90/forward/forward.cu sm90/backward/backward.cu sm90/forward_8bit/forward.cu sm90/common/plan.cu)
+add_library(blocksieve_hopper OBJECT
+  sm90/forward/forward.cu sm90/backward/backward.cu sm90/forward_8bit/forward.cu sm90/common/plan.cu)
 set_target_properties(blocksieve_hopper PROPERTIES CUDA_ARCHITECTURES 90a-real POSITION_INDEPENDENT_CODE ON)
 target_include_directories(blocksieve_hopper PRIVATE ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src)
 target_sources(blocksieve PRIVATE $<TARGET_OBJECTS:blocksieve_hopper>)
@@ -56,7 +58,8 @@ foreach(target blocksieve blocksieve_fp8 blocksieve_hopper)
 endforeach()
 
 if(BLOCKSIEVE_STRICT)
-  set_source_files_properties(sm80/backward/launch.cu sm80/forward/forward.cu sm80/forward_8bit/fp8.cu sm80/forward_8bit/int8.cu
+  set_source_files_properties(
+    sm80/backward/launch.cu sm80/forward/forward.cu sm80/forward_8bit/fp8.cu sm80/forward_8bit/int8.cu
     sm90/backward/backward.cu sm90/forward_8bit/forward.cu sm90/forward/forward.cu
     TARGET_DIRECTORY blocksieve blocksieve_fp8 blocksieve_hopper PROPERTIES COMPILE_OPTIONS -Xptxas=-v)
   set_target_properties(blocksieve blocksieve_fp8 blocksieve_hopper PROPERTIES

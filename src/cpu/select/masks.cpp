@@ -1,11 +1,9 @@
-// The CPU's mask operations: to and from other forms of a mask.
+#include "cpu/select/masks.hpp"
+
 #include <algorithm>
 
-#include "cpu/cpu.hpp"
 #include "cpu/runtime/thread_pool.hpp"
 #include "cpu/select/mask_row.hpp"
-#include "cpu/select/select.hpp"
-#include "cpu/video/vote.hpp"
 
 namespace blocksieve::cpu {
 namespace {
@@ -24,6 +22,8 @@ void for_each_row(const Mask& mask, const Context& context, const Visit& visit) 
     for (int64_t flat = task * kRowsPerTask; flat < end; ++flat) visit(flat, RowIndex::of(flat, mask));
   });
 }
+
+}  // namespace
 
 void from_dense(const Tensor& blocks, const Mask& mask, const Context& context) {
   for_each_row(mask, context, [&](int64_t flat, const RowIndex& at) {
@@ -49,20 +49,5 @@ void from_indices(const Tensor& indices, const Tensor& counts, const Mask& mask,
     for_listed_blocks(indices, counts, mask.shape[3], at, 0, 1, [&](int block) { row.keep(block); });
   });
 }
-
-void list_tail(const Tail& tail, const Context& /*context*/) {
-  for (int64_t item = 0; item < tail.items(); ++item) tail.write(item);
-}
-
-}  // namespace
-
-const MaskOperations kMaskOperations{.select_workspace_bytes = select_workspace_bytes,
-                                     .select = select,
-                                     .from_dense = from_dense,
-                                     .to_dense = to_dense,
-                                     .from_indices = from_indices,
-                                     .list_tail = list_tail,
-                                     .vote_workspace_bytes = vote_workspace_bytes,
-                                     .vote = vote};
 
 }  // namespace blocksieve::cpu

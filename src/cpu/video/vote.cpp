@@ -139,4 +139,8 @@ void vote(const Voting& voting, const Context& context) {
                [&](int64_t flat) { vote_in_group(voting, RowIndex::of(flat, voting.heads, voting.groups())); });
 }
 
+void list_tail(const Tail& tail, const Context& /*context*/) {
+  for (int64_t item = 0; item < tail.items(); ++item) tail.write(item);
+}
+
 }  // namespace blocksieve::cpu

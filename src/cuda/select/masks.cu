@@ -1,12 +1,5 @@
-// Converts between a mask's bits and its other forms.
-#include "cuda/common/eight_bit/quantize.hpp"
 #include "cuda/runtime/launch.cuh"
-#include "cuda/select/select.hpp"
-#include "cuda/video/gather/regroup.hpp"
-#include "cuda/video/operations.hpp"
-#include "cuda/video/order/order.hpp"
-#include "cuda/video/tail/moments.hpp"
-#include "cuda/video/vote/vote.hpp"
+#include "cuda/select/masks.hpp"
 
 namespace blocksieve::gpu {
 namespace {
@@ -80,14 +73,7 @@ __global__ void set_listed_blocks(const Tensor indices, const Tensor counts, con
   });
 }
 
-__global__ void write_tail(const __grid_constant__ Tail tail) {
-  for_each_thread(tail.items(), [&](int64_t item) { tail.write(item); });
-}
-
-void list_tail(const Tail& tail, const Context& context) {
-  const DeviceScope scope(tail.walked.device);
-  launch(write_tail, Grid::covering(tail.items()), context, tail);
-}
+}  // namespace
 
 void from_dense(const Tensor& blocks, const Mask& mask, const Context& context) {
   const DeviceScope scope(mask.device);
@@ -102,21 +88,6 @@ void to_dense(const Mask& mask, const Tensor& blocks, const Context& context) {
 void from_indices(const Tensor& indices, const Tensor& counts, const Mask& mask, const Context& context) {
   const DeviceScope scope(mask.device);
   launch(set_listed_blocks, Grid::covering(mask_rows(mask) * kWarp), context, indices, counts, mask);
-}
-
-}  // namespace
-
-const MaskOperations& mask_operations() {
-  static const MaskOperations operations{select_workspace_bytes, select,    from_dense,           to_dense,
-                                         from_indices,           list_tail, vote_workspace_bytes, vote};
-  return operations;
-}
-
-const TokenOperations& token_operations() {
-  static const TokenOperations operations{
-      order_workspace_bytes, order, gather,       pool, scatter, moments_workspace_bytes, find_moments,
-      tilt_workspace_bytes,  tilt,  measure_video};
-  return operations;
 }
 
 }  // namespace blocksieve::gpu

@@ -7,7 +7,6 @@
 
 namespace blocksieve {
 
-inline constexpr int kNoToken = -1;
 // Keeps the direction of a token that is all zeros finite.
 inline constexpr float kLeastSquaredNorm = 1e-8F;
 

@@ -4,8 +4,8 @@
 #include <algorithm>
 #include <bit>
 
+#include "core/sequence.hpp"
 #include "cuda/common/tokens/token_rows.cuh"
-#include "video/stages/gathering.hpp"
 
 namespace blocksieve::gpu {
 
@@ -23,8 +23,8 @@ struct Teams {
 
   // By a warp, for the `count` slots from `first` on, at most kWarp. All lanes call `use(slot, token, load)` together,
   // with what `read(slot, token)` gave, or with zeros if the slot is empty. Past the count the slot is kNoToken too.
-  template <typename Read, typename Use>
-  BLOCKSIEVE_DEVICE void visit(const Regrouping& job, const RowIndex& head, int first, int count, const Read& read,
+  template <typename Job, typename Read, typename Use>
+  BLOCKSIEVE_DEVICE void visit(const Job& job, const RowIndex& head, int first, int count, const Read& read,
                                const Use& use) const {
     const int own_token = lane_index() < count ? job.token_in(head.batch, head.head, first + lane_index()) : kNoToken;
     using Load = decltype(read(0, 0));

@@ -1,7 +1,6 @@
 #include "cuda/runtime/launch.cuh"
 #include "cuda/sm90/backward/consumer.cuh"
 #include "cuda/sm90/backward/producer.cuh"
-#include "cuda/sm90/common/shapes.cuh"
 #include "cuda/sm90/common/tensor_map.hpp"
 
 namespace blocksieve::sm90 {

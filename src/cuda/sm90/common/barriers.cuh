@@ -26,6 +26,18 @@ struct Registers {
   }
 };
 
+// These two are single pieces of PTX: behind a branch in C++, ptxas would take the warp for divergent, and keep the
+// matrix descriptors out of uniform registers.
+BLOCKSIEVE_DEVICE void arrive(uint64_t& barrier) {
+  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" : : "r"(shared_address(&barrier)) : "memory");
+}
+BLOCKSIEVE_DEVICE void wait(uint64_t& barrier, uint32_t parity) {
+  asm volatile("{ .reg .pred p; again: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra again; }"
+               :
+               : "r"(shared_address(&barrier)), "r"(parity)
+               : "memory");
+}
+
 // Passes a buffer between its producer and its consumers, round after round. `parity` is that of the round.
 class Handover {
  public:
@@ -41,22 +53,11 @@ class Handover {
     return &filled_;
   }
 
-  // The side of a consumer's warp. Both are single pieces of PTX: behind a branch in C++, ptxas would take the warp
-  // for divergent, and keep the matrix descriptors out of uniform registers. Every lane arrives, since an arrival
-  // orders only its own thread's reads.
+  // The side of a consumer's warp. Every lane arrives, since an arrival orders only its own thread's reads.
   BLOCKSIEVE_DEVICE void await_fill(uint32_t parity) { wait(filled_, parity); }
-  BLOCKSIEVE_DEVICE void release() {
-    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" : : "r"(shared_address(&released_)) : "memory");
-  }
+  BLOCKSIEVE_DEVICE void release() { arrive(released_); }
 
  private:
-  static BLOCKSIEVE_DEVICE void wait(uint64_t& barrier, uint32_t parity) {
-    asm volatile("{ .reg .pred p; again: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra again; }"
-                 :
-                 : "r"(shared_address(&barrier)), "r"(parity)
-                 : "memory");
-  }
-
   uint64_t filled_;
   uint64_t released_;
 };
@@ -76,6 +77,43 @@ struct Cursor {
     }
     return taken;
   }
+};
+
+// A queue in shared memory, from one thread to one other. Each of the two threads has a Place of its own, which `send`
+// or `discard` moves on.
+template <typename Message, int kDepth>
+class Mailbox {
+ public:
+  using Place = Cursor<kDepth>;
+
+  // A message that several threads write is sent by each of them.
+  BLOCKSIEVE_DEVICE void init(uint32_t senders = 1) {
+    for (Box& box : boxes_) {
+      ptx::mbarrier_init(&box.sent, senders);
+      ptx::mbarrier_init(&box.discarded, 1);
+    }
+  }
+
+  BLOCKSIEVE_DEVICE Message& await_room(const Place& at) {
+    wait(boxes_[at.index].discarded, at.parity ^ 1);
+    return boxes_[at.index].message;
+  }
+  BLOCKSIEVE_DEVICE void send(Place& at) { arrive(boxes_[at.take().index].sent); }
+
+  BLOCKSIEVE_DEVICE const Message& await_message(const Place& at) {
+    wait(boxes_[at.index].sent, at.parity);
+    return boxes_[at.index].message;
+  }
+  BLOCKSIEVE_DEVICE void discard(Place& at) { arrive(boxes_[at.take().index].discarded); }
+
+ private:
+  struct Box {
+    uint64_t sent;
+    uint64_t discarded;
+    Message message;
+  };
+
+  Box boxes_[kDepth];
 };
 
 // The two consumers start their products in turn, so that the softmax of one runs under the products of the other.

@@ -3,7 +3,6 @@
 
 #include "cuda/sm90/common/wgmma.cuh"
 #include "cuda/sm90/forward/epilogue.cuh"
-#include "cuda/sm90/forward/intake.cuh"
 
 namespace blocksieve::sm90 {
 

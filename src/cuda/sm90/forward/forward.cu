@@ -1,5 +1,4 @@
 #include "cuda/runtime/launch.cuh"
-#include "cuda/sm90/common/shapes.cuh"
 #include "cuda/sm90/common/tensor_map.hpp"
 #include "cuda/sm90/forward/consumer.cuh"
 #include "cuda/sm90/forward/producer.cuh"

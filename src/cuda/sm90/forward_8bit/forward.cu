@@ -1,6 +1,5 @@
 // Attention with both products in 8 bits: scores in int8, and weights times values in E4M3.
 #include "cuda/runtime/launch.cuh"
-#include "cuda/sm90/common/shapes.cuh"
 #include "cuda/sm90/forward_8bit/consumer.cuh"
 #include "cuda/sm90/forward_8bit/producer.cuh"
 #include "cuda/sm90/forward_8bit/scheduler.cuh"

@@ -3,7 +3,6 @@
 #pragma once
 
 #include "cuda/common/eight_bit/arithmetic.cuh"
-#include "cuda/sm90/common/mailbox.cuh"
 #include "cuda/sm90/forward/pipeline.cuh"
 #include "cuda/sm90/forward_8bit/chunk_list.cuh"
 #include "cuda/sm90/forward_8bit/forward.hpp"

@@ -2,7 +2,6 @@
 #pragma once
 
 #include "cuda/common/eight_bit/arithmetic.cuh"
-#include "cuda/sm90/common/operand_lists.cuh"
 #include "cuda/sm90/common/wgmma.cuh"
 
 namespace blocksieve::sm90::eight_bit {

@@ -280,6 +280,10 @@ void vote_as(const Voting& voting, const Ballots& ballots, const Context& contex
          {ballots.ctas, kVotingWarps * kWarp}, context, voting, ballots);
 }
 
+__global__ void write_tail(const __grid_constant__ Tail tail) {
+  for_each_thread(tail.items(), [&](int64_t item) { tail.write(item); });
+}
+
 }  // namespace
 
 size_t vote_workspace_bytes(const Voting& voting) {
@@ -293,6 +297,11 @@ void vote(const Voting& voting, const Context& context) {
   Workspace workspace(context.workspace);
   (voting.q.dtype == BLOCKSIEVE_FLOAT16 ? vote_as<__half> : vote_as<__nv_bfloat16>)(voting, Ballots(voting, workspace),
                                                                                     context);
+}
+
+void list_tail(const Tail& tail, const Context& context) {
+  const DeviceScope scope(tail.walked.device);
+  launch(write_tail, Grid::covering(tail.items()), context, tail);
 }
 
 }  // namespace blocksieve::gpu

@@ -1,11 +1,13 @@
 #pragma once
 
 #include "core/backend.hpp"
+#include "video/stages/tail.hpp"
 #include "video/stages/voting.hpp"
 
 namespace blocksieve::gpu {
 
 size_t vote_workspace_bytes(const Voting& voting);
 void vote(const Voting& voting, const Context& context);
+void list_tail(const Tail& tail, const Context& context);
 
 }  // namespace blocksieve::gpu

@@ -1,0 +1,12 @@
+// Converts between a mask's bits and its other forms.
+#pragma once
+
+#include "core/backend.hpp"
+
+namespace blocksieve::gpu {
+
+void from_dense(const Tensor& blocks, const Mask& mask, const Context& context);
+void to_dense(const Mask& mask, const Tensor& blocks, const Context& context);
+void from_indices(const Tensor& indices, const Tensor& counts, const Mask& mask, const Context& context);
+
+}  // namespace blocksieve::gpu
