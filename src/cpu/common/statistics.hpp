@@ -13,10 +13,10 @@ namespace blocksieve::cpu {
 
 // The gradient of a pair's score is weight * (d_out . v - mean + offset). All zero for a query that sees no key.
 struct RowStatistics {
-  float best;         // the largest score
-  float best_weight;  // that key's share of the softmax
-  float mean;         // of d_out . v, by weight
-  float offset;       // d_lse, less what rounding took from the mean
+  float row_max;     // the largest score
+  float max_weight;  // that key's share of the softmax
+  float mean;        // of d_out . v, by weight
+  float offset;      // d_lse, less what rounding took from the mean
 };
 
 // The place of the first query in an array of [batch, heads, tokens].

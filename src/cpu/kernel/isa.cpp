@@ -108,8 +108,8 @@ Isa allowed_isa() {
 }
 
 Isa chosen_isa() {
-  static const Isa best = detect();
-  const Isa isa = std::min(allowed_isa(), best);
+  static const Isa row_max = detect();
+  const Isa isa = std::min(allowed_isa(), row_max);
   return isa == kAmx && !may_use_amx() ? kAvx512Bf16 : isa;
 }
 

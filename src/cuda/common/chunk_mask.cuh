@@ -1,4 +1,4 @@
-// What ChunkRules make of one chunk, for one tile. One thread takes the note, and the tile's warps apply it.
+// What ChunkRules make of one chunk, for one tile. One thread sets the mask, and the tile's warps apply it.
 #pragma once
 
 #include <cmath>
@@ -9,13 +9,13 @@
 
 namespace blocksieve::gpu {
 
-struct ChunkNote {
+struct ChunkMask {
   uint64_t present;  // by column of the product
   const float* biases;
 
-  // `padding` is as in Columns; a pooled chunk has none. Gives whether the note changes any score.
-  BLOCKSIEVE_DEVICE bool take(const ChunkRules& rules, const ChunkRules::Head& head, const Walk& walk, int chunk,
-                              int padding) {
+  // `padding` is as in Columns; a pooled chunk has none. Gives whether the mask changes any score.
+  BLOCKSIEVE_DEVICE bool set(const ChunkRules& rules, const ChunkRules::Head& head, const Walk& walk, int chunk,
+                             int padding) {
     const uint64_t keys = rules.present(head, walk.row(), chunk);
     *this = {keys << padding % kChunk, rules.biases_of(head, chunk)};
     return rules.is_pooled(chunk) || ~keys != 0;
@@ -26,7 +26,7 @@ struct ChunkNote {
   // Each lane finds the terms of two columns, and shuffles spread them. Lanes that load their own 16 have registers for
   // only one load at a time.
   template <int kOffset = 0, int kAllColumns>
-  BLOCKSIEVE_DEVICE void apply(Sums<kAllColumns>& scores, float inverse_scale) const {
+  BLOCKSIEVE_DEVICE void apply(Accumulator<kAllColumns>& scores, float inverse_scale) const {
     if (!any_lane(biases != nullptr || ~present != 0)) return;
     const float2 pair = biases == nullptr ? float2{} : __ldg(reinterpret_cast<const float2*>(biases) + lane_index());
     const auto own = static_cast<uint32_t>(present >> 2 * lane_index());

@@ -15,7 +15,8 @@ struct Columns {
 // Gives `hidden` to the padding, and to the pairs that the range rules out, among the warp's 16 rows and the kColumns
 // columns of `sums` from kOffset on.
 template <int kColumns, int kOffset = 0, int kAllColumns, typename Range>
-BLOCKSIEVE_DEVICE void hide(Sums<kAllColumns>& sums, const Range& range, int first_row, Columns columns, float hidden) {
+BLOCKSIEVE_DEVICE void mask_edge(Accumulator<kAllColumns>& sums, const Range& range, int first_row, Columns columns,
+                                 float hidden) {
   static_assert(kColumns <= kChunk);
 #pragma unroll
   for (int side = 0; side < 2; ++side) {

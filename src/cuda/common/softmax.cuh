@@ -24,13 +24,13 @@ inline constexpr int kFirstPooledColumn = 4;
 
 // Of the lane's own sum column.
 template <int kColumns>
-BLOCKSIEVE_DEVICE float own_sum(const Sums<kColumns>& out, int side) {
+BLOCKSIEVE_DEVICE float own_sum(const Accumulator<kColumns>& out, int side) {
   return out.at[out.kSize - 4 + 2 * side];
 }
 
 // By all lanes. `column` is among the sum columns.
 template <int kColumns>
-BLOCKSIEVE_DEVICE float sum_of_weights(const Sums<kColumns>& out, int side, int column = 0) {
+BLOCKSIEVE_DEVICE float sum_of_weights(const Accumulator<kColumns>& out, int side, int column = 0) {
   return __shfl_sync(kAllLanes, own_sum(out, side), column / 2, kQuad);
 }
 
@@ -49,7 +49,7 @@ BLOCKSIEVE_DEVICE float fast_exp2(float x) {
 }
 
 template <int kKeys>
-BLOCKSIEVE_DEVICE void raise_to_row_maxima(float (&top)[2], const Sums<kKeys>& scores) {
+BLOCKSIEVE_DEVICE void raise_to_row_maxima(float (&top)[2], const Accumulator<kKeys>& scores) {
 #pragma unroll
   for (int i = 0; i < scores.kSize; ++i) top[scores.side(i)] = fmaxf(top[scores.side(i)], scores.at[i]);
 #pragma unroll
@@ -60,17 +60,17 @@ struct RowTotals {
   float sum[2];         // of the weights that the values got; 0 if the row saw no key
   float exact_sum[2];   // of the weights before rounding, if lse is wanted
   float offset[2];      // a weight is exp2(scale * score - offset)
-  bool sound;           // false: the rows must be done again with RunningMaximum
+  bool in_range;        // false: the rows must be done again with OnlineSoftmax
   float pooled_sum[2];  // the part of `sum` that pooled keys got
 
   template <int kColumns>
-  BLOCKSIEVE_DEVICE void read_pooled_sums(const Sums<kColumns>& out) {
+  BLOCKSIEVE_DEVICE void read_pooled_sums(const Accumulator<kColumns>& out) {
 #pragma unroll
     for (int side = 0; side < 2; ++side) pooled_sum[side] = sum_of_weights(out, side, kFirstPooledColumn);
   }
 
   template <int kColumns, typename Element, int kDim>
-  BLOCKSIEVE_DEVICE void normalise(Sums<kColumns>& out, Operand<Element, kDim>& rows) const {
+  BLOCKSIEVE_DEVICE void normalise(Accumulator<kColumns>& out, Operand<Element, kDim>& rows) const {
     out.scale_rows({sum[0] == 0 ? 0 : __fdividef(1, sum[0]), sum[1] == 0 ? 0 : __fdividef(1, sum[1])});
     rows.round_from(out);
   }
@@ -98,14 +98,15 @@ struct RowTotals {
 // The reference is one of the row's own scores, so the sum is about 1 or more and nothing that matters underflows.
 // What can go wrong shows at the end: in the sum, or in an output that is not finite.
 //
-// `start` on the first stage, and `update` on the others, turn scores into weights in place. `settle` rounds them.
+// `start` on the first stage, and `update` on the others, turn scores into weights in place. `round_weights` rounds
+// them.
 template <typename Element>
-class FixedReference {
+class FixedMaxSoftmax {
  public:
-  BLOCKSIEVE_DEVICE explicit FixedReference(float scale) : scale_(scale) {}
+  BLOCKSIEVE_DEVICE explicit FixedMaxSoftmax(float scale) : scale_(scale) {}
 
   template <int kKeys>
-  BLOCKSIEVE_DEVICE void start(Sums<kKeys>& scores) {
+  BLOCKSIEVE_DEVICE void start(Accumulator<kKeys>& scores) {
     float top[2] = {-INFINITY, -INFINITY};
     raise_to_row_maxima(top, scores);
 #pragma unroll
@@ -114,7 +115,7 @@ class FixedReference {
   }
 
   template <int kKeys>
-  BLOCKSIEVE_DEVICE void update(Sums<kKeys>& scores) {
+  BLOCKSIEVE_DEVICE void update(Accumulator<kKeys>& scores) {
 #pragma unroll
     for (int i = 0; i < scores.kSize; ++i) {
       scores.at[i] = fast_exp2(fmaf(scores.at[i], scale_, -offset_[scores.side(i)]));
@@ -122,8 +123,8 @@ class FixedReference {
   }
 
   template <int kKeys, int kColumns>
-  BLOCKSIEVE_DEVICE void settle(Sums<kKeys>& scores, Operand<Element, kKeys>& weights, Sums<kColumns>& out,
-                                Counted counted) {
+  BLOCKSIEVE_DEVICE void round_weights(Accumulator<kKeys>& scores, Operand<Element, kKeys>& weights,
+                                       Accumulator<kColumns>& out, Counted counted) {
     weights.round_from(scores);
     if (kIsHalf<Element> && any_lane(weights.largest_bits() == kHalfInfinity)) [[unlikely]] {
       float top[2] = {0, 0};
@@ -137,14 +138,15 @@ class FixedReference {
   }
 
   template <int kColumns>
-  [[nodiscard]] BLOCKSIEVE_DEVICE RowTotals finish(const Sums<kColumns>& out) const {
-    RowTotals totals{.sum = {}, .exact_sum = {}, .offset = {offset_[0], offset_[1]}, .sound = true, .pooled_sum = {}};
+  [[nodiscard]] BLOCKSIEVE_DEVICE RowTotals finish(const Accumulator<kColumns>& out) const {
+    RowTotals totals{
+        .sum = {}, .exact_sum = {}, .offset = {offset_[0], offset_[1]}, .in_range = true, .pooled_sum = {}};
 #pragma unroll
     for (int side = 0; side < 2; ++side) {
       const float sum = totals.sum[side] = own_sum(out, side);
       totals.pooled_sum[side] = totals.exact_sum[side] = sum_over(kQuad, exact_sum_[side]);
       // A small sum means scores so large that rounding the offset moved it far from the reference.
-      totals.sound &= (sum >= 0.25F && sum < 0x1p120F) || (sum == 0 && offset_[side] == kNoKey);
+      totals.in_range &= (sum >= 0.25F && sum < 0x1p120F) || (sum == 0 && offset_[side] == kNoKey);
     }
     return totals;
   }
@@ -170,12 +172,12 @@ class FixedReference {
 
 // The textbook method, which is right for any finite scores.
 template <typename Element>
-class RunningMaximum {
+class OnlineSoftmax {
  public:
   // Turns a stage's scores into weights, and gives the factors by which the output so far must shrink to match them.
   template <int kKeys>
-  BLOCKSIEVE_DEVICE void take(Sums<kKeys>& scores, float scale, Operand<Element, kKeys>& weights, float (&factor)[2],
-                              Counted counted) {
+  BLOCKSIEVE_DEVICE void update(Accumulator<kKeys>& scores, float scale, Operand<Element, kKeys>& weights,
+                                float (&factor)[2], Counted counted) {
     const float old_top[2] = {top_[0], top_[1]};
     raise_to_row_maxima(top_, scores);
 #pragma unroll
@@ -194,12 +196,12 @@ class RunningMaximum {
   }
 
   template <int kColumns>
-  [[nodiscard]] BLOCKSIEVE_DEVICE RowTotals finish(const Sums<kColumns>& out, float scale) const {
+  [[nodiscard]] BLOCKSIEVE_DEVICE RowTotals finish(const Accumulator<kColumns>& out, float scale) const {
     const float exact_sum[2] = {sum_over(kQuad, exact_sum_[0]), sum_over(kQuad, exact_sum_[1])};
     return {.sum = {sum_of_weights(out, 0), sum_of_weights(out, 1)},
             .exact_sum = {exact_sum[0], exact_sum[1]},
             .offset = {fmaf(top_[0], scale, -kTopExponent), fmaf(top_[1], scale, -kTopExponent)},
-            .sound = true,
+            .in_range = true,
             .pooled_sum = {exact_sum[0], exact_sum[1]}};
   }
 

@@ -8,7 +8,7 @@ namespace blocksieve::gpu {
 namespace {
 
 // It has the targets of the small kernels that every back end needs.
-__global__ void do_nothing() {}
+__global__ void loading_probe() {}
 
 }  // namespace
 
@@ -19,7 +19,7 @@ std::string why_kernels_do_not_load(int32_t device) {
   if (const auto known = reasons.find(device); known != reasons.end()) return known->second;
   const DeviceScope scope(device);
   cudaFuncAttributes unused{};
-  const cudaError_t status = cudaFuncGetAttributes(&unused, do_nothing);
+  const cudaError_t status = cudaFuncGetAttributes(&unused, loading_probe);
   const std::string reason = why_no_code(status);
   if (reason.empty()) check(status, "loading the kernels");
   return reasons[device] = reason;

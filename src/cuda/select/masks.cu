@@ -55,15 +55,15 @@ class WordRun {
   uint32_t* own_word_;  // null past the row's end
 };
 
-__global__ void pack_blocks(const Tensor blocks, const Mask mask) {
+__global__ void mask_from_dense(const Tensor blocks, const Mask mask) {
   for_each_warp(all_runs(mask), [&](int64_t index) { WordRun(blocks, mask, index).pack(); });
 }
 
-__global__ void unpack_blocks(const Mask mask, const Tensor blocks) {
+__global__ void mask_to_dense(const Mask mask, const Tensor blocks) {
   for_each_warp(all_runs(mask), [&](int64_t index) { WordRun(blocks, mask, index).unpack(); });
 }
 
-__global__ void set_listed_blocks(const Tensor indices, const Tensor counts, const Mask mask) {
+__global__ void mask_from_indices(const Tensor indices, const Tensor counts, const Mask mask) {
   for_each_warp(mask_rows(mask), [&](int64_t flat) {
     uint32_t* row = mask.bits + flat * mask_words(mask);
     for (int word = lane_index(); word < mask_words(mask); word += kWarp) row[word] = 0;
@@ -77,17 +77,17 @@ __global__ void set_listed_blocks(const Tensor indices, const Tensor counts, con
 
 void from_dense(const Tensor& blocks, const Mask& mask, const Context& context) {
   const DeviceScope scope(mask.device);
-  launch(pack_blocks, Grid::covering(all_runs(mask) * kWarp), context, blocks, mask);
+  launch(mask_from_dense, Grid::covering(all_runs(mask) * kWarp), context, blocks, mask);
 }
 
 void to_dense(const Mask& mask, const Tensor& blocks, const Context& context) {
   const DeviceScope scope(mask.device);
-  launch(unpack_blocks, Grid::covering(all_runs(mask) * kWarp), context, mask, blocks);
+  launch(mask_to_dense, Grid::covering(all_runs(mask) * kWarp), context, mask, blocks);
 }
 
 void from_indices(const Tensor& indices, const Tensor& counts, const Mask& mask, const Context& context) {
   const DeviceScope scope(mask.device);
-  launch(set_listed_blocks, Grid::covering(mask_rows(mask) * kWarp), context, indices, counts, mask);
+  launch(mask_from_indices, Grid::covering(mask_rows(mask) * kWarp), context, indices, counts, mask);
 }
 
 }  // namespace blocksieve::gpu

@@ -63,8 +63,8 @@ BLOCKSIEVE_DEVICE void sum_group(float (&sum)[kChannels], uint32_t* sizes, const
 
 template <typename Element, bool kIsVector>
 __global__ void __launch_bounds__(Grid::kCoveringThreads)
-    average_blocks(const __grid_constant__ Tensor tokens, const __grid_constant__ Visibility rules, const Means means,
-                   const Teams teams) {
+    select_block_means(const __grid_constant__ Tensor tokens, const __grid_constant__ Visibility rules,
+                       const Means means, const Teams teams) {
   __shared__ uint32_t all_sizes[Grid::kCoveringThreads / kWarp][kChunk];
   uint32_t* const sizes = means.without_strays ? all_sizes[warp_index()] : nullptr;
   const int64_t dim = tokens.shape[3];
@@ -103,10 +103,10 @@ __global__ void __launch_bounds__(Grid::kCoveringThreads)
 template <typename Element>
 void average_as(const Tensor& tokens, const Visibility& rules, const Means& means, const Context& context) {
   const auto dim = static_cast<int>(tokens.shape[3]);
-  launch(
-      has_vector_rows(tokens) && dim % kChannels == 0 ? average_blocks<Element, true> : average_blocks<Element, false>,
-      Grid::covering(tokens.shape[0] * tokens.shape[1] * means.blocks * kWarp), context, tokens, rules, means,
-      Teams(dim));
+  launch(has_vector_rows(tokens) && dim % kChannels == 0 ? select_block_means<Element, true>
+                                                         : select_block_means<Element, false>,
+         Grid::covering(tokens.shape[0] * tokens.shape[1] * means.blocks * kWarp), context, tokens, rules, means,
+         Teams(dim));
 }
 
 }  // namespace

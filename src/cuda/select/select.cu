@@ -41,7 +41,7 @@ struct Scratch {
   }
 };
 
-__global__ __launch_bounds__(kGroupThreads, kCtasPerSm) void choose_blocks(const __grid_constant__ Selection selection,
+__global__ __launch_bounds__(kGroupThreads, kCtasPerSm) void select_blocks(const __grid_constant__ Selection selection,
                                                                            const Scratch scratch) {
   __shared__ union {
     GroupProducts::Queries queries;
@@ -93,7 +93,7 @@ void select(const Selection& selection, const Context& context) {
                   .threads = kGroupThreads,
                   .shared_bytes = scratch.shared_bytes,
                   .most_shared_bytes = kMostSharedColumns * kColumnBytes};
-  launch(choose_blocks, grid, context, selection, scratch);
+  launch(select_blocks, grid, context, selection, scratch);
 }
 
 }  // namespace blocksieve::gpu

@@ -37,7 +37,7 @@ struct Band {
 };
 
 // A lane's columns of a band times a tile.
-struct TileSums {
+struct TileAccumulator {
   float steps[kQuad][4];
 
   [[nodiscard]] BLOCKSIEVE_DEVICE float at(int side, int column) const {
@@ -58,8 +58,8 @@ class BandOperand {
 
   // `tile` is one of a Packed, or a copy of it.
   template <typename Element>
-  [[nodiscard]] BLOCKSIEVE_DEVICE TileSums times(const Piece* tile) const {
-    TileSums sums{};
+  [[nodiscard]] BLOCKSIEVE_DEVICE TileAccumulator times(const Piece* tile) const {
+    TileAccumulator sums{};
 #pragma unroll
     for (int index = 0; index < kSlabs * kQuad; ++index) {
       const Piece right = tile[index * kWarp + lane_index()];

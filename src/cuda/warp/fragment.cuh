@@ -21,7 +21,7 @@ BLOCKSIEVE_DEVICE int row_in_warp(int side) { return lane_index() / kQuad + side
 
 // The result of a product.
 template <int kColumns>
-struct Sums {
+struct Accumulator {
   static constexpr int kSize = kColumns / 2;
   float at[kSize];
 
@@ -40,7 +40,7 @@ struct Sums {
     for (int i = 0; i < kSize; ++i) at[i] = row_in_warp(side(i)) < rows ? at[i] : 0;
   }
 
-  BLOCKSIEVE_DEVICE void add(const Sums& other) {
+  BLOCKSIEVE_DEVICE void add(const Accumulator& other) {
 #pragma unroll
     for (int i = 0; i < kSize; ++i) at[i] += other.at[i];
   }
@@ -101,7 +101,7 @@ struct Operand {
 
   // From the first columns.
   template <int kAllColumns>
-  BLOCKSIEVE_DEVICE void round_from(const Sums<kAllColumns>& sums) {
+  BLOCKSIEVE_DEVICE void round_from(const Accumulator<kAllColumns>& sums) {
     static_assert(kAllColumns >= kColumns);
 #pragma unroll
     for (int i = 0; i < kSize; ++i) at[i] = narrow<Element>(sums.at[2 * i], sums.at[2 * i + 1]);

@@ -16,7 +16,7 @@ BLOCKSIEVE_DEVICE void start_copy(uint32_t to, const void* from, bool exists) {
 
 // Waits until every thread's copies have landed, and every warp is done with what it read before. Unlike
 // __syncthreads, warps may come to it from different places.
-BLOCKSIEVE_DEVICE void await_tiles() { asm volatile("cp.async.wait_all; barrier.sync 0;" : : : "memory"); }
+BLOCKSIEVE_DEVICE void wait_tiles() { asm volatile("cp.async.wait_all; barrier.sync 0;" : : : "memory"); }
 
 // Four 8 x 8 matrices of 16-bit elements, a word of each to a lane. Lanes 8i to 8i + 7 point at the rows of matrix i.
 template <bool kTransposed = false>

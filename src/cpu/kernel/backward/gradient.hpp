@@ -12,19 +12,20 @@ struct Pairing {
 // one fit the other exactly.
 class Operands {
  public:
-  void read(const Backward& pass, const Tensor& first, const Tensor& second, const Tokens& tokens, Stage& stage) {
+  void read(const Backward& pass, const Tensor& first, const Tensor& second, const Tokens& tokens,
+            ChunkBuffer& buffer) {
     dim_ = pass.dim;
     terms_ = pass.q.dtype == BLOCKSIEVE_FLOAT32 ? kFloatTerms : kTerms;
-    read_lines(first, tokens, Scale(pass.scale).factor, stage, first_.data());
-    read_lines(second, tokens, 1, stage, second_.data());
+    read_lines(first, tokens, Scale(pass.scale).factor, buffer, first_.data());
+    read_lines(second, tokens, 1, buffer, second_.data());
   }
 
-  void pair_up(const Sight& sight, const Modifier& modifier, const Stage& stage, Pairing& pairing,
-               Lookahead& lookahead) const {
-    sight.pair_up(first_.data(), stage.first, dim_, terms_, pairing.scores, lookahead);
-    sight.pair_up(second_.data(), stage.second, dim_, terms_, pairing.d_weights, lookahead);
-    modifier.add_bias(sight, pairing.scores);
-    modifier.drop(sight, pairing.d_weights);
+  void find_scores_and_d_weights(const EdgeMask& edge, const Modifier& modifier, const ChunkBuffer& buffer,
+                                 Pairing& pairing, Prefetcher& prefetcher) const {
+    edge.gemm_nt(first_.data(), buffer.first, dim_, terms_, pairing.scores, prefetcher);
+    edge.gemm_nt(second_.data(), buffer.second, dim_, terms_, pairing.d_weights, prefetcher);
+    modifier.add_bias(edge, pairing.scores);
+    modifier.drop(edge, pairing.d_weights);
   }
 
  private:
@@ -38,12 +39,12 @@ class Operands {
 
 // RowStatistics in lanes.
 struct Softmax {
-  Vec best;
-  Vec best_weight;  // times the unit
+  Vec row_max;
+  Vec max_weight;  // times the unit
   Vec mean;
   Vec offset;
 
-  [[nodiscard]] Vec weight_of(Vec score, float gain) const { return weight(score, best, gain, best_weight); }
+  [[nodiscard]] Vec weight_of(Vec score, float gain) const { return weight(score, row_max, gain, max_weight); }
   [[nodiscard]] Vec d_score(Vec own_weight, Vec d_weight) const { return own_weight * (d_weight - mean + offset); }
 };
 
@@ -55,30 +56,30 @@ class GradientSum {
     dtype_ = pass.q.dtype;
     chunks_ = 0;
     std::fill_n(recent_.data(), round_up(dim_, kLanes), Line{});
-    std::fill_n(settled_.data(), round_up(dim_, kLanes), Line{});
+    std::fill_n(flushed_.data(), round_up(dim_, kLanes), Line{});
   }
 
-  void add(const Sight& sight, const ChunkLines& weights, const Stage::Rows& tokens, Lookahead& lookahead) {
-    sight.add_weighted(weights, tokens, dim_, terms_in_run(dtype_, chunks_), same_in_all_lanes(1), recent_.data(),
-                       lookahead);
+  void add(const EdgeMask& edge, const ChunkLines& weights, const ChunkBuffer::Rows& tokens, Prefetcher& prefetcher) {
+    edge.add_gemm_nn(weights, tokens, dim_, terms_in_run(dtype_, chunks_), same_in_all_lanes(1), recent_.data(),
+                     prefetcher);
     if (++chunks_ % kRecentChunks != 0) return;
     for (int column = 0; column < dim_; ++column) {
       for (int vector = 0; vector < kPanelVectors; ++vector) {
-        settled_[column][vector] = absorb(settled_[column][vector], recent_[column][vector]);
+        flushed_[column][vector] = absorb(flushed_[column][vector], recent_[column][vector]);
       }
     }
   }
 
   // Writes sum / unit * scale, and tells whether all of that is finite.
-  bool write(const Tensor& gradient, const Tokens& tokens, float unit, float scale, Stage& stage) const {
-    return write_lines(gradient, tokens, stage, [&](int column, int vector) {
-      return (settled_[column][vector] + recent_[column][vector]) * broadcast(1 / unit) * broadcast(scale);
+  bool write(const Tensor& gradient, const Tokens& tokens, float unit, float scale, ChunkBuffer& buffer) const {
+    return write_lines(gradient, tokens, buffer, [&](int column, int vector) {
+      return (flushed_[column][vector] + recent_[column][vector]) * broadcast(1 / unit) * broadcast(scale);
     });
   }
 
  private:
   std::array<Line, kMaxDim> recent_;
-  std::array<Line, kMaxDim> settled_;
+  std::array<Line, kMaxDim> flushed_;
   int64_t chunks_;
   int dim_;
   int32_t dtype_;
@@ -87,11 +88,11 @@ class GradientSum {
 // Calls `sweep(panels, unit)`, which sums the panels' gradients, and writes them. A panel whose sums overflowed is
 // swept again with weights of their true size.
 template <typename GradientPanel, typename Sweep>
-void write_gradients(const Backward& pass, std::span<GradientPanel> panels, Stage& stage, const Sweep& sweep) {
+void write_gradients(const Backward& pass, std::span<GradientPanel> panels, ChunkBuffer& buffer, const Sweep& sweep) {
   sweep(panels, kUsualUnit);
   for (GradientPanel& panel : panels) {
-    if (panel.write(pass, stage)) continue;
+    if (panel.write(pass, buffer)) continue;
     sweep(std::span(&panel, 1), 1.0F);
-    panel.write(pass, stage);
+    panel.write(pass, buffer);
   }
 }

@@ -3,10 +3,10 @@
 
 class alignas(kCacheLine) KeyPanel {
  public:
-  void begin(const Backward& pass, const Tokens& keys, Stage& stage) {
+  void begin(const Backward& pass, const Tokens& keys, ChunkBuffer& buffer) {
     tokens_ = keys;
     gain_ = Scale(pass.scale).gain_in_base_two;
-    operands_.read(pass, pass.k, pass.v, keys, stage);
+    operands_.read(pass, pass.k, pass.v, keys, buffer);
   }
 
   void begin_sum(const Backward& pass, float unit) {
@@ -15,19 +15,19 @@ class alignas(kCacheLine) KeyPanel {
     dv_.clear(pass);
   }
 
-  // Takes in the chunk whose q and d_out the stage holds.
-  void visit(const Sight& sight, const Modifier& modifier, const Stage& stage, const RowStatistics* statistics,
-             Pairing& pairing, Lookahead& lookahead) {
-    if (sight.is_empty()) return;
-    operands_.pair_up(sight, modifier, stage, pairing, lookahead);
+  // Takes in the chunk whose q and d_out the buffer holds.
+  void add_chunk(const EdgeMask& edge, const Modifier& modifier, const ChunkBuffer& buffer,
+                 const RowStatistics* statistics, Pairing& pairing, Prefetcher& prefetcher) {
+    if (edge.is_empty()) return;
+    operands_.find_scores_and_d_weights(edge, modifier, buffer, pairing, prefetcher);
     ChunkLines& weights = pairing.scores;
     ChunkLines& d_scores = pairing.d_weights;
     const float gain = gain_;
     const float unit = unit_;
-    for (int query = sight.begin(), end = sight.end(); query < end; ++query) {
+    for (int query = edge.begin(), end = edge.end(); query < end; ++query) {
       const RowStatistics& row = statistics[query];
-      const Softmax softmax{.best = broadcast(row.best),
-                            .best_weight = broadcast(row.best_weight * unit),
+      const Softmax softmax{.row_max = broadcast(row.row_max),
+                            .max_weight = broadcast(row.max_weight * unit),
                             .mean = broadcast(row.mean),
                             .offset = broadcast(row.offset)};
       BLOCKSIEVE_UNROLL
@@ -36,17 +36,17 @@ class alignas(kCacheLine) KeyPanel {
         d_scores[query][vector] = softmax.d_score(weights[query][vector], pairing.d_weights[query][vector]);
       }
     }
-    modifier.drop(sight, weights);
+    modifier.drop(edge, weights);
     // Hidden last, so that an unseen key gets zeros whatever it or the statistics hold.
-    sight.hide(weights, 0);
-    sight.hide(d_scores, 0);
-    dv_.add(sight, weights, stage.second, lookahead);
-    dk_.add(sight, d_scores, stage.first, lookahead);
+    edge.hide(weights, 0);
+    edge.hide(d_scores, 0);
+    dv_.add(edge, weights, buffer.second, prefetcher);
+    dk_.add(edge, d_scores, buffer.first, prefetcher);
   }
 
-  bool write(const Backward& pass, Stage& stage) const {
-    const bool dk_is_finite = dk_.write(pass.dk, tokens_, unit_, pass.scale, stage);
-    return dv_.write(pass.dv, tokens_, unit_, 1, stage) && dk_is_finite;
+  bool write(const Backward& pass, ChunkBuffer& buffer) const {
+    const bool dk_is_finite = dk_.write(pass.dk, tokens_, unit_, pass.scale, buffer);
+    return dv_.write(pass.dv, tokens_, unit_, 1, buffer) && dk_is_finite;
   }
 
   [[nodiscard]] const Tokens& rows() const { return tokens_; }
@@ -61,20 +61,20 @@ class alignas(kCacheLine) KeyPanel {
 };
 
 struct KeyGradientMemory {
-  Stage stage;
+  ChunkBuffer buffer;
   Pairing pairing;
   std::array<KeyPanel, kTilePanels> panels;
 };
 
 void sum_queries(const Backward& pass, const KeyRoute& route, const RowStatistics* statistics,
                  std::span<KeyPanel> panels, KeyGradientMemory& memory) {
-  follow(route, pass.q, pass.d_out, [&](int chunk, Lookahead& lookahead) {
+  for_each_chunk(route, pass.q, pass.d_out, [&](int chunk, Prefetcher& prefetcher) {
     const Tokens queries = route.columns(chunk);
-    memory.stage.read(pass.q, pass.d_out, queries);
+    memory.buffer.read(pass.q, pass.d_out, queries);
     for (KeyPanel& panel : panels) {
       const Modifier modifier(pass, route.place(panel.rows(), chunk));
-      panel.visit(Sight(route, panel.rows(), chunk), modifier, memory.stage, statistics + query_index(pass, queries),
-                  memory.pairing, lookahead);
+      panel.add_chunk(EdgeMask(route, panel.rows(), chunk), modifier, memory.buffer,
+                      statistics + query_index(pass, queries), memory.pairing, prefetcher);
     }
   });
 }
@@ -83,9 +83,9 @@ void key_gradients(const Backward& pass, const Mask& transposed, const Tile& til
   auto& memory = scratch_for<KeyGradientMemory>();
   const std::span panels(memory.panels.data(), ceil_div(tile.rows.count, kPanel));
   for (int offset = 0; offset < tile.rows.count; offset += kPanel) {
-    panels[offset / kPanel].begin(pass, tile.rows.part(offset, kPanel), memory.stage);
+    panels[offset / kPanel].begin(pass, tile.rows.part(offset, kPanel), memory.buffer);
   }
-  write_gradients(pass, panels, memory.stage, [&](std::span<KeyPanel> some, float unit) {
+  write_gradients(pass, panels, memory.buffer, [&](std::span<KeyPanel> some, float unit) {
     for (KeyPanel& panel : some) panel.begin_sum(pass, unit);
     for_query_heads(pass, tile.rows.head, [&](int64_t head) {
       sum_queries(pass, KeyRoute(pass, transposed, tile, head), statistics, some, memory);

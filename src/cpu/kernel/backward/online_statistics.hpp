@@ -1,16 +1,16 @@
 // The statistics of a panel of queries: its online softmax, with d_weights in the place of values.
 #pragma once
 
-class Survey {
+class OnlineStatistics {
  public:
   void clear() {
-    best_ = same_in_all_lanes(kNoBestScore);
+    row_max_ = same_in_all_lanes(kNoMaximum);
     weights_ = {};
     products_ = {};
   }
 
   void add(std::span<const Line> scores, std::span<const Line> d_weights, float gain) {
-    const Line best = best_of(scores, best_);
+    const Line row_max = max_of(scores, row_max_);
     Line weights{};
     Line products{};
     for (size_t first = 0; first < scores.size(); first += kWeightsInRun) {
@@ -19,7 +19,7 @@ class Survey {
       for (size_t key = first; key < std::min(first + kWeightsInRun, scores.size()); ++key) {
         BLOCKSIEVE_UNROLL
         for (int vector = 0; vector < kPanelVectors; ++vector) {
-          const Vec own = weight(scores[key][vector], best[vector], gain, broadcast(1));
+          const Vec own = weight(scores[key][vector], row_max[vector], gain, broadcast(1));
           run_weights[vector] = run_weights[vector] + own;
           run_products[vector] = multiply_add(own, d_weights[key][vector], run_products[vector]);
         }
@@ -29,7 +29,7 @@ class Survey {
         products[vector] = products[vector] + run_products[vector];
       }
     }
-    fade_to(best, gain);
+    rescale_to(row_max, gain);
     add_lanes(weights, weights_);
     add_lanes(products, products_);
   }
@@ -38,8 +38,8 @@ class Survey {
     if (weights_[query] == 0) return {};
     const double mean = products_[query] / weights_[query];
     const auto rounded_mean = static_cast<float>(mean);
-    return {.best = lanes_of(best_)[query],
-            .best_weight = static_cast<float>(1 / weights_[query]),
+    return {.row_max = lanes_of(row_max_)[query],
+            .max_weight = static_cast<float>(1 / weights_[query]),
             .mean = rounded_mean,
             .offset = static_cast<float>(d_lse - (mean - rounded_mean))};
   }
@@ -52,19 +52,19 @@ class Survey {
     for (int query = 0; query < kPanel; ++query) sums[query] += lanes[query];
   }
 
-  void fade_to(const Line& best, float gain) {
-    const Lanes before = lanes_of(best_);
-    const Lanes after = lanes_of(best);
-    best_ = best;
+  void rescale_to(const Line& row_max, float gain) {
+    const Lanes before = lanes_of(row_max_);
+    const Lanes after = lanes_of(row_max);
+    row_max_ = row_max;
     for (int query = 0; query < kPanel; ++query) {
       if (after[query] == before[query] || weights_[query] == 0) continue;
-      const double fade = std::exp2((double{before[query]} - after[query]) * gain);
-      weights_[query] *= fade;
-      products_[query] *= fade;
+      const double rescale = std::exp2((double{before[query]} - after[query]) * gain);
+      weights_[query] *= rescale;
+      products_[query] *= rescale;
     }
   }
 
-  Line best_;
+  Line row_max_;
   Sums weights_;
   Sums products_;  // of weights and d_weights
 };

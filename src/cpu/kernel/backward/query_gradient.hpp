@@ -3,25 +3,25 @@
 
 class alignas(kCacheLine) QueryPanel {
  public:
-  void begin(const Backward& pass, const Tokens& queries, Stage& stage) {
+  void begin(const Backward& pass, const Tokens& queries, ChunkBuffer& buffer) {
     tokens_ = queries;
     gain_ = Scale(pass.scale).gain_in_base_two;
-    operands_.read(pass, pass.q, pass.d_out, queries, stage);
-    survey_.clear();
+    operands_.read(pass, pass.q, pass.d_out, queries, buffer);
+    statistics_.clear();
   }
 
-  void pair_up(const Sight& sight, const Modifier& modifier, const Stage& stage, Pairing& pairing,
-               Lookahead& lookahead) const {
-    operands_.pair_up(sight, modifier, stage, pairing, lookahead);
-    sight.hide(pairing.scores, kHiddenScore);
-    sight.hide(pairing.d_weights, 0);
+  void find_scores_and_d_weights(const EdgeMask& edge, const Modifier& modifier, const ChunkBuffer& buffer,
+                                 Pairing& pairing, Prefetcher& prefetcher) const {
+    operands_.find_scores_and_d_weights(edge, modifier, buffer, pairing, prefetcher);
+    edge.hide(pairing.scores, kHiddenScore);
+    edge.hide(pairing.d_weights, 0);
   }
 
-  void survey(const Sight& sight, Pairing& pairing) {
-    survey_.add(sight.of(pairing.scores), sight.of(pairing.d_weights), gain_);
+  void update_statistics(const EdgeMask& edge, Pairing& pairing) {
+    statistics_.add(edge.of(pairing.scores), edge.of(pairing.d_weights), gain_);
   }
 
-  // Ends the survey, and writes its results.
+  // Ends the first sweep, and writes its statistics.
   void begin_sum(const Backward& pass, float unit, RowStatistics* all_statistics) {
     unit_ = unit;
     dq_.clear(pass);
@@ -29,7 +29,7 @@ class alignas(kCacheLine) QueryPanel {
     for (int query = 0; query < tokens_.count; ++query) {
       const int token = tokens_.first + query;
       const float d_lse = is_given(pass.d_lse) ? *element_at<float>(pass.d_lse, tokens_.slab, tokens_.head, token) : 0;
-      rows[query] = survey_.statistics(query, d_lse);
+      rows[query] = statistics_.statistics(query, d_lse);
     }
     std::copy_n(rows.data(), tokens_.count, all_statistics + query_index(pass, tokens_));
     for (int vector = 0; vector < kPanelVectors; ++vector) {
@@ -38,33 +38,36 @@ class alignas(kCacheLine) QueryPanel {
         for (int lane = 0; lane < kLanes; ++lane) lanes[lane] = rows[vector * kLanes + lane].*field;
         return load(lanes.data());
       };
-      softmax_[vector] = {.best = gather(&RowStatistics::best),
-                          .best_weight = gather(&RowStatistics::best_weight) * broadcast(unit),
+      softmax_[vector] = {.row_max = gather(&RowStatistics::row_max),
+                          .max_weight = gather(&RowStatistics::max_weight) * broadcast(unit),
                           .mean = gather(&RowStatistics::mean),
                           .offset = gather(&RowStatistics::offset)};
     }
   }
 
-  void add(const Sight& sight, const Pairing& pairing, const Stage& stage, ChunkLines& d_scores, Lookahead& lookahead) {
+  void add(const EdgeMask& edge, const Pairing& pairing, const ChunkBuffer& buffer, ChunkLines& d_scores,
+           Prefetcher& prefetcher) {
     const std::array softmax = softmax_;
     const float gain = gain_;
-    for (int key = sight.begin(), end = sight.end(); key < end; ++key) {
+    for (int key = edge.begin(), end = edge.end(); key < end; ++key) {
       BLOCKSIEVE_UNROLL
       for (int vector = 0; vector < kPanelVectors; ++vector) {
         const Vec own = softmax[vector].weight_of(pairing.scores[key][vector], gain);
         d_scores[key][vector] = softmax[vector].d_score(own, pairing.d_weights[key][vector]);
       }
     }
-    dq_.add(sight, d_scores, stage.first, lookahead);
+    dq_.add(edge, d_scores, buffer.first, prefetcher);
   }
 
-  bool write(const Backward& pass, Stage& stage) const { return dq_.write(pass.dq, tokens_, unit_, pass.scale, stage); }
+  bool write(const Backward& pass, ChunkBuffer& buffer) const {
+    return dq_.write(pass.dq, tokens_, unit_, pass.scale, buffer);
+  }
 
   [[nodiscard]] const Tokens& rows() const { return tokens_; }
 
  private:
   Operands operands_;
-  Survey survey_;
+  OnlineStatistics statistics_;
   std::array<Softmax, kPanelVectors> softmax_;
   GradientSum dq_;
   Tokens tokens_;
@@ -76,7 +79,7 @@ class alignas(kCacheLine) QueryPanel {
 constexpr int kKeptChunks = 128;
 
 struct QueryGradientMemory {
-  Stage stage;
+  ChunkBuffer buffer;
   ChunkLines d_scores;
   std::array<QueryPanel, kTilePanels> panels;
   Pairing spare;
@@ -87,17 +90,17 @@ struct QueryGradientMemory {
   }
 };
 
-void survey_keys(const Backward& pass, const QueryRoute& route, std::span<QueryPanel> panels,
-                 QueryGradientMemory& memory) {
+void find_statistics(const Backward& pass, const QueryRoute& route, std::span<QueryPanel> panels,
+                     QueryGradientMemory& memory) {
   int step = 0;
-  follow(route, pass.k, pass.v, [&](int chunk, Lookahead& lookahead) {
-    memory.stage.read(pass.k, pass.v, route.columns(chunk));
+  for_each_chunk(route, pass.k, pass.v, [&](int chunk, Prefetcher& prefetcher) {
+    memory.buffer.read(pass.k, pass.v, route.columns(chunk));
     for (QueryPanel& panel : panels) {
-      const Sight sight(route, panel.rows(), chunk);
-      if (sight.is_empty()) continue;
+      const EdgeMask edge(route, panel.rows(), chunk);
+      if (edge.is_empty()) continue;
       const Modifier modifier(pass, route.place(panel.rows(), chunk));
-      panel.pair_up(sight, modifier, memory.stage, memory.pairing(step, panel), lookahead);
-      panel.survey(sight, memory.pairing(step, panel));
+      panel.find_scores_and_d_weights(edge, modifier, memory.buffer, memory.pairing(step, panel), prefetcher);
+      panel.update_statistics(edge, memory.pairing(step, panel));
     }
     ++step;
   });
@@ -106,18 +109,18 @@ void survey_keys(const Backward& pass, const QueryRoute& route, std::span<QueryP
 void sum_keys(const Backward& pass, const QueryRoute& route, std::span<QueryPanel> panels,
               QueryGradientMemory& memory) {
   int step = 0;
-  follow(route, pass.k, pass.v, [&](int chunk, Lookahead& lookahead) {
+  for_each_chunk(route, pass.k, pass.v, [&](int chunk, Prefetcher& prefetcher) {
     const bool is_kept = step < kKeptChunks;
-    read_rows(pass.k, route.columns(chunk), memory.stage.first.data(), kRowStep);
-    if (!is_kept) read_rows(pass.v, route.columns(chunk), memory.stage.second.data(), kRowStep);
+    read_rows(pass.k, route.columns(chunk), memory.buffer.first.data(), kRowStep);
+    if (!is_kept) read_rows(pass.v, route.columns(chunk), memory.buffer.second.data(), kRowStep);
     for (QueryPanel& panel : panels) {
-      const Sight sight(route, panel.rows(), chunk);
-      if (sight.is_empty()) continue;
+      const EdgeMask edge(route, panel.rows(), chunk);
+      if (edge.is_empty()) continue;
       if (!is_kept) {
         const Modifier modifier(pass, route.place(panel.rows(), chunk));
-        panel.pair_up(sight, modifier, memory.stage, memory.spare, lookahead);
+        panel.find_scores_and_d_weights(edge, modifier, memory.buffer, memory.spare, prefetcher);
       }
-      panel.add(sight, memory.pairing(step, panel), memory.stage, memory.d_scores, lookahead);
+      panel.add(edge, memory.pairing(step, panel), memory.buffer, memory.d_scores, prefetcher);
     }
     ++step;
   });
@@ -128,10 +131,10 @@ void query_gradient(const Backward& pass, const Tile& tile, RowStatistics* stati
   const QueryRoute route(pass, pass.visibility.mask, tile, tile.rows.head);
   const std::span panels(memory.panels.data(), ceil_div(tile.rows.count, kPanel));
   for (int offset = 0; offset < tile.rows.count; offset += kPanel) {
-    panels[offset / kPanel].begin(pass, tile.rows.part(offset, kPanel), memory.stage);
+    panels[offset / kPanel].begin(pass, tile.rows.part(offset, kPanel), memory.buffer);
   }
-  survey_keys(pass, route, panels, memory);
-  write_gradients(pass, panels, memory.stage, [&](std::span<QueryPanel> some, float unit) {
+  find_statistics(pass, route, panels, memory);
+  write_gradients(pass, panels, memory.buffer, [&](std::span<QueryPanel> some, float unit) {
     for (QueryPanel& panel : some) panel.begin_sum(pass, unit, statistics);
     sum_keys(pass, route, some, memory);
   });

@@ -15,10 +15,10 @@ void for_each_run(uint64_t bits, const Visit& visit) {
 }
 
 // Does not depend on the tile that the panel is in, so neither on the schedule.
-class Sight {
+class EdgeMask {
  public:
   template <Side kRows>
-  Sight(const Route<kRows>& route, const Tokens& rows, int chunk) {
+  EdgeMask(const Route<kRows>& route, const Tokens& rows, int chunk) {
     const uint64_t present = route.present(chunk);
     if (!route.walk().is_edge(chunk) && ~present == 0) return;
     edge_rows_ = rows.count;
@@ -50,28 +50,28 @@ class Sight {
   }
 
   // The product of each of the panel's tokens with each of the chunk's, summed in runs of `terms`.
-  void pair_up(const Line* panel, const Stage::Rows& chunk, int dim, int terms, ChunkLines& results,
-               Lookahead& lookahead) const {
+  void gemm_nt(const Line* panel, const ChunkBuffer::Rows& chunk, int dim, int terms, ChunkLines& results,
+               Prefetcher& prefetcher) const {
     using Matrix = Factors<kRowStride, 1>;
     const int first = begin() / kRowStep * kRowStep;
     const float* rows = chunk.data() + first * kRowStride;
-    multiply(Matrix{rows}, end() - first, panel, std::min(terms, dim), &results[first], Replace{}, lookahead);
+    multiply(Matrix{rows}, end() - first, panel, std::min(terms, dim), &results[first], Replace{}, prefetcher);
     for (int done = terms; done < dim; done += terms) {
       multiply(Matrix{rows + done}, end() - first, panel + done, std::min(terms, dim - done), &results[first], Add{},
-               lookahead);
+               prefetcher);
     }
   }
 
-  // sums = sums * fade + the weighted sum of the chunk's tokens, in runs of at most `terms`. Tokens that no row meets
-  // are left out, since zero times NaN is NaN.
-  void add_weighted(const ChunkLines& weights, const Stage::Rows& chunk, int dim, int terms, const Line& fade,
-                    Line* sums, Lookahead& lookahead) const {
-    FadeAndAdd merge{fade};
+  // sums = sums * rescale + the weighted sum of the chunk's tokens, in runs of at most `terms`. Tokens that no row
+  // meets are left out, since zero times NaN is NaN.
+  void add_gemm_nn(const ChunkLines& weights, const ChunkBuffer::Rows& chunk, int dim, int terms, const Line& rescale,
+                   Line* sums, Prefetcher& prefetcher) const {
+    RescaleAndAdd merge{rescale};
     for_each_run(met_, [&](const Interval& met) {
       for (int first = met.begin; first < met.end; first += terms) {
         multiply(Factors<1, kRowStride>{chunk.data() + first * kRowStride}, dim, &weights[first],
-                 std::min(terms, met.end - first), sums, merge, lookahead);
-        merge.fade = same_in_all_lanes(1);
+                 std::min(terms, met.end - first), sums, merge, prefetcher);
+        merge.rescale = same_in_all_lanes(1);
       }
     });
   }
@@ -82,14 +82,14 @@ class Sight {
   int edge_rows_ = 0;
 };
 
-// Calls `visit(chunk, lookahead)` along a route. The lookahead fetches the next chunk of both tensors.
+// Calls `visit(chunk, prefetcher)` along a route. The prefetcher fetches the next chunk of both tensors.
 template <Side kRows, typename Visit>
-void follow(const Route<kRows>& route, const Tensor& first, const Tensor& second, const Visit& visit) {
+void for_each_chunk(const Route<kRows>& route, const Tensor& first, const Tensor& second, const Visit& visit) {
   Walk walk = route.walk();
   for (int chunk = walk.next(); chunk < walk.end();) {
     const int next = walk.next();
-    Lookahead lookahead(first, second, route.columns(next));
-    visit(chunk, lookahead);
+    Prefetcher prefetcher(first, second, route.columns(next));
+    visit(chunk, prefetcher);
     chunk = next;
   }
 }

@@ -2,7 +2,7 @@
 #pragma once
 
 // Two tensors' tokens of one chunk, as floats.
-struct alignas(kCacheLine) Stage {
+struct alignas(kCacheLine) ChunkBuffer {
   using Rows = std::array<float, kChunk * kRowStride>;
   Rows first;  // also carries a panel's tokens in and its results out
   Rows second;
@@ -29,10 +29,10 @@ inline Lanes lanes_of(const Line& line) {
 }
 
 // Gives one line for each column, times `factor`. Spare lanes get zeros.
-void read_lines(const Tensor& tensor, const Tokens& tokens, float factor, Stage& stage, Line* lines) {
-  read_rows(tensor, tokens, stage.first.data(), kPanel);
+void read_lines(const Tensor& tensor, const Tokens& tokens, float factor, ChunkBuffer& buffer, Line* lines) {
+  read_rows(tensor, tokens, buffer.first.data(), kPanel);
   for (int vector = 0; vector < kPanelVectors; ++vector) {
-    const float* rows = stage.first.data() + kRowStride * kLanes * vector;
+    const float* rows = buffer.first.data() + kRowStride * kLanes * vector;
     for (int column = 0; column < tensor.shape[3]; column += kLanes) {
       Square square{};
       for (int lane = 0; lane < kLanes; ++lane) {
@@ -46,10 +46,10 @@ void read_lines(const Tensor& tensor, const Tokens& tokens, float factor, Stage&
 
 // Writes `result(column, vector)`, and tells whether all of it is finite as a float.
 template <typename Result>
-bool write_lines(const Tensor& tensor, const Tokens& tokens, Stage& stage, const Result& result) {
+bool write_lines(const Tensor& tensor, const Tokens& tokens, ChunkBuffer& buffer, const Result& result) {
   Line poison{};  // NaN once any of a token's results is not finite
   for (int vector = 0; vector < kPanelVectors; ++vector) {
-    float* rows = stage.first.data() + kRowStride * kLanes * vector;
+    float* rows = buffer.first.data() + kRowStride * kLanes * vector;
     for (int column = 0; column < tensor.shape[3]; column += kLanes) {
       Square square{};
       for (int lane = 0; lane < kLanes; ++lane) {
@@ -60,7 +60,7 @@ bool write_lines(const Tensor& tensor, const Tokens& tokens, Stage& stage, const
       for (int lane = 0; lane < kLanes; ++lane) store(rows + lane * kRowStride + column, square[lane]);
     }
   }
-  write_rows(tensor, tokens, stage.first.data());
+  write_rows(tensor, tokens, buffer.first.data());
   const Lanes lanes = lanes_of(poison);
   return std::count(lanes.begin(), lanes.begin() + tokens.count, 0.0F) == tokens.count;
 }

@@ -7,14 +7,14 @@ class Modifier {
   Modifier(const Problem& problem, const Place& place) : problem_(problem), place_(place) {}
 
   // Comes before scores are hidden.
-  void add_bias(const Sight& sight, ChunkLines& scores) const {
-    if (is_given(problem_.modifiers.slopes)) add_bias(sight.begin(), sight.end(), scores);
+  void add_bias(const EdgeMask& edge, ChunkLines& scores) const {
+    if (is_given(problem_.modifiers.slopes)) add_bias(edge.begin(), edge.end(), scores);
     if (const int chunk = place_.first_column / kChunk; problem_.chunks.is_pooled(chunk)) weigh_pooled(chunk, scores);
   }
 
   // Clears the pairs that are dropped, and scales the others. It serves weights and their gradients alike.
-  void drop(const Sight& sight, ChunkLines& lines) const {
-    if (problem_.modifiers.drops()) drop(sight.begin(), sight.end(), lines);
+  void drop(const EdgeMask& edge, ChunkLines& lines) const {
+    if (problem_.modifiers.drops()) drop(edge.begin(), edge.end(), lines);
   }
 
  private:

@@ -3,9 +3,9 @@
 
 // Fetches the next chunk of two tensors into the cache, a token at a time, while this chunk is multiplied. The
 // hardware cannot foresee where a mask jumps to, and a burst of prefetches would stall just as the loads do.
-class Lookahead {
+class Prefetcher {
  public:
-  Lookahead(const Tensor& first, const Tensor& second, const Tokens& tokens) : tokens_(tokens.count) {
+  Prefetcher(const Tensor& first, const Tensor& second, const Tokens& tokens) : tokens_(tokens.count) {
     if (tokens_ == 0) return;
     const int64_t bytes = element_bytes(first.dtype);
     const std::array tensors{&first, &second};

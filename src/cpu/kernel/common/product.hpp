@@ -30,10 +30,10 @@ struct Replace {
 struct Add {
   [[nodiscard]] static Vec merge(const Vec& earlier, Vec sum, int /*vector*/) { return earlier + sum; }
 };
-struct FadeAndAdd {
-  Line fade;
+struct RescaleAndAdd {
+  Line rescale;
   [[nodiscard]] Vec merge(const Vec& earlier, Vec sum, int vector) const {
-    return multiply_add(earlier, fade[vector], sum);
+    return multiply_add(earlier, rescale[vector], sum);
   }
 };
 
@@ -76,16 +76,16 @@ BLOCKSIEVE_ALWAYS_INLINE void multiply_in_registers(Matrix factors, const Line* 
 // kRowStep. There is at least one term.
 template <typename Matrix, typename Merge>
 BLOCKSIEVE_NEVER_INLINE void multiply(Matrix factors, int rows, const Line* lines, int terms, Line* results,
-                                      const Merge& merge, Lookahead& lookahead) {
+                                      const Merge& merge, Prefetcher& prefetcher) {
   constexpr int kCommonStep = 12;
   static_assert(kCommonStep % kProductRows == 0 && kCommonStep % kRowStep == 0);
   int row = 0;
   for (; row < rows - rows % kCommonStep; row += kProductRows) {
-    lookahead.step();
+    prefetcher.step();
     multiply_in_registers<kProductRows>(factors.from_row(row), lines, terms, results + row, merge);
   }
   for (; row < rows; row += kRowStep) {
-    lookahead.step();
+    prefetcher.step();
     multiply_in_registers<kRowStep>(factors.from_row(row), lines, terms, results + row, merge);
   }
 }

@@ -3,7 +3,7 @@
 
 constexpr float kHiddenScore = -std::numeric_limits<float>::infinity();
 // Finite, so that a hidden key's score is always infinitely far below it.
-constexpr float kNoBestScore = std::numeric_limits<float>::lowest();
+constexpr float kNoMaximum = std::numeric_limits<float>::lowest();
 
 // What weights are multiplied by. It keeps small weights times values clear of subnormals, which are slow and inexact.
 // Values beyond about 1e19 may then overflow, and their panel is computed again with a smaller unit.
@@ -39,22 +39,22 @@ struct Scale {
   }
 };
 
-// unit * 2^(gain * (score - best))
-inline Vec weight(Vec score, Vec best, float gain, Vec unit) {
-  return scaled_exp2((score - best) * broadcast(gain), unit);
+// unit * 2^(gain * (score - row_max))
+inline Vec weight(Vec score, Vec row_max, float gain, Vec unit) {
+  return scaled_exp2((score - row_max) * broadcast(gain), unit);
 }
 
-inline Line best_of(std::span<const Line> scores, Line best) {
+inline Line max_of(std::span<const Line> scores, Line row_max) {
   for (const Line& line : scores) {
     BLOCKSIEVE_UNROLL
-    for (int vector = 0; vector < kPanelVectors; ++vector) best[vector] = max(line[vector], best[vector]);
+    for (int vector = 0; vector < kPanelVectors; ++vector) row_max[vector] = max(line[vector], row_max[vector]);
   }
-  return best;
+  return row_max;
 }
 
 // Gives the sum of both. What that rounds away stays in `recent`.
-inline Vec absorb(Vec settled, Vec& recent) {
-  const Vec sum = settled + recent;
-  recent = recent - (sum - settled);
+inline Vec absorb(Vec flushed, Vec& recent) {
+  const Vec sum = flushed + recent;
+  recent = recent - (sum - flushed);
   return sum;
 }

@@ -14,26 +14,26 @@ struct FloatProducts {
   static constexpr int kColumnStep = kLanes;
 
   void read_queries(const Problem& problem, const Tokens& tokens, float factor, Queries& queries) {
-    read_lines(problem.q, tokens, factor, stage, queries.data());
+    read_lines(problem.q, tokens, factor, buffer, queries.data());
   }
 
-  void read_chunk(const Problem& problem, const Tokens& tokens) { stage.read(problem.k, problem.v, tokens); }
+  void read_chunk(const Problem& problem, const Tokens& tokens) { buffer.read(problem.k, problem.v, tokens); }
 
-  void score(const Problem& problem, const Sight& sight, int chunks_done, const Queries& queries, ChunkLines& scores,
-             Lookahead& lookahead) const {
-    sight.pair_up(queries.data(), stage.first, problem.dim, terms_in_run(problem.q.dtype, chunks_done), scores,
-                  lookahead);
+  void qk(const Problem& problem, const EdgeMask& edge, int chunks_done, const Queries& queries, ChunkLines& scores,
+          Prefetcher& prefetcher) const {
+    edge.gemm_nt(queries.data(), buffer.first, problem.dim, terms_in_run(problem.q.dtype, chunks_done), scores,
+                 prefetcher);
   }
 
   // Turns each score into its `weight`, and gives their sum.
-  static Line weigh(std::span<Line> scores, const Line best, float gain, float unit) {
+  static Line exponentiate(std::span<Line> scores, const Line row_max, float gain, float unit) {
     Line total{};
     for (size_t first = 0; first < scores.size(); first += kWeightsInRun) {
       Line run{};
       for (Line& line : scores.subspan(first, std::min(kWeightsInRun, scores.size() - first))) {
         BLOCKSIEVE_UNROLL
         for (int vector = 0; vector < kPanelVectors; ++vector) {
-          line[vector] = weight(line[vector], best[vector], gain, broadcast(unit));
+          line[vector] = weight(line[vector], row_max[vector], gain, broadcast(unit));
           run[vector] = run[vector] + line[vector];
         }
       }
@@ -42,12 +42,12 @@ struct FloatProducts {
     return total;
   }
 
-  // Fades and adds to all of `sums` but the first.
-  void add_weighted(const Problem& problem, const Sight& sight, int chunks_done, const ChunkLines& weights,
-                    const Line& fade, Line* sums, Lookahead& lookahead) const {
-    sight.add_weighted(weights, stage.second, problem.dim, terms_in_run(problem.q.dtype, chunks_done), fade,
-                       sums + kWeightSums, lookahead);
+  // Rescales and adds to all of `sums` but the first.
+  void add_pv(const Problem& problem, const EdgeMask& edge, int chunks_done, const ChunkLines& weights,
+              const Line& rescale, Line* sums, Prefetcher& prefetcher) const {
+    edge.add_gemm_nn(weights, buffer.second, problem.dim, terms_in_run(problem.q.dtype, chunks_done), rescale,
+                     sums + kWeightSums, prefetcher);
   }
 
-  Stage stage;
+  ChunkBuffer buffer;
 };

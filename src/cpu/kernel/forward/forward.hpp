@@ -20,18 +20,19 @@ std::array<bool, kTilePanels> attend_once(const Problem& problem, const Tile& ti
   }
 
   const QueryRoute route(problem, problem.visibility.mask, tile, tile.rows.head);
-  follow(route, problem.k, problem.v, [&](int chunk, Lookahead& lookahead) {
+  for_each_chunk(route, problem.k, problem.v, [&](int chunk, Prefetcher& prefetcher) {
     memory.products.read_chunk(problem, route.columns(chunk));
     for (Panel<Products>& panel : panels) {
       if (problem.chunks.is_pooled(chunk)) panel.begin_pooled();
       const Modifier modifier(problem, route.place(panel.rows(), chunk));
-      panel.visit(problem, Sight(route, panel.rows(), chunk), modifier, memory.products, memory.scores, lookahead);
+      panel.add_chunk(problem, EdgeMask(route, panel.rows(), chunk), modifier, memory.products, memory.scores,
+                      prefetcher);
     }
   });
 
   std::array<bool, kTilePanels> is_finite{};
   for (size_t index = 0; index < panels.size(); ++index) {
-    is_finite[index] = panels[index].finish(problem, scale, memory.products.stage);
+    is_finite[index] = panels[index].finish(problem, scale, memory.products.buffer);
   }
   return is_finite;
 }

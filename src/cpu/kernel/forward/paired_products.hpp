@@ -95,7 +95,7 @@ inline void transpose_tokens(const TokenRows& rows, int first_token, int first_c
   }
 }
 
-// FloatProducts describes the members. `Unit::multiply(factors, rows, words, terms, results, merge, lookahead)` merges
+// FloatProducts describes the members. `Unit::multiply(factors, rows, words, terms, results, merge, prefetcher)` merges
 // the sum over `terms` of factors[row][term] * that term of `words` into results[row], for each of `rows`.
 template <typename Unit>
 class alignas(kCacheLine) PairedProducts {
@@ -108,7 +108,7 @@ class alignas(kCacheLine) PairedProducts {
 
   void read_queries(const Problem& problem, const Tokens& tokens, float factor, Queries& queries) {
     FloatProducts::Queries lines;
-    read_lines(problem.q, tokens, factor, stage, lines.data());
+    read_lines(problem.q, tokens, factor, buffer, lines.data());
     pair_lines(lines.data(), {0, problem.dim}, padded(0, problem.dim), queries.data());
   }
 
@@ -120,37 +120,37 @@ class alignas(kCacheLine) PairedProducts {
     copy_tokens(problem.k, tokens, keys_);
   }
 
-  void score(const Problem& problem, const Sight& sight, int /*chunks_done*/, const Queries& queries,
-             ChunkLines& scores, Lookahead& lookahead) const {
-    Unit::multiply(keys_, padded(sight.begin(), sight.end()), queries.data(), padded(0, problem.dim), scores.data(),
-                   Replace{}, lookahead);
+  void qk(const Problem& problem, const EdgeMask& edge, int /*chunks_done*/, const Queries& queries, ChunkLines& scores,
+          Prefetcher& prefetcher) const {
+    Unit::multiply(keys_, padded(edge.begin(), edge.end()), queries.data(), padded(0, problem.dim), scores.data(),
+                   Replace{}, prefetcher);
   }
 
-  static Line weigh(std::span<Line> scores, const Line best, float gain, float unit) {
+  static Line exponentiate(std::span<Line> scores, const Line row_max, float gain, float unit) {
     Line total{};
     for (Line& line : scores) {
       BLOCKSIEVE_UNROLL
       for (int vector = 0; vector < kPanelVectors; ++vector) {
-        line[vector] = rough_exp2((line[vector] - best[vector]) * broadcast(gain), unit);
+        line[vector] = rough_exp2((line[vector] - row_max[vector]) * broadcast(gain), unit);
         total[vector] = total[vector] + line[vector];
       }
     }
     return total;
   }
 
-  void add_weighted(const Problem& problem, const Sight& sight, int /*chunks_done*/, const ChunkLines& weights,
-                    const Line& fade, Line* sums, Lookahead& lookahead) const {
-    const Interval keys = padded(sight.begin(), sight.end());
+  void add_pv(const Problem& problem, const EdgeMask& edge, int /*chunks_done*/, const ChunkLines& weights,
+              const Line& rescale, Line* sums, Prefetcher& prefetcher) const {
+    const Interval keys = padded(edge.begin(), edge.end());
     std::array<Line, kChunk / 2> words;
-    const Line total = pair_lines(weights.data(), {sight.begin(), sight.end()}, keys, words.data());
-    const FadeAndAdd merge{fade};
+    const Line total = pair_lines(weights.data(), {edge.begin(), edge.end()}, keys, words.data());
+    const RescaleAndAdd merge{rescale};
     for (int vector = 0; vector < kPanelVectors; ++vector) {
       sums[kWeightSums - 1][vector] = merge.merge(sums[kWeightSums - 1][vector], total[vector], vector);
     }
-    Unit::multiply(values_, padded(0, problem.dim), words.data(), keys, sums + kWeightSums, merge, lookahead);
+    Unit::multiply(values_, padded(0, problem.dim), words.data(), keys, sums + kWeightSums, merge, prefetcher);
   }
 
-  Stage stage;
+  ChunkBuffer buffer;
 
  private:
   static Interval padded(int begin, int end) { return {begin / kPairedStep * kPairedStep, round_up(end, kPairedStep)}; }

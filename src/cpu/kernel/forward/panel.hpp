@@ -13,46 +13,46 @@ class alignas(kCacheLine) Panel {
     gain_ = scale.gain_in_base_two;
     unit_ = unit;
     chunks_ = 0;
-    has_settled_ = false;
+    has_flushed_ = false;
     has_pooled_ = false;
-    best_ = same_in_all_lanes(kNoBestScore);
+    row_max_ = same_in_all_lanes(kNoMaximum);
     std::fill_n(recent_.data(), sum_lines(), Line{});
     products.read_queries(problem, queries, scale.factor, queries_);
   }
 
-  // Comes before each pooled chunk. From the first on, the weights so far only fade.
+  // Comes before each pooled chunk. From the first on, the weights so far are only rescaled.
   void begin_pooled() {
     if (has_pooled_) return;
     has_pooled_ = true;
-    kept_best_ = best_;
+    kept_max_ = row_max_;
     for (int vector = 0; vector < kPanelVectors; ++vector) {
       kept_sum_[vector] = recent_[kExactSum][vector];
-      if (!has_settled_) continue;
-      const Vec fade = weight(settled_best_[vector], best_[vector], gain_, broadcast(1));
-      kept_sum_[vector] = multiply_add(settled_[kExactSum][vector], fade, kept_sum_[vector]);
+      if (!has_flushed_) continue;
+      const Vec rescale = weight(flushed_max_[vector], row_max_[vector], gain_, broadcast(1));
+      kept_sum_[vector] = multiply_add(flushed_[kExactSum][vector], rescale, kept_sum_[vector]);
     }
   }
 
   // Takes in the chunk that `products` has read.
-  void visit(const Problem& problem, const Sight& sight, const Modifier& modifier, const Products& products,
-             ChunkLines& scores, Lookahead& lookahead) {
-    if (sight.is_empty()) return;
-    products.score(problem, sight, chunks_, queries_, scores, lookahead);
-    modifier.add_bias(sight, scores);
-    sight.hide(scores, kHiddenScore);
-    const Line fade = weigh(sight.of(scores));
-    modifier.drop(sight, scores);
-    products.add_weighted(problem, sight, chunks_, scores, fade, recent_.data(), lookahead);
-    if (++chunks_ % kRecentChunks == 0) settle();
+  void add_chunk(const Problem& problem, const EdgeMask& edge, const Modifier& modifier, const Products& products,
+                 ChunkLines& scores, Prefetcher& prefetcher) {
+    if (edge.is_empty()) return;
+    products.qk(problem, edge, chunks_, queries_, scores, prefetcher);
+    modifier.add_bias(edge, scores);
+    edge.hide(scores, kHiddenScore);
+    const Line rescale = exponentiate(edge.of(scores));
+    modifier.drop(edge, scores);
+    products.add_pv(problem, edge, chunks_, scores, rescale, recent_.data(), prefetcher);
+    if (++chunks_ % kRecentChunks == 0) flush();
   }
 
   // Writes out and lse, and tells whether all of out is finite.
-  bool finish(const Problem& problem, const Scale& scale, Stage& stage) {
-    if (has_settled_) settle();
-    const Sums& sums = has_settled_ ? settled_ : recent_;
+  bool finish(const Problem& problem, const Scale& scale, ChunkBuffer& buffer) {
+    if (has_flushed_) flush();
+    const Sums& sums = has_flushed_ ? flushed_ : recent_;
     if (is_given(problem.lse)) write_lse(problem.lse, scale, sums[kExactSum]);
     if (is_given(problem.chunks.shares)) write_pooled_shares(problem.chunks.shares, sums[kExactSum]);
-    return write_lines(problem.out, tokens_, stage, [&](int column, int vector) {
+    return write_lines(problem.out, tokens_, buffer, [&](int column, int vector) {
       // A query that sees any key has at least one unit; the others divide zero by it.
       return sums[kFirstNumerator + column][vector] / max(broadcast(unit_), sums[kDenominator][vector]);
     });
@@ -70,43 +70,43 @@ class alignas(kCacheLine) Panel {
   [[nodiscard]] int sum_lines() const { return kFirstNumerator + round_up(dim_, Products::kColumnStep); }
 
   // Turns scores into weights, and returns what the earlier sums shrink by.
-  Line weigh(std::span<Line> scores) {
+  Line exponentiate(std::span<Line> scores) {
     const float gain = gain_;
-    const Line best = best_of(scores, best_);
-    const Line total = Products::weigh(scores, best, gain, unit_);
-    Line fade{};
+    const Line row_max = max_of(scores, row_max_);
+    const Line total = Products::exponentiate(scores, row_max, gain, unit_);
+    Line rescale{};
     for (int vector = 0; vector < kPanelVectors; ++vector) {
-      fade[vector] = weight(best_[vector], best[vector], gain, broadcast(1));
-      recent_[kExactSum][vector] = multiply_add(recent_[kExactSum][vector], fade[vector], total[vector]);
+      rescale[vector] = weight(row_max_[vector], row_max[vector], gain, broadcast(1));
+      recent_[kExactSum][vector] = multiply_add(recent_[kExactSum][vector], rescale[vector], total[vector]);
     }
-    best_ = best;
-    return fade;
+    row_max_ = row_max;
+    return rescale;
   }
 
-  // Adds the recent sums to the settled ones.
-  void settle() {
-    if (!has_settled_) {
-      std::fill_n(settled_.data(), sum_lines(), Line{});
-      settled_best_ = best_;
-      has_settled_ = true;
+  // Adds the recent sums to the flushed ones.
+  void flush() {
+    if (!has_flushed_) {
+      std::fill_n(flushed_.data(), sum_lines(), Line{});
+      flushed_max_ = row_max_;
+      has_flushed_ = true;
     }
-    Line fade{};
+    Line rescale{};
     for (int vector = 0; vector < kPanelVectors; ++vector) {
-      fade[vector] = weight(settled_best_[vector], best_[vector], gain_, broadcast(1));
+      rescale[vector] = weight(flushed_max_[vector], row_max_[vector], gain_, broadcast(1));
     }
     for (int line = 0; line < sum_lines(); ++line) {
       for (int vector = 0; vector < kPanelVectors; ++vector) {
-        settled_[line][vector] = absorb(settled_[line][vector] * fade[vector], recent_[line][vector]);
+        flushed_[line][vector] = absorb(flushed_[line][vector] * rescale[vector], recent_[line][vector]);
       }
     }
-    settled_best_ = best_;
+    flushed_max_ = row_max_;
   }
 
   void write_lse(const Tensor& lse, const Scale& scale, const Line& denominators) const {
-    const Lanes best = lanes_of(best_);
+    const Lanes row_max = lanes_of(row_max_);
     const Lanes sums = lanes_of(denominators);
     for (int query = 0; query < tokens_.count; ++query) {
-      const double logarithm = double{best[query]} * scale.gain + std::log(double{sums[query]} / unit_);
+      const double logarithm = double{row_max[query]} * scale.gain + std::log(double{sums[query]} / unit_);
       *element_at<float>(lse, tokens_.slab, tokens_.head, tokens_.first + query) = static_cast<float>(logarithm);
     }
   }
@@ -114,7 +114,7 @@ class alignas(kCacheLine) Panel {
   void write_pooled_shares(const Tensor& shares, const Line& denominators) const {
     Line kept{};
     for (int vector = 0; has_pooled_ && vector < kPanelVectors; ++vector) {
-      kept[vector] = weight(kept_best_[vector], best_[vector], gain_, kept_sum_[vector]) / denominators[vector];
+      kept[vector] = weight(kept_max_[vector], row_max_[vector], gain_, kept_sum_[vector]) / denominators[vector];
     }
     const Lanes of_kept = lanes_of(kept);
     for (int query = 0; query < tokens_.count; ++query) {
@@ -124,17 +124,17 @@ class alignas(kCacheLine) Panel {
   }
 
   typename Products::Queries queries_;
-  Line best_;  // the largest score so far, which the recent sums are relative to
+  Line row_max_;  // the largest score so far, which the recent sums are relative to
   Sums recent_;
-  Line settled_best_;
-  Sums settled_;
-  Line kept_best_;  // these two as they were before the first pooled chunk
+  Line flushed_max_;
+  Sums flushed_;
+  Line kept_max_;  // these two as they were before the first pooled chunk
   Line kept_sum_;
   Tokens tokens_;
   int dim_;
   float gain_;
   float unit_;
   int chunks_;
-  bool has_settled_;
+  bool has_flushed_;
   bool has_pooled_;
 };

@@ -23,7 +23,7 @@ class AmxUnit {
 
   template <typename Rows, typename Merge>
   BLOCKSIEVE_NEVER_INLINE static void multiply(const Rows& factors, Interval rows, const Line* words, Interval terms,
-                                               Line* results, const Merge& merge, Lookahead& lookahead) {
+                                               Line* results, const Merge& merge, Prefetcher& prefetcher) {
     static_assert(kPanelVectors == 2);
     // GCC's intrinsics do not tell the optimiser that they read memory.
     std::atomic_signal_fence(std::memory_order_seq_cst);
@@ -42,7 +42,7 @@ class AmxUnit {
         _tile_dpbf16ps(2, 5, 6);
         _tile_dpbf16ps(3, 5, 7);
       }
-      for (int row = 0; row < kPairedStep; row += kPairedRows) lookahead.step();
+      for (int row = 0; row < kPairedStep; row += kPairedRows) prefetcher.step();
       if constexpr (std::is_same_v<Merge, Replace>) {
         store_sums(results + first);
       } else {

@@ -13,9 +13,9 @@ struct DotUnit {
 
   template <typename Rows, typename Merge>
   BLOCKSIEVE_NEVER_INLINE static void multiply(const Rows& factors, Interval rows, const Line* words, Interval terms,
-                                               Line* results, const Merge& merge, Lookahead& lookahead) {
+                                               Line* results, const Merge& merge, Prefetcher& prefetcher) {
     for (int first = rows.begin; first < rows.end; first += kPairedRows) {
-      lookahead.step();
+      prefetcher.step();
       std::array<Line, kPairedRows> sums{};
       for (int term = terms.begin; term < terms.end; term += 2) {
         BLOCKSIEVE_UNROLL

@@ -78,7 +78,7 @@ struct BackwardSetup {
 // If not, all gradients are zeros.
 inline bool has_pairs(const Backward& pass) { return pass.batch > 0 && pass.has_queries() && pass.has_keys(); }
 
-// Whether tiles of keys may add their shares of dq to sums, in any order.
+// Whether tiles of keys may add their partial dq to sums, in any order.
 bool may_sum_dq(const Backward& pass);
 
 // The workspace of a back end that needs none beyond the setup's.

@@ -40,7 +40,7 @@ class PerQuery<Side::kKeys> {
 
 // Turns scores into P. `scale` includes log2(e).
 template <int kColumns, Side kSide>
-BLOCKSIEVE_DEVICE void recall_weights(Sums<kColumns>& scores, float scale, const PerQuery<kSide>& lse) {
+BLOCKSIEVE_DEVICE void recompute_weights(Accumulator<kColumns>& scores, float scale, const PerQuery<kSide>& lse) {
 #pragma unroll
   for (int i = 0; i < scores.kSize; i += 2) {
     const float2 offset = lse.pair(i);
@@ -51,8 +51,8 @@ BLOCKSIEVE_DEVICE void recall_weights(Sums<kColumns>& scores, float scale, const
 
 // Turns P into dS.
 template <int kColumns, Side kSide>
-BLOCKSIEVE_DEVICE void differentiate(Sums<kColumns>& weights, const Sums<kColumns>& d_weights,
-                                     const PerQuery<kSide>& delta) {
+BLOCKSIEVE_DEVICE void softmax_backward(Accumulator<kColumns>& weights, const Accumulator<kColumns>& d_weights,
+                                        const PerQuery<kSide>& delta) {
 #pragma unroll
   for (int i = 0; i < weights.kSize; i += 2) {
     const float2 offset = delta.pair(i);
@@ -63,8 +63,8 @@ BLOCKSIEVE_DEVICE void differentiate(Sums<kColumns>& weights, const Sums<kColumn
 
 // Likewise, once P has been rounded. Only bf16 has the range to hold dP - delta.
 template <typename Element, int kColumns, Side kSide>
-BLOCKSIEVE_DEVICE void differentiate(Operand<Element, kColumns>& weights, const Sums<kColumns>& d_weights,
-                                     const PerQuery<kSide>& delta) {
+BLOCKSIEVE_DEVICE void softmax_backward(Operand<Element, kColumns>& weights, const Accumulator<kColumns>& d_weights,
+                                        const PerQuery<kSide>& delta) {
 #pragma unroll
   for (int i = 0; i < d_weights.kSize; i += 2) {
     const float2 offset = delta.pair(i);
@@ -113,7 +113,8 @@ BLOCKSIEVE_DEVICE void add_four(SumRun run, float* sums, const float* terms) {
 }
 
 template <typename Element, int kColumns>
-BLOCKSIEVE_DEVICE void store_rounded(Sums<kColumns>& sums, float factor, const Tokens& tokens, int first_channel = 0) {
+BLOCKSIEVE_DEVICE void store_rounded(Accumulator<kColumns>& sums, float factor, const Tokens& tokens,
+                                     int first_channel = 0) {
   Operand<Element, kColumns> rows;
   sums.scale_rows({factor, factor});
   rows.round_from(sums);
@@ -123,7 +124,7 @@ BLOCKSIEVE_DEVICE void store_rounded(Sums<kColumns>& sums, float factor, const T
 // Stores the warp's 16 rows of a gradient, from `row` of the tile on.
 template <typename Element, Side kSide, int kDim>
 BLOCKSIEVE_DEVICE void store_gradient(const Gradient& gradient, const Tiling::Tile& tile, const Sequence& sequence,
-                                      int row, Sums<kDim>& sums) {
+                                      int row, Accumulator<kDim>& sums) {
   if (row >= tile.rows) return;
   const int start = (kSide == Side::kKeys ? sequence.keys : sequence.queries).start;
   if (kSide == Side::kQueries || gradient.sums == nullptr) {

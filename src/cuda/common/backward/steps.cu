@@ -23,7 +23,8 @@ __device__ float dot_vectors(const uint4& a, const uint4& b) {
 
 // A quad takes a query.
 template <typename Element>
-__global__ void take_statistics(const __grid_constant__ Backward pass, const __grid_constant__ StatisticsTable table) {
+__global__ void backward_statistics(const __grid_constant__ Backward pass,
+                                    const __grid_constant__ StatisticsTable table) {
   for_each_group(int64_t{table.chunks.count()} * kChunk, kQuad, [&](int64_t item) {
     const int row = static_cast<int>(item % kChunk);
     const Tiling::Tile tile = table.chunks.tile(static_cast<int>(item / kChunk));
@@ -58,7 +59,7 @@ BLOCKSIEVE_HOST_DEVICE int64_t count_squares(const Mask& mask, const Mask& trans
 }
 
 // A warp takes a square of 32 rows and one word.
-__global__ void transpose_squares(const Mask mask, const Mask transposed) {
+__global__ void mask_transpose(const Mask mask, const Mask transposed) {
   for_each_warp(count_squares(mask, transposed), [&](int64_t square) {
     const auto [plane, row_word, word] = RowIndex::of(square, mask_words(transposed), mask_words(mask));
     const int64_t row = row_word * kWordBits + lane_index();
@@ -88,8 +89,8 @@ __device__ float2 load_pair(SumRun run, const float* sums) {
 
 // A warp takes 16 rows of a head's first part.
 template <typename Element>
-__global__ void round_bands(const __grid_constant__ Gradient gradient, Side side,
-                            const __grid_constant__ Visibility rules) {
+__global__ void backward_round_gradient(const __grid_constant__ Gradient gradient, Side side,
+                                        const __grid_constant__ Visibility rules) {
   const int per_head = gradient.chunks.per_head();
   const int64_t part_floats = int64_t{per_head} * kChunk * gradient.width;
   for_each_warp(int64_t{gradient.chunks.count()} / gradient.parts * kChunkBands, [&](int64_t band) {
@@ -109,12 +110,12 @@ __global__ void round_bands(const __grid_constant__ Gradient gradient, Side side
       rows[own] = row_sums(gradient, number, (row + row_in_warp(own) + padding) % kChunk);
 #pragma unroll 4
     for (int channel = 0; channel < gradient.width; channel += 16) {
-      Sums<16> total;
+      Accumulator<16> total;
       total.clear();
       for (int part = 0; part < gradient.parts; ++part) {
 #pragma unroll
-        for (int i = 0; i < Sums<16>::kSize; i += 2) {
-          const float2 pair = load_pair(gradient.run, rows[Sums<16>::side(i)] + part * part_floats +
+        for (int i = 0; i < Accumulator<16>::kSize; i += 2) {
+          const float2 pair = load_pair(gradient.run, rows[Accumulator<16>::side(i)] + part * part_floats +
                                                           channel * kWarpRows + sum_offset(gradient.run, i / 4 * 4));
           total.at[i] += pair.x;
           total.at[i + 1] += pair.y;
@@ -128,16 +129,17 @@ __global__ void round_bands(const __grid_constant__ Gradient gradient, Side side
 }  // namespace
 
 void fill_statistics(const Backward& pass, const StatisticsTable& table, const Context& context) {
-  launch(pass.q.dtype == BLOCKSIEVE_FLOAT16 ? take_statistics<__half> : take_statistics<__nv_bfloat16>,
+  launch(pass.q.dtype == BLOCKSIEVE_FLOAT16 ? backward_statistics<__half> : backward_statistics<__nv_bfloat16>,
          Grid::covering(int64_t{table.chunks.count()} * kChunk * kQuad), context, pass, table);
 }
 
 void transpose_mask(const Mask& mask, const Mask& transposed, const Context& context) {
-  launch(transpose_squares, Grid::covering(count_squares(mask, transposed) * kWarp), context, mask, transposed);
+  launch(mask_transpose, Grid::covering(count_squares(mask, transposed) * kWarp), context, mask, transposed);
 }
 
 void round_sums(const Gradient& gradient, Side side, const Visibility& rules, const Context& context) {
-  launch(gradient.tensor.dtype == BLOCKSIEVE_FLOAT16 ? round_bands<__half> : round_bands<__nv_bfloat16>,
+  launch(gradient.tensor.dtype == BLOCKSIEVE_FLOAT16 ? backward_round_gradient<__half>
+                                                     : backward_round_gradient<__nv_bfloat16>,
          Grid::covering(int64_t{gradient.chunks.count()} / gradient.parts * kChunkBands * kWarp), context, gradient,
          side, rules);
 }

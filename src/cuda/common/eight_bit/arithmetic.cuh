@@ -18,7 +18,7 @@ struct Bytes {
 
 // The result of a product of int8, laid out as Sums.
 template <int kColumns>
-struct IntegerSums {
+struct IntegerAccumulator {
   static constexpr int kSize = kColumns / 2;
   int at[kSize];
 };
@@ -93,8 +93,8 @@ BLOCKSIEVE_DEVICE float score_step(float query_step, float key_step) { return fm
 
 // Scaled scores in base 2. `key_steps` has the lane's for each chunk.
 template <int kKeys>
-BLOCKSIEVE_DEVICE void to_scores(Sums<kKeys>& scores, const IntegerSums<kKeys>& products, const float (&query_step)[2],
-                                 const float (&key_steps)[kKeys / kChunk]) {
+BLOCKSIEVE_DEVICE void to_scores(Accumulator<kKeys>& scores, const IntegerAccumulator<kKeys>& products,
+                                 const float (&query_step)[2], const float (&key_steps)[kKeys / kChunk]) {
 #pragma unroll
   for (int i = 0; i < scores.kSize; ++i) {
     scores.at[i] =
@@ -112,8 +112,8 @@ struct ByteWeights {
   float top[2];  // those scores; -FLT_MAX if the row sees no key
 
   // Where no key is hidden or has a bias.
-  BLOCKSIEVE_DEVICE void take(const IntegerSums<kKeys>& products, const float (&query_step)[2],
-                              const float (&key_steps)[kKeys / kChunk]) {
+  BLOCKSIEVE_DEVICE void from_scores(const IntegerAccumulator<kKeys>& products, const float (&query_step)[2],
+                                     const float (&key_steps)[kKeys / kChunk]) {
     constexpr int kChunks = kKeys / kChunk;
     constexpr int kOfChunk = kChunk / 2;
     int best[kChunks][2];
@@ -136,14 +136,14 @@ struct ByteWeights {
     }
     fill([&](int i) {
       const int chunk = i / kOfChunk;
-      const int side = Sums<kKeys>::side(i);
+      const int side = Accumulator<kKeys>::side(i);
       // As a float, a small positive integer's bits are that many units.
       return add_units(__int_as_float(best[chunk][side] - products.at[i]), slope[chunk][side],
                        fmaf(best_score[chunk][side] - top[side], kOctave, kTopByte));
     });
   }
 
-  BLOCKSIEVE_DEVICE void take(const Sums<kKeys>& scores) {
+  BLOCKSIEVE_DEVICE void from_scores(const Accumulator<kKeys>& scores) {
     top[0] = top[1] = -FLT_MAX;
     raise_to_row_maxima(top, scores);
     fill([&](int i) { return add_units(scores.at[i] - top[scores.side(i)], kOctave, kTopByte); });
@@ -179,7 +179,7 @@ class StageFactors {
  public:
   // Gives what a stage's product must be multiplied by, to be added to `out`.
   template <int kColumns>
-  BLOCKSIEVE_DEVICE void take(const float (&top)[2], Sums<kColumns>& out, float (&factor)[2]) {
+  BLOCKSIEVE_DEVICE void update(const float (&top)[2], Accumulator<kColumns>& out, float (&factor)[2]) {
     if (any_lane(fmaxf(top[0] - reference_[0], top[1] - reference_[1]) > kHeadroom)) [[unlikely]] {
 #pragma unroll
       for (int side = 0; side < 2; ++side) {
@@ -194,12 +194,13 @@ class StageFactors {
   }
 
   template <int kColumns>
-  [[nodiscard]] BLOCKSIEVE_DEVICE RowTotals finish(const Sums<kColumns>& out, const float (&mean_score)[2]) const {
+  [[nodiscard]] BLOCKSIEVE_DEVICE RowTotals finish(const Accumulator<kColumns>& out,
+                                                   const float (&mean_score)[2]) const {
     const float sum[2] = {sum_of_weights(out, 0), sum_of_weights(out, 1)};
     return {.sum = {sum[0], sum[1]},
             .exact_sum = {sum[0] / kLargestE4m3, sum[1] / kLargestE4m3},
             .offset = {reference_[0] + mean_score[0], reference_[1] + mean_score[1]},
-            .sound = true,
+            .in_range = true,
             .pooled_sum = {sum_of_weights(out, 0, kFirstPooledColumn), sum_of_weights(out, 1, kFirstPooledColumn)}};
   }
 
@@ -211,8 +212,8 @@ class StageFactors {
 
 // In place of RowTotals::normalise, for values in 8 bits.
 template <int kColumns, typename Element, int kWidth>
-BLOCKSIEVE_DEVICE void restore_values(const Sums<kColumns>& out, const RowTotals& totals, const ChannelFacts* channels,
-                                      Operand<Element, kWidth>& rows) {
+BLOCKSIEVE_DEVICE void restore_values(const Accumulator<kColumns>& out, const RowTotals& totals,
+                                      const ChannelFacts* channels, Operand<Element, kWidth>& rows) {
   // Rounding may take a mean of values a little past the largest.
   constexpr float kLargest = kIsHalf<Element> ? 65504 : 0x1.FEp127F;
   const float inverse[2] = {__fdividef(1, totals.sum[0]), __fdividef(1, totals.sum[1])};

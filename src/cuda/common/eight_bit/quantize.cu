@@ -94,7 +94,7 @@ BLOCKSIEVE_DEVICE float finite_or_zero(float value) { return fabsf(value) <= FLT
 // A CTA takes one part of a head.
 template <typename Format, int kWidth>
 __global__ void __launch_bounds__(kMeasuringWarps* kWarp)
-    sum_channels(const __grid_constant__ Job job, const __grid_constant__ Tiling parts) {
+    quantize_sum_channels(const __grid_constant__ Job job, const __grid_constant__ Tiling parts) {
   constexpr int kLanes = kWidth / kChannels;
   constexpr int kTeams = kWarp / kLanes;
   constexpr int kAhead = 4;
@@ -150,8 +150,8 @@ __global__ void __launch_bounds__(kMeasuringWarps* kWarp)
   job.to.sums[int64_t{blockIdx.x} * kWidth + threadIdx.x] = all;
 }
 
-__global__ void finish_channels(const __grid_constant__ Job job, const __grid_constant__ Tiling parts,
-                                int64_t channels) {
+__global__ void quantize_finish_channels(const __grid_constant__ Job job, const __grid_constant__ Tiling parts,
+                                         int64_t channels) {
   const Quantized& to = job.to;
   for_each_thread(channels, [&](int64_t flat) {
     const RowIndex at = RowIndex::of(flat, job.kv_heads, to.width);
@@ -171,7 +171,7 @@ __global__ void finish_channels(const __grid_constant__ Job job, const __grid_co
 
 template <typename Format, int kWidth>
 __global__ void __launch_bounds__(Grid::kCoveringThreads)
-    write_chunks(const __grid_constant__ Job job, const __grid_constant__ Tiling chunks) {
+    quantize_chunks(const __grid_constant__ Job job, const __grid_constant__ Tiling chunks) {
   using Packer = Packer<typename Format::Element, kWidth>;
   __shared__ typename Packer::Room rooms[Grid::kCoveringThreads / kWarp];
   for_each_warp(chunks.count(), [&](int64_t number) {
@@ -187,13 +187,13 @@ __global__ void __launch_bounds__(Grid::kCoveringThreads)
 void measure_channels(const Problem& problem, const Job& job, const Context& context) {
   const Quantized& quantized = job.to;
   const auto kernel = with_width(quantized, {problem.k, problem.v}, []<typename Format>(Format /*unused*/, auto width) {
-    return sum_channels<Format, width()>;
+    return quantize_sum_channels<Format, width()>;
   });
   const Tiling parts(problem, Side::kKeys, kPartChunks * kChunk, problem.kv_heads);
   const int64_t channels = problem.batch * problem.kv_heads * quantized.width;
   if (parts.count() > 0)
     launch(kernel, {.ctas = parts.count(), .threads = kMeasuringWarps * kWarp}, context, job, parts);
-  launch(finish_channels, Grid::covering(channels), context, job, parts, channels);
+  launch(quantize_finish_channels, Grid::covering(channels), context, job, parts, channels);
 }
 
 }  // namespace
@@ -209,7 +209,7 @@ void quantize(const Problem& problem, const Context& context) {
   measure_channels(problem, Job::of(problem, problem.quantized), context);
   const auto kernel =
       with_width(problem.quantized, {problem.k, problem.v},
-                 []<typename Format>(Format /*unused*/, auto width) { return write_chunks<Format, width()>; });
+                 []<typename Format>(Format /*unused*/, auto width) { return quantize_chunks<Format, width()>; });
   const Tiling chunks = key_chunks(problem);
   launch(kernel, Grid::covering(int64_t{chunks.count()} * kWarp), context, Job::of(problem, problem.quantized), chunks);
 }

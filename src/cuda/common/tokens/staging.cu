@@ -6,7 +6,7 @@ namespace {
 
 BLOCKSIEVE_HOST_DEVICE int64_t element_count(const Tensor& tensor) { return row_count(tensor) * tensor.shape[3]; }
 
-__global__ void copy_elements(const Tensor to, const Tensor from) {
+__global__ void staging_copy(const Tensor to, const Tensor from) {
   for_each_thread(element_count(to), [&](int64_t flat) {
     const auto [batch, head, token] = RowIndex::of(flat / to.shape[3], to.shape[1], to.shape[2]);
     const int64_t channel = flat % to.shape[3];
@@ -38,7 +38,7 @@ Tensor with_vector_rows(const Tensor& tensor, Workspace& workspace) {
 }
 
 void copy_if_staged(const Tensor& to, const Tensor& from, const Context& context) {
-  if (to.data != from.data) launch(copy_elements, Grid::covering(element_count(to)), context, to, from);
+  if (to.data != from.data) launch(staging_copy, Grid::covering(element_count(to)), context, to, from);
 }
 
 }  // namespace blocksieve::gpu

@@ -26,8 +26,8 @@ __device__ void clear(const Tensor& tensor, const Interval& tokens, int thread, 
   }
 }
 
-__global__ void clear_tokens(const Tensor first, const Tensor second, const Packing packing, int longest,
-                             int64_t sequences) {
+__global__ void clear_unowned_tokens(const Tensor first, const Tensor second, const Packing packing, int longest,
+                                     int64_t sequences) {
   const auto clear_both = [&](const Interval& tokens, int thread, int threads) {
     clear(first, tokens, thread, threads);
     clear(second, tokens, thread, threads);
@@ -47,7 +47,7 @@ __global__ void clear_tokens(const Tensor first, const Tensor second, const Pack
 void clear_unowned(const Tensor& first, const Tensor& second, const Packing& packing, int longest, int64_t sequences,
                    const Context& context) {
   if (sequences > 0 && !is_given(packing.starts)) return;
-  launch(clear_tokens, Grid::covering(kClearingThreads), context, first, second, packing, longest, sequences);
+  launch(clear_unowned_tokens, Grid::covering(kClearingThreads), context, first, second, packing, longest, sequences);
 }
 
 }  // namespace blocksieve::gpu

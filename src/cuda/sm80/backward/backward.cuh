@@ -5,9 +5,9 @@
 //
 //   role         first half of a step                       second half
 //   weights      scores, and from them P                    dv += P d_out
-//   gradients    the step before's share of dq; then dP     dS, and dk += dS q
+//   gradients    the step before's partial dq; then dP      dS, and dk += dS q
 //
-// One's exponentials thus run under the other's products. The shares of dq are added atomically, in any order. For
+// One's exponentials thus run under the other's products. The partial dq are added atomically, in any order. For
 // repeatable bits they are left out, and the same kernel runs on tiles of queries, where dk's place is taken by dq.
 #pragma once
 
@@ -34,7 +34,7 @@ struct BackwardConfig {
   // The first threads load the columns: the role of weights has one product fewer. The largest shapes gain nothing by
   // it.
   static constexpr int kLoaders = kBands > 1 && kRows* kStep <= kChunk* kChunk ? kThreads / 2 : kThreads;
-  static constexpr int kStops = 4;  // the one before, this one, and the next two
+  static constexpr int kRingSteps = 4;  // the one before, this one, and the next two
 
   // Each pair of tensors is (q, d_out) or (k, v). Role i multiplies rows[i] with columns[i].
   struct SharedMemory {
@@ -42,11 +42,11 @@ struct BackwardConfig {
     Tile<kStep, kDim> columns[2][2];  // by stage
     Tile<kRows, kChunk> weights;      // P, and in its place dS
     gpu::Statistics statistics[2];    // by stage on a tile of keys; else only the first, for the rows
-    Guide<kSide, kStep, kStops> guide;
-    // Of each stop, since they change with the query head.
-    gpu::Range<kSide> ranges[kStops];
-    int query_heads[kStops];
-    int query_chunks[kStops];
+    ChunkIterator<kSide, kStep, kRingSteps> iterator;
+    // Of each step in the ring, since they change with the query head.
+    gpu::Range<kSide> ranges[kRingSteps];
+    int query_heads[kRingSteps];
+    int query_chunks[kRingSteps];
   };
 };
 
@@ -68,7 +68,7 @@ class BackwardTile {
   static constexpr bool kOfKeys = kSide == Side::kKeys;
   static constexpr int kBands = Config::kBands;
   static constexpr int kStep = Config::kStep;
-  using Scores = gpu::Sums<kStep>[kBands];
+  using Scores = gpu::Accumulator<kStep>[kBands];
   using Weights = gpu::Operand<Element, kStep>[kBands];
 
  public:
@@ -76,21 +76,21 @@ class BackwardTile {
       : args_(arguments), shared_(shared), pair_(gpu::warp_index() % Config::kPairs) {}
 
   BLOCKSIEVE_DEVICE void run() {
-    if (!shared_.guide.start(args_.sweep)) return;
+    if (!shared_.iterator.start(args_.sweep)) return;
 #pragma unroll 1
-    for (int step = 0; step < 2; ++step) find_stop(step);
+    for (int step = 0; step < 2; ++step) find_step(step);
     __syncthreads();
-    if (stop(0).exists()) {
+    if (step_at(0).exists()) {
       for (int i = 0; i < 2; ++i) {
-        shared_.rows[i].template start_loading<Config::kThreads>(Tokens::of(args_.rows[i], shared_.guide.rows()));
+        shared_.rows[i].template start_loading<Config::kThreads>(Tokens::of(args_.rows[i], shared_.iterator.rows()));
       }
       if constexpr (!kOfKeys) start_loading_statistics(0);
       start_loading_columns<Config::kThreads>(0);
     }
     if (gpu::warp_index() < Config::kPairs) {
-      play<kWeights>();
+      run_role<kWeights>();
     } else {
-      play<kGradients>();
+      run_role<kGradients>();
     }
   }
 
@@ -102,33 +102,33 @@ class BackwardTile {
   static constexpr int kWeightsReady = 2;
 
   template <Role kRole>
-  BLOCKSIEVE_DEVICE void play() {
+  BLOCKSIEVE_DEVICE void run_role() {
     constexpr bool kHasResult = kOfKeys || kRole == kGradients;
-    gpu::Sums<Config::kDim> result[kBands];
+    gpu::Accumulator<Config::kDim> result[kBands];
 #pragma unroll
     for (int band = 0; band < kBands; ++band) result[band].clear();
     for (int step = 0;; ++step) {
-      await_tiles();
+      wait_tiles();
       if constexpr (kRole == kWeights || Config::kLoaders == Config::kThreads) {
-        if (stop(step + 1).exists()) start_loading_columns<Config::kLoaders>(step + 1);
+        if (step_at(step + 1).exists()) start_loading_columns<Config::kLoaders>(step + 1);
       }
       if constexpr (kOfKeys && kRole == kGradients) {
-        if (step > 0 && args_.shared_dq.sums != nullptr) add_share_of_dq(step - 1);
+        if (step > 0 && args_.shared_dq.sums != nullptr) add_partial_dq(step - 1);
       }
-      if (!stop(step).exists()) break;
+      if (!step_at(step).exists()) break;
       if constexpr (kRole == kGradients) arrive(kWeightsFree);
 
       Scores scores;
       Weights weights;
-      score<Element>(scores, shared_.rows[kRole], first_row(0), shared_.columns[step % 2][kRole]);
-      if constexpr (kRole == kWeights) recall_weights(step, scores, weights);
-      if constexpr (kRole == kGradients) differentiate(step, scores, weights);
+      gemm_nt<Element>(scores, shared_.rows[kRole], first_row(0), shared_.columns[step % 2][kRole]);
+      if constexpr (kRole == kWeights) recompute_weights(step, scores, weights);
+      if constexpr (kRole == kGradients) softmax_backward(step, scores, weights);
       if constexpr (kHasResult)
-        add_product(result, weights, shared_.columns[step % 2][1 - kRole], args_.results[kRole].width);
-      if constexpr (kRole == kWeights) find_stop(step + 2);
+        add_gemm_nn(result, weights, shared_.columns[step % 2][1 - kRole], args_.results[kRole].width);
+      if constexpr (kRole == kWeights) find_step(step + 2);
     }
 
-    const auto& route = shared_.guide.route;
+    const auto& route = shared_.iterator.route;
 #pragma unroll
     for (int band = 0; kHasResult && band < kBands; ++band) {
       gpu::store_gradient<Element, kSide>(args_.results[kRole], route.tile(), route.sequence(), first_row(band),
@@ -139,27 +139,27 @@ class BackwardTile {
   static BLOCKSIEVE_DEVICE void arrive(int barrier) {
     asm volatile("bar.arrive %0, %1;" : : "r"(barrier), "n"(Config::kThreads) : "memory");
   }
-  static BLOCKSIEVE_DEVICE void await(int barrier) {
+  static BLOCKSIEVE_DEVICE void wait(int barrier) {
     asm volatile("bar.sync %0, %1;" : : "r"(barrier), "n"(Config::kThreads) : "memory");
   }
 
   [[nodiscard]] BLOCKSIEVE_DEVICE int first_row(int band) const { return (pair_ * kBands + band) * gpu::kWarpRows; }
-  [[nodiscard]] static BLOCKSIEVE_DEVICE int turn(int step) { return step & (Config::kStops - 1); }
-  [[nodiscard]] BLOCKSIEVE_DEVICE const Stop& stop(int step) const { return shared_.guide.stops[turn(step)]; }
+  [[nodiscard]] static BLOCKSIEVE_DEVICE int slot(int step) { return step & (Config::kRingSteps - 1); }
+  [[nodiscard]] BLOCKSIEVE_DEVICE const Step& step_at(int step) const { return shared_.iterator.steps[slot(step)]; }
 
-  BLOCKSIEVE_DEVICE void find_stop(int step) {
+  BLOCKSIEVE_DEVICE void find_step(int step) {
     if (threadIdx.x != 0) return;
-    auto& guide = shared_.guide;
-    guide.find_stop(turn(step), args_.sweep, args_.columns[0], args_.columns[1]);
-    if (stop(step).on_edge) shared_.ranges[turn(step)] = guide.route.range();
-    if constexpr (Config::kModifies) shared_.query_heads[turn(step)] = guide.route.query_head();
-    const int first_query = kOfKeys ? stop(step).first : guide.route.tile().first;
-    shared_.query_chunks[turn(step)] = args_.statistics.first_entry(guide.route) + first_query / kChunk;
+    auto& iterator = shared_.iterator;
+    iterator.find_step(slot(step), args_.sweep, args_.columns[0], args_.columns[1]);
+    if (step_at(step).on_edge) shared_.ranges[slot(step)] = iterator.route.range();
+    if constexpr (Config::kModifies) shared_.query_heads[slot(step)] = iterator.route.query_head();
+    const int first_query = kOfKeys ? step_at(step).first : iterator.route.tile().first;
+    shared_.query_chunks[slot(step)] = args_.statistics.first_entry(iterator.route) + first_query / kChunk;
   }
 
   BLOCKSIEVE_DEVICE void start_loading_statistics(int step) {
     if (threadIdx.x >= sizeof(gpu::Statistics) / sizeof(uint4)) return;
-    const auto* from = reinterpret_cast<const uint4*>(args_.statistics.entries + shared_.query_chunks[turn(step)]);
+    const auto* from = reinterpret_cast<const uint4*>(args_.statistics.entries + shared_.query_chunks[slot(step)]);
     start_copy(gpu::shared_address(reinterpret_cast<uint4*>(&shared_.statistics[step % 2]) + threadIdx.x),
                from + threadIdx.x, true);
   }
@@ -168,7 +168,7 @@ class BackwardTile {
   BLOCKSIEVE_DEVICE void start_loading_columns(int step) {
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-      shared_.columns[step % 2][i].template start_loading<kThreads>(stop(step).tokens[i]);
+      shared_.columns[step % 2][i].template start_loading<kThreads>(step_at(step).tokens[i]);
     }
     if constexpr (kOfKeys) start_loading_statistics(step);
   }
@@ -177,30 +177,31 @@ class BackwardTile {
   template <typename Field>
   [[nodiscard]] BLOCKSIEVE_DEVICE gpu::PerQuery<kSide> per_query(Field field, int step, int band) const {
     static_assert(kOfKeys || Config::kRows <= kChunk);
-    if constexpr (!kOfKeys) return {shared_.statistics[0].*field, shared_.guide.route.tile().first + first_row(band)};
-    return {shared_.statistics[step % 2].*field, kStep == kChunk ? 0 : stop(step).first % kChunk};
+    if constexpr (!kOfKeys)
+      return {shared_.statistics[0].*field, shared_.iterator.route.tile().first + first_row(band)};
+    return {shared_.statistics[step % 2].*field, kStep == kChunk ? 0 : step_at(step).first % kChunk};
   }
 
   [[nodiscard]] BLOCKSIEVE_DEVICE Place<kSide> place(int step) const {
-    return {shared_.guide.route, shared_.query_heads[turn(step)], first_row(0), stop(step).first};
+    return {shared_.iterator.route, shared_.query_heads[slot(step)], first_row(0), step_at(step).first};
   }
 
-  BLOCKSIEVE_DEVICE void recall_weights(int step, Scores& scores, Weights& weights) {
+  BLOCKSIEVE_DEVICE void recompute_weights(int step, Scores& scores, Weights& weights) {
     const bool has_bias = Config::kModifies && is_given(args_.modifiers.slopes);
     if (has_bias) place(step).add_bias(scores[0], args_.scale_in_base_two, args_.modifiers);
 #pragma unroll
     for (int band = 0; band < kBands; ++band) {
-      gpu::recall_weights(scores[band], has_bias ? 1 : args_.scale_in_base_two,
-                          per_query(&gpu::Statistics::lse, step, band));
+      gpu::recompute_weights(scores[band], has_bias ? 1 : args_.scale_in_base_two,
+                             per_query(&gpu::Statistics::lse, step, band));
     }
-    if (stop(step).on_edge) [[unlikely]] {
+    if (step_at(step).on_edge) [[unlikely]] {
 #pragma unroll
       for (int band = 0; band < kBands; ++band) {
-        gpu::hide<kStep>(scores[band], shared_.ranges[turn(step)], shared_.guide.route.tile().first + first_row(band),
-                         {stop(step).first}, 0);
+        gpu::mask_edge<kStep>(scores[band], shared_.ranges[slot(step)],
+                              shared_.iterator.route.tile().first + first_row(band), {step_at(step).first}, 0);
       }
     }
-    await(kWeightsFree);
+    wait(kWeightsFree);
 #pragma unroll
     for (int band = 0; band < kBands; ++band) {
       weights[band].round_from(scores[band]);
@@ -213,38 +214,38 @@ class BackwardTile {
     }
   }
 
-  BLOCKSIEVE_DEVICE void differentiate(int step, Scores& d_weights, Weights& weights) {
+  BLOCKSIEVE_DEVICE void softmax_backward(int step, Scores& d_weights, Weights& weights) {
     if (Config::kModifies && args_.modifiers.drops())
       place(step).drop(d_weights[0], args_.modifiers.kept_factor, args_.modifiers);
-    await(kWeightsReady);
+    wait(kWeightsReady);
 #pragma unroll
     for (int band = 0; band < kBands; ++band) {
       shared_.weights.read(first_row(band), weights[band]);
-      gpu::differentiate(weights[band], d_weights[band], per_query(&gpu::Statistics::delta, step, band));
+      gpu::softmax_backward(weights[band], d_weights[band], per_query(&gpu::Statistics::delta, step, band));
       if constexpr (kOfKeys) shared_.weights.write(first_row(band), weights[band]);
     }
   }
 
   // Each warp takes all of the step's queries, and some of the channels.
-  BLOCKSIEVE_DEVICE void add_share_of_dq(int step) {
+  BLOCKSIEVE_DEVICE void add_partial_dq(int step) {
     constexpr int kWarpChannels = Config::kDim / Config::kPairs;
     constexpr int kChannels = std::min(kWarpChannels, gpu::Gradient::kWidthUnit);
     constexpr int kQueryBands = kStep / gpu::kWarpRows;
-    const int first_query = kStep == kChunk ? 0 : stop(step).first % kChunk;
+    const int first_query = kStep == kChunk ? 0 : step_at(step).first % kChunk;
     const gpu::Gradient& dq = args_.shared_dq;
 #pragma unroll 1
     for (int channel = pair_ * kWarpChannels; channel < std::min((pair_ + 1) * kWarpChannels, dq.width);
          channel += kChannels) {
-      gpu::Sums<kChannels> share[kQueryBands];
-      multiply_transposed<Element>(share, shared_.weights, shared_.rows[0], channel);
+      gpu::Accumulator<kChannels> partial[kQueryBands];
+      gemm_tn<Element>(partial, shared_.weights, shared_.rows[0], channel);
 #pragma unroll
       for (int band = 0; band < kQueryBands; ++band) {
         float* const sums =
-            gpu::band_sums(dq, shared_.query_chunks[turn(step)], first_query + band * gpu::kWarpRows, channel) +
+            gpu::band_sums(dq, shared_.query_chunks[slot(step)], first_query + band * gpu::kWarpRows, channel) +
             gpu::lane_offset(dq.run, gpu::lane_index());
 #pragma unroll
-        for (int i = 0; i < share[band].kSize; i += 4) {
-          gpu::add_four(dq.run, sums + gpu::sum_offset(dq.run, i), &share[band].at[i]);
+        for (int i = 0; i < partial[band].kSize; i += 4) {
+          gpu::add_four(dq.run, sums + gpu::sum_offset(dq.run, i), &partial[band].at[i]);
         }
       }
     }

@@ -6,7 +6,7 @@
 namespace blocksieve::sm80 {
 
 // A run of columns to visit. Those after the last have no tokens.
-struct Stop {
+struct Step {
   gpu::Tokens tokens[2];  // in the two tensors of the columns' side
   int first;              // within the sequence
   bool on_edge;
@@ -14,12 +14,12 @@ struct Stop {
   [[nodiscard]] BLOCKSIEVE_DEVICE bool exists() const { return tokens[0].count > 0; }
 };
 
-// Hands out each chunk in steps of kStep columns, into a ring of kStops.
-template <Side kSide, int kStep, int kStops>
-struct Guide {
+// Hands out each chunk in steps of kStep columns, into a ring of kRingSteps.
+template <Side kSide, int kStep, int kRingSteps>
+struct ChunkIterator {
   gpu::Route<kSide> route;
   int next_column;
-  Stop stops[kStops];
+  Step steps[kRingSteps];
 
   // By all threads; false if the CTA has no tile. Only thread 0 sees the route before the next barrier.
   // Under causality a head's longest tiles are its last of queries and its first of keys. They go first.
@@ -34,17 +34,17 @@ struct Guide {
     return tile.rows > 0;
   }
 
-  BLOCKSIEVE_DEVICE void find_stop(int turn, const gpu::Sweep& sweep, const Tensor& first, const Tensor& second) {
+  BLOCKSIEVE_DEVICE void find_step(int slot, const gpu::Sweep& sweep, const Tensor& first, const Tensor& second) {
     int column = next_column;
     if (kStep == kChunk || column % kChunk == 0 || route.columns(column, kStep).count == 0) {
       column = route.next(sweep) * kChunk;
     }
     if (column < 0) {
-      next_column = stops[turn].tokens[0].count = 0;
+      next_column = steps[slot].tokens[0].count = 0;
       return;
     }
     const gpu::Run run = route.columns(column, kStep);
-    stops[turn] = {
+    steps[slot] = {
         {gpu::Tokens::of(first, run), gpu::Tokens::of(second, run)}, column, route.walk().is_edge(column / kChunk)};
     next_column = column + kStep;
   }

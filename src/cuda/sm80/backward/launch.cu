@@ -7,7 +7,7 @@ namespace blocksieve::sm80 {
 namespace {
 
 template <typename Config>
-__global__ void __launch_bounds__(Config::kThreads, 1) differentiate(const __grid_constant__ BackwardArguments args) {
+__global__ void __launch_bounds__(Config::kThreads, 1) sm80_backward(const __grid_constant__ BackwardArguments args) {
   extern __shared__ __align__(128) std::byte memory[];
   BackwardTile<Config>(args, *reinterpret_cast<Config::SharedMemory*>(memory)).run();
 }
@@ -17,7 +17,7 @@ using Kernel = gpu::Kernel<BackwardArguments>;
 template <typename Element, Side kSide, int kDim, int kRows, int kBands, int kStep>
 Kernel kernel_of() {
   using Config = BackwardConfig<Element, kSide, kDim, kRows, kBands, kStep>;
-  return Kernel::of<Config>(differentiate<Config>);
+  return Kernel::of<Config>(sm80_backward<Config>);
 }
 
 // These fit every GPU and every block, and have dropout and ALiBi.

@@ -22,7 +22,7 @@ struct Place {
 
   // scores = scale * scores + ALiBi's term, in base 2
   template <int kColumns>
-  BLOCKSIEVE_DEVICE void add_bias(gpu::Sums<kColumns>& scores, float scale, const Modifiers& modifiers) const {
+  BLOCKSIEVE_DEVICE void add_bias(gpu::Accumulator<kColumns>& scores, float scale, const Modifiers& modifiers) const {
     const float slope = modifiers.slope(route.tile().batch, query_head) * std::numbers::log2e_v<float>;
     const int shift = kSide == Side::kQueries ? route.sequence().shift() : -route.sequence().shift();
 #pragma unroll
@@ -34,7 +34,7 @@ struct Place {
 
   // Clears the elements that are dropped, and multiplies the others.
   template <int kColumns>
-  BLOCKSIEVE_DEVICE void drop(gpu::Sums<kColumns>& weights, float factor, const Modifiers& modifiers) const {
+  BLOCKSIEVE_DEVICE void drop(gpu::Accumulator<kColumns>& weights, float factor, const Modifiers& modifiers) const {
     const Dropout dropout(modifiers, route.tile().batch, query_head);
     const auto code = [&](bool of_query, int token) {
       return of_query ? dropout.query_code(token) : dropout.key_code(token);

@@ -18,8 +18,8 @@ BLOCKSIEVE_DEVICE uint32_t fresh_thread_index() {
 
 BLOCKSIEVE_DEVICE int fresh_lane_index() { return static_cast<int>(fresh_thread_index() % gpu::kWarp); }
 
-using gpu::await_tiles;
 using gpu::start_copy;
+using gpu::wait_tiles;
 
 // A row is cut in pieces of 16 bytes. Piece p lies at p ^ (row % 8), which spreads a column over all banks.
 template <int kRows, int kDim>

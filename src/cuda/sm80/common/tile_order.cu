@@ -9,19 +9,19 @@ constexpr int kOctaves = 32;
 constexpr int kThreads = kOctaves * gpu::kWarp;
 
 // Octave 0 has the longest tiles.
-__global__ void find_octaves(const __grid_constant__ TileOrder order) {
+__global__ void sm80_measure_tiles(const __grid_constant__ TileOrder order) {
   gpu::for_each_warp(order.sorted_count(), [&](int64_t i) {
     const gpu::Tiling::Tile tile = order.sweep.tiling.tile(order.unsorted(order.first_sorted + static_cast<int>(i)));
-    const int share =
+    const int partial =
         tile.rows > 0 ? gpu::Route<Side::kQueries>(order.sweep, tile).count(order.sweep, gpu::lane_index(), gpu::kWarp)
                       : 0;
-    const int chunks = gpu::sum_over(gpu::kWarp, share);
+    const int chunks = gpu::sum_over(gpu::kWarp, partial);
     if (gpu::lane_index() == 0) order.octaves[i] = __clz(chunks | 1);
   });
 }
 
 // A stable counting sort by one CTA, in which each warp lists the tiles of one octave.
-__global__ void __launch_bounds__(kThreads, 1) sort_by_octave(const __grid_constant__ TileOrder order) {
+__global__ void __launch_bounds__(kThreads, 1) sm80_sort_tiles(const __grid_constant__ TileOrder order) {
   __shared__ int octaves[TileOrder::kMostSorted];
   __shared__ int counts[kOctaves];
   const auto thread = static_cast<int>(threadIdx.x);
@@ -69,8 +69,8 @@ TileOrder::TileOrder(const Problem& problem, Workspace& workspace)
 
 void sort_tiles(const TileOrder& order, const Context& context) {
   if (order.sorted_count() == 0) return;
-  gpu::launch(find_octaves, gpu::Grid::covering(int64_t{order.sorted_count()} * gpu::kWarp), context, order);
-  gpu::launch(sort_by_octave, {.ctas = 1, .threads = kThreads}, context, order);
+  gpu::launch(sm80_measure_tiles, gpu::Grid::covering(int64_t{order.sorted_count()} * gpu::kWarp), context, order);
+  gpu::launch(sm80_sort_tiles, {.ctas = 1, .threads = kThreads}, context, order);
 }
 
 }  // namespace blocksieve::sm80

@@ -8,10 +8,10 @@
 
 namespace blocksieve::sm80 {
 
-class Visit {
+class ChunkRef {
  public:
-  static BLOCKSIEVE_DEVICE Visit of(int chunk, bool on_edge) { return Visit(2 * chunk + (on_edge ? 1 : 0)); }
-  static BLOCKSIEVE_DEVICE Visit none() { return Visit(-2); }
+  static BLOCKSIEVE_DEVICE ChunkRef of(int chunk, bool on_edge) { return ChunkRef(2 * chunk + (on_edge ? 1 : 0)); }
+  static BLOCKSIEVE_DEVICE ChunkRef none() { return ChunkRef(-2); }
 
   [[nodiscard]] BLOCKSIEVE_DEVICE bool exists() const { return code_ >= 0; }
   [[nodiscard]] BLOCKSIEVE_DEVICE int chunk() const { return code_ >> 1; }
@@ -19,14 +19,14 @@ class Visit {
   [[nodiscard]] BLOCKSIEVE_DEVICE bool on_edge() const { return (code_ & 1) != 0; }
 
  private:
-  explicit BLOCKSIEVE_DEVICE Visit(int code) : code_(code) {}
+  explicit BLOCKSIEVE_DEVICE ChunkRef(int code) : code_(code) {}
 
   int code_;
 };
 
-//   while (itinerary.fill(rules)) for (int turn = 0; itinerary[turn].exists(); ++turn) ...
+//   while (chunk_list.fill(rules)) for (int index = 0; chunk_list[index].exists(); ++index) ...
 template <int kThreads>
-class Itinerary {
+class ChunkList {
  public:
   // By one thread, before a barrier.
   BLOCKSIEVE_DEVICE void start(const gpu::Sweep& sweep, const gpu::Tiling::Tile& tile) {
@@ -39,9 +39,9 @@ class Itinerary {
     return route_.rows(route_.tile().first, route_.tile().rows);
   }
   [[nodiscard]] BLOCKSIEVE_DEVICE gpu::Run keys() const { return route_.columns(0, kMaxTokens); }
-  BLOCKSIEVE_DEVICE Visit operator[](int turn) const { return visits_[turn]; }
+  BLOCKSIEVE_DEVICE ChunkRef operator[](int index) const { return refs_[index]; }
 
-  // By all threads. Lists the next visits, between barriers; false, with no barrier, if the walk is over.
+  // By all threads. Lists the next chunks, between barriers; false, with no barrier, if the walk is over.
   BLOCKSIEVE_DEVICE bool fill(const ChunkRules& rules) {
     if (is_over()) return false;
     int listed = 0;
@@ -50,25 +50,25 @@ class Itinerary {
     } while (listed <= kCapacity && !is_over());
     __syncthreads();
     if (threadIdx.x == 0) {
-      if (listed > kCapacity) resume_ = visits_[kCapacity].chunk();
-      visits_[std::min(listed, int{kCapacity})] = Visit::none();
+      if (listed > kCapacity) resume_ = refs_[kCapacity].chunk();
+      refs_[std::min(listed, int{kCapacity})] = ChunkRef::none();
     }
     __syncthreads();
     return true;
   }
 
   // By all threads, with a barrier between this and `mask`, and another before the next call.
-  BLOCKSIEVE_DEVICE void prepare_mask(int turn, const ChunkRules& rules) {
-    if (visits_[turn].on_edge() && rules.any() && threadIdx.x == 0) [[unlikely]] {
-      take_note(note_, rules, visits_[turn].chunk());
+  BLOCKSIEVE_DEVICE void prepare_mask(int index, const ChunkRules& rules) {
+    if (refs_[index].on_edge() && rules.any() && threadIdx.x == 0) [[unlikely]] {
+      set_chunk_mask(chunk_mask_, rules, refs_[index].chunk());
     }
   }
 
-  // For a visit on an edge, and a warp's 16 rows of the tile from `row` on.
-  BLOCKSIEVE_DEVICE void mask(gpu::Sums<kChunk>& scores, int turn, int row, const ChunkRules& rules,
+  // For a chunk on an edge, and a warp's 16 rows of the tile from `row` on.
+  BLOCKSIEVE_DEVICE void mask(gpu::Accumulator<kChunk>& scores, int index, int row, const ChunkRules& rules,
                               float inverse_scale) const {
-    if (rules.any() && visits_[turn].on_edge()) note_.apply(scores, inverse_scale);
-    gpu::hide<kChunk>(scores, route_.range(), route_.tile().first + row, {visits_[turn].first_key()}, -INFINITY);
+    if (rules.any() && refs_[index].on_edge()) chunk_mask_.apply(scores, inverse_scale);
+    gpu::mask_edge<kChunk>(scores, route_.range(), route_.tile().first + row, {refs_[index].first_key()}, -INFINITY);
   }
 
  private:
@@ -78,8 +78,8 @@ class Itinerary {
 
   BLOCKSIEVE_DEVICE bool is_over() { return resume_ >= route_.walk().end(); }
 
-  BLOCKSIEVE_DEVICE bool take_note(gpu::ChunkNote& note, const ChunkRules& rules, int chunk) {
-    return note.take(rules, rules.head(keys().slab, keys().head), route_.walk(), chunk, 0);
+  BLOCKSIEVE_DEVICE bool set_chunk_mask(gpu::ChunkMask& chunk_mask, const ChunkRules& rules, int chunk) {
+    return chunk_mask.set(rules, rules.head(keys().slab, keys().head), route_.walk(), chunk, 0);
   }
 
   // Each thread tries one of the next chunks. Gives the new length of the list, with what did not fit.
@@ -90,8 +90,9 @@ class Itinerary {
     walk.seek(chunk);
     const int found = walk.next();
     const bool is_visited = found <= chunk && chunk < walk.end();
-    gpu::ChunkNote note;
-    const bool on_edge = is_visited && (walk.is_edge(chunk) || (rules.any() && take_note(note, rules, chunk)));
+    gpu::ChunkMask chunk_mask;
+    const bool on_edge =
+        is_visited && (walk.is_edge(chunk) || (rules.any() && set_chunk_mask(chunk_mask, rules, chunk)));
     const uint32_t lanes = gpu::lanes_where(is_visited);
     __syncthreads();
     if (thread % gpu::kWarp == 0) of_warps_[thread / gpu::kWarp] = count_bits(lanes);
@@ -103,15 +104,15 @@ class Itinerary {
       place += warp < thread / gpu::kWarp ? of_warps_[warp] : 0;
       listed += of_warps_[warp];
     }
-    if (is_visited && place <= kCapacity) visits_[place] = Visit::of(chunk, on_edge);
+    if (is_visited && place <= kCapacity) refs_[place] = ChunkRef::of(chunk, on_edge);
     return listed;
   }
 
   gpu::Route<Side::kQueries> route_;
-  gpu::ChunkNote note_;
+  gpu::ChunkMask chunk_mask_;
   int resume_;  // no chunk before this one is still to be listed
   int of_warps_[kWarps];
-  Visit visits_[kCapacity + 1];
+  ChunkRef refs_[kCapacity + 1];
 };
 
 }  // namespace blocksieve::sm80

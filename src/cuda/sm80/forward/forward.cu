@@ -15,7 +15,7 @@ struct ForwardConfig : ForwardShape<Element, kDim, kRows> {
     Tile<kRows, kDim> queries;  // and at the end the output
     Tile<kChunk, kPanel> buffers[2];
     Tokens keys_and_values[2];
-    Itinerary<ForwardConfig::kThreads> itinerary;
+    ChunkList<ForwardConfig::kThreads> chunk_list;
   };
   static_assert(sizeof(SharedMemory) <= kLeastSharedBytes);
 };
@@ -36,43 +36,43 @@ class Attention {
     for (int band = 0; band < kBands; ++band) out_[band].clear();
   }
 
-  // Steps count a visit's panels, and the one after its last is the next visit's first.
-  BLOCKSIEVE_DEVICE void start_loading(int turn, int step) {
-    const Visit visit = shared_.itinerary[turn + step / (2 * kPanels)];
-    if (step % (2 * kPanels) == 0 && !visit.exists()) return;
+  // Steps count a chunk's panels, and the one after its last is the next chunk's first.
+  BLOCKSIEVE_DEVICE void start_loading(int index, int step) {
+    const ChunkRef ref = shared_.chunk_list[index + step / (2 * kPanels)];
+    if (step % (2 * kPanels) == 0 && !ref.exists()) return;
     shared_.buffers[step % 2].template start_loading<Config::kThreads>(
-        starting_at(shared_.keys_and_values[step / kPanels % 2], visit.first_key(), step % kPanels * Config::kPanel),
+        starting_at(shared_.keys_and_values[step / kPanels % 2], ref.first_key(), step % kPanels * Config::kPanel),
         fresh_thread_index());
   }
 
-  BLOCKSIEVE_DEVICE void visit(int turn) {
-    shared_.itinerary.prepare_mask(turn, args_.chunks);
-    gpu::Sums<kChunk> scores[kBands];
+  BLOCKSIEVE_DEVICE void attend_chunk(int index) {
+    shared_.chunk_list.prepare_mask(index, args_.chunks);
+    gpu::Accumulator<kChunk> scores[kBands];
 #pragma unroll
     for (int band = 0; band < kBands; ++band) scores[band].clear();
 #pragma unroll
     for (int step = 0; step < kPanels; ++step) {
-      await_tiles();
-      start_loading(turn, step + 1);
+      wait_tiles();
+      start_loading(index, step + 1);
       const int lane = fresh_lane_index();
-      add_scores<Element, Config::kPanel>(scores, shared_.queries.by_columns(lane).from(Config::first_row(0)), 0,
-                                          step * Config::kPanel, shared_.buffers[step % 2].by_rows(lane));
+      add_gemm_nt<Element, Config::kPanel>(scores, shared_.queries.by_columns(lane).from(Config::first_row(0)), 0,
+                                           step * Config::kPanel, shared_.buffers[step % 2].by_rows(lane));
     }
 
     gpu::Operand<Element, kChunk> weights[kBands];
     float factors[kBands][2];
-    take_softmax(turn, scores, weights, factors);
+    online_softmax(index, scores, weights, factors);
 
 #pragma unroll
     for (int step = kPanels; step < 2 * kPanels; ++step) {
-      await_tiles();
-      start_loading(turn, step + 1);
-      weigh(out_, factors, weights, shared_.buffers[step % 2], step % kPanels * Config::kPanel,
-            static_cast<int>(args_.v.shape[3]));
+      wait_tiles();
+      start_loading(index, step + 1);
+      add_pv(out_, factors, weights, shared_.buffers[step % 2], step % kPanels * Config::kPanel,
+             static_cast<int>(args_.v.shape[3]));
     }
   }
 
-  BLOCKSIEVE_DEVICE void store() {
+  BLOCKSIEVE_DEVICE void epilogue() {
 #pragma unroll
     for (int band = 0; band < kBands; ++band) {
       const int row = Config::first_row(band);
@@ -81,8 +81,8 @@ class Attention {
       gpu::Operand<Element, Config::kDim> rows;
       if (Config::kModifies) out_[band].scale_rows({args_.modifiers.kept_factor, args_.modifiers.kept_factor});
       totals.normalise(out_[band], rows);
-      shared_.queries.store(row, rows, Tokens::of(args_.out, shared_.itinerary.queries()));
-      totals.store(args_.lse, args_.chunks.shares, shared_.itinerary.queries().from(row));
+      shared_.queries.store(row, rows, Tokens::of(args_.out, shared_.chunk_list.queries()));
+      totals.store(args_.lse, args_.chunks.shares, shared_.chunk_list.queries().from(row));
     }
   }
 
@@ -94,25 +94,25 @@ class Attention {
   // A bias is added to scores that are already scaled.
   [[nodiscard]] BLOCKSIEVE_DEVICE gpu::Scale scale() const { return has_bias() ? gpu::Scale{1, 1} : args_.scale; }
 
-  BLOCKSIEVE_DEVICE void take_softmax(int turn, gpu::Sums<kChunk> (&scores)[kBands],
-                                      gpu::Operand<Element, kChunk> (&weights)[kBands], float (&factors)[kBands][2]) {
-    const auto& itinerary = shared_.itinerary;
+  BLOCKSIEVE_DEVICE void online_softmax(int index, gpu::Accumulator<kChunk> (&scores)[kBands],
+                                        gpu::Operand<Element, kChunk> (&weights)[kBands], float (&factors)[kBands][2]) {
+    const auto& chunk_list = shared_.chunk_list;
     const auto place = [&] {
-      const auto& route = itinerary.route();
-      return Place<Side::kQueries>{route, route.query_head(), Config::first_row(0), itinerary[turn].first_key()};
+      const auto& route = chunk_list.route();
+      return Place<Side::kQueries>{route, route.query_head(), Config::first_row(0), chunk_list[index].first_key()};
     };
     if (has_bias()) place().add_bias(scores[0], args_.scale.magnitude * args_.scale.sign, args_.modifiers);
 #pragma unroll
     for (int band = 0; band < kBands; ++band) {
       // This branch also keeps ptxas from starting on both bands at once, and spilling.
-      if (scale().sign <= 0 || itinerary[turn].on_edge()) [[unlikely]] {
+      if (scale().sign <= 0 || chunk_list[index].on_edge()) [[unlikely]] {
         scores[band].scale_rows({static_cast<float>(scale().sign), static_cast<float>(scale().sign)});
-        itinerary.mask(scores[band], turn, Config::first_row(band), args_.chunks, args_.scale.inverse);
+        chunk_list.mask(scores[band], index, Config::first_row(band), args_.chunks, args_.scale.inverse);
       }
-      softmax_[band].take(scores[band], scale().magnitude, weights[band], factors[band],
-                          is_given(args_.lse) ? gpu::Counted::kAll : gpu::Counted::kNone);
+      softmax_[band].update(scores[band], scale().magnitude, weights[band], factors[band],
+                            is_given(args_.lse) ? gpu::Counted::kAll : gpu::Counted::kNone);
     }
-    sum_weights(out_, factors, weights, args_.chunks.is_pooled(itinerary[turn].chunk()));
+    sum_weights(out_, factors, weights, args_.chunks.is_pooled(chunk_list[index].chunk()));
     if (Config::kModifies && args_.modifiers.drops()) {
       place().drop(scores[0], 1, args_.modifiers);
       weights[0].round_from(scores[0]);
@@ -121,40 +121,40 @@ class Attention {
 
   const ForwardArguments& args_;
   Config::SharedMemory& shared_;
-  gpu::RunningMaximum<Element> softmax_[kBands];
-  gpu::Sums<Config::kDim + gpu::kSumColumns> out_[kBands];
+  gpu::OnlineSoftmax<Element> softmax_[kBands];
+  gpu::Accumulator<Config::kDim + gpu::kSumColumns> out_[kBands];
 };
 
 template <typename Config>
 __global__ void __launch_bounds__(Config::kThreads, Config::kCtas)
-    attend(const __grid_constant__ ForwardArguments args) {
+    sm80_forward(const __grid_constant__ ForwardArguments args) {
   extern __shared__ __align__(128) std::byte memory[];
   auto& shared = *reinterpret_cast<Config::SharedMemory*>(memory);
-  auto& itinerary = shared.itinerary;
+  auto& chunk_list = shared.chunk_list;
 
   const gpu::Tiling::Tile tile = args.order.tile(static_cast<int>(blockIdx.x));
   if (tile.rows == 0) return;
   if (threadIdx.x == 0) {
-    itinerary.start(args.order.sweep, tile);
-    shared.keys_and_values[0] = Tokens::of(args.k, itinerary.keys());
-    shared.keys_and_values[1] = Tokens::of(args.v, itinerary.keys());
+    chunk_list.start(args.order.sweep, tile);
+    shared.keys_and_values[0] = Tokens::of(args.k, chunk_list.keys());
+    shared.keys_and_values[1] = Tokens::of(args.v, chunk_list.keys());
   }
   __syncthreads();
-  shared.queries.template start_loading<Config::kThreads>(Tokens::of(args.q, itinerary.queries()));
+  shared.queries.template start_loading<Config::kThreads>(Tokens::of(args.q, chunk_list.queries()));
 
   Attention<Config> attention(args, shared);
-  while (itinerary.fill(args.chunks)) {
+  while (chunk_list.fill(args.chunks)) {
     attention.start_loading(0, 0);
-    for (int turn = 0; itinerary[turn].exists(); ++turn) attention.visit(turn);
+    for (int index = 0; chunk_list[index].exists(); ++index) attention.attend_chunk(index);
   }
-  await_tiles();  // for the queries, if there was no visit
-  attention.store();
+  wait_tiles();  // for the queries, if there was no chunk
+  attention.epilogue();
 }
 
 template <typename Element, int kDim, int kRows, int kPanel = kDim>
 ForwardKernel kernel_of() {
   using Config = ForwardConfig<Element, kDim, kRows, kPanel>;
-  return ForwardKernel::of<Config>(attend<Config>);
+  return ForwardKernel::of<Config>(sm80_forward<Config>);
 }
 
 template <typename Element>

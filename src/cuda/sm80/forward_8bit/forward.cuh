@@ -20,7 +20,7 @@ struct EightBitConfig : ForwardShape<Element, kWidth, kRows> {
     Tokens wide_values;
     const ChannelFacts* channels;
     int first_chunk;  // of the head, in Quantized
-    Itinerary<Shape::kThreads> itinerary;
+    ChunkList<Shape::kThreads> chunk_list;
   };
   static_assert(2 * sizeof(SharedMemory) < kLeastSharedBytes, "a multiprocessor needs two CTAs to be busy");
 };
@@ -29,7 +29,7 @@ template <typename Config>
 BLOCKSIEVE_DEVICE void store_queries(const ForwardArguments& args, typename Config::SharedMemory& shared) {
 #pragma unroll 1
   for (int band = 0; band < Config::kBands; ++band) {
-    const Tokens rows = Tokens::of(args.q, shared.itinerary.queries().from(Config::first_row(band)));
+    const Tokens rows = Tokens::of(args.q, shared.chunk_list.queries().from(Config::first_row(band)));
     const auto read = [&](int side, int channel) {
       const int row = gpu::row_in_warp(side);
       if (row >= rows.count || channel >= rows.dim) return uint2{};
@@ -46,16 +46,16 @@ BLOCKSIEVE_DEVICE void store_queries(const ForwardArguments& args, typename Conf
 
 template <typename Config>
 __global__ void __launch_bounds__(Config::kThreads, Config::kCtas)
-    attend_in_8_bits(const __grid_constant__ ForwardArguments args) {
+    sm80_forward_8bit(const __grid_constant__ ForwardArguments args) {
   using Values = Config::Values;
   constexpr int kBands = Config::kBands;
   extern __shared__ __align__(128) std::byte memory[];
   auto& shared = *reinterpret_cast<Config::SharedMemory*>(memory);
-  auto& itinerary = shared.itinerary;
+  auto& chunk_list = shared.chunk_list;
 
-  const auto start_loading_keys = [&](Visit visit) {
-    if (!visit.exists()) return;
-    const int64_t chunk = shared.first_chunk + visit.chunk();
+  const auto start_loading_keys = [&](ChunkRef ref) {
+    if (!ref.exists()) return;
+    const int64_t chunk = shared.first_chunk + ref.chunk();
     shared.keys.template start_loading<Config::kThreads>(args.quantized.keys + chunk * shared.keys.kBytes);
     if (threadIdx.x == 0) {
       start_copy(gpu::shared_address(shared.key_steps), args.quantized.key_steps + chunk * kKeyGroups, true);
@@ -66,8 +66,8 @@ __global__ void __launch_bounds__(Config::kThreads, Config::kCtas)
   const gpu::Tiling::Tile tile = args.order.tile(static_cast<int>(blockIdx.x));
   if (tile.rows == 0) return;
   if (threadIdx.x == 0) {
-    itinerary.start(args.order.sweep, tile);
-    const gpu::Run keys = itinerary.keys();
+    chunk_list.start(args.order.sweep, tile);
+    const gpu::Run keys = chunk_list.keys();
     shared.wide_values = Tokens::of(args.v, keys);
     shared.channels = args.quantized.facts + (tile.batch * args.k.shape[1] + keys.head) * Config::kDim;
     shared.first_chunk = args.key_chunks.first_tile(tile.batch, keys.head, keys.start);
@@ -78,32 +78,32 @@ __global__ void __launch_bounds__(Config::kThreads, Config::kCtas)
   Values values;
 #pragma unroll
   for (int band = 0; band < kBands; ++band) values.out[band].clear();
-  while (itinerary.fill(args.chunks)) {
-    start_loading_keys(itinerary[0]);
-    for (int turn = 0; itinerary[turn].exists(); ++turn) {
-      itinerary.prepare_mask(turn, args.chunks);
-      await_tiles();
-      Values::start_loading(shared.values, args, shared.wide_values, itinerary[turn], shared.first_chunk);
-      gpu::IntegerSums<kChunk> products[kBands];
-      score(products, Values::kProductStart, shared.queries[threadIdx.x / gpu::kWarp], shared.keys);
+  while (chunk_list.fill(args.chunks)) {
+    start_loading_keys(chunk_list[0]);
+    for (int index = 0; chunk_list[index].exists(); ++index) {
+      chunk_list.prepare_mask(index, args.chunks);
+      wait_tiles();
+      Values::start_loading(shared.values, args, shared.wide_values, chunk_list[index], shared.first_chunk);
+      gpu::IntegerAccumulator<kChunk> products[kBands];
+      gemm_nt(products, Values::kProductStart, shared.queries[threadIdx.x / gpu::kWarp], shared.keys);
 #pragma unroll
       for (int band = 0; band < kBands; ++band) {
-        values.take(band, {products[band], query_facts(band).step, shared.key_steps[threadIdx.x % kKeyGroups]},
-                    itinerary[turn].on_edge(), [&](gpu::Sums<kChunk>& scores) {
-                      itinerary.mask(scores, turn, Config::first_row(band), args.chunks, 1);
-                    });
+        values.softmax(band, {products[band], query_facts(band).step, shared.key_steps[threadIdx.x % kKeyGroups]},
+                       chunk_list[index].on_edge(), [&](gpu::Accumulator<kChunk>& scores) {
+                         chunk_list.mask(scores, index, Config::first_row(band), args.chunks, 1);
+                       });
       }
-      values.sum_weights(args.chunks.is_pooled(itinerary[turn].chunk()));
+      values.sum_weights(args.chunks.is_pooled(chunk_list[index].chunk()));
 
-      await_tiles();
-      start_loading_keys(itinerary[turn + 1]);
-      values.weigh(shared.values, static_cast<int>(args.out.shape[3]));
+      wait_tiles();
+      start_loading_keys(chunk_list[index + 1]);
+      values.add_pv(shared.values, static_cast<int>(args.out.shape[3]));
     }
   }
 
 #pragma unroll
   for (int band = 0; band < kBands; ++band) {
-    const gpu::Run queries = itinerary.queries().from(Config::first_row(band));
+    const gpu::Run queries = chunk_list.queries().from(Config::first_row(band));
     gpu::Operand<typename Config::Element, Config::kDim> rows;
     const gpu::RowTotals totals = values.finish(band, query_facts(band), shared.channels, rows);
     Tokens::of(args.out, queries).store(rows);
@@ -125,7 +125,7 @@ class EightBitKernels {
   template <typename Element, int kWidth, int kRows>
   static ForwardKernel of() {
     using Config = EightBitConfig<Values, Element, kWidth, kRows>;
-    return ForwardKernel::of<Config>(attend_in_8_bits<Config>);
+    return ForwardKernel::of<Config>(sm80_forward_8bit<Config>);
   }
 
   template <typename Element>

@@ -78,8 +78,8 @@ BLOCKSIEVE_DEVICE void multiply_add_fp8(float* sums, const uint32_t* left, const
 
 // products = start + queries times the transpose of `keys`
 template <int kBands, int kWidth>
-BLOCKSIEVE_DEVICE void score(gpu::IntegerSums<kChunk> (&products)[kBands], int start,
-                             const StoredBytes<kWidth> (&queries)[kBands], const ByteTile<kChunk, kWidth>& keys) {
+BLOCKSIEVE_DEVICE void gemm_nt(gpu::IntegerAccumulator<kChunk> (&products)[kBands], int start,
+                               const StoredBytes<kWidth> (&queries)[kBands], const ByteTile<kChunk, kWidth>& keys) {
 #pragma unroll
   for (int band = 0; band < kBands; ++band) {
 #pragma unroll
@@ -106,9 +106,9 @@ BLOCKSIEVE_DEVICE void score(gpu::IntegerSums<kChunk> (&products)[kBands], int s
 // out += factors times weights times a matrix, for kColumns of `out`, from `first_column` on. `read(key, words)` gives
 // kByteTerms rows of the right operand.
 template <int kColumns, int kBands, int kAllColumns, typename Read>
-BLOCKSIEVE_DEVICE void weigh_byte_columns(gpu::Sums<kAllColumns> (&out)[kBands], int first_column,
-                                          const float (&factors)[kBands][2],
-                                          const gpu::ByteWeights<kChunk> (&weights)[kBands], const Read& read) {
+BLOCKSIEVE_DEVICE void add_pv_byte_columns(gpu::Accumulator<kAllColumns> (&out)[kBands], int first_column,
+                                           const float (&factors)[kBands][2],
+                                           const gpu::ByteWeights<kChunk> (&weights)[kBands], const Read& read) {
   float part[kBands][kColumns / 2] = {};
 #pragma unroll
   for (int key = 0; key < kChunk; key += kByteTerms) {

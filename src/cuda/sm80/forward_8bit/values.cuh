@@ -1,6 +1,6 @@
 // Two ways from a chunk's int8 products to the output: through 16-bit weights and values, or through E4M3.
 //
-// Each holds a warp's output. `take` makes one band's weights, and `weigh` adds all bands' share of the values.
+// Each holds a warp's output. `softmax` makes one band's weights, and `add_pv` adds all bands' share of the values.
 #pragma once
 
 #include "cuda/sm80/forward/config.cuh"
@@ -10,7 +10,7 @@ namespace blocksieve::sm80 {
 
 // One band's share of a chunk.
 struct Products {
-  const gpu::IntegerSums<kChunk>& sums;
+  const gpu::IntegerAccumulator<kChunk>& sums;
   const float (&query_steps)[2];
   float key_step;
 };
@@ -25,12 +25,12 @@ class WideValues {
   static constexpr int kProductStart = 0x4B400000;
 
   static BLOCKSIEVE_DEVICE void start_loading(Buffer& buffer, const ForwardArguments& /*args*/, const Tokens& values,
-                                              Visit visit, int /*first_chunk*/) {
-    buffer.template start_loading<Shape::kThreads>(starting_at(values, visit.first_key()));
+                                              ChunkRef ref, int /*first_chunk*/) {
+    buffer.template start_loading<Shape::kThreads>(starting_at(values, ref.first_key()));
   }
 
   template <typename Mask>
-  BLOCKSIEVE_DEVICE void take(int band, const Products& products, bool on_edge, const Mask& mask) {
+  BLOCKSIEVE_DEVICE void softmax(int band, const Products& products, bool on_edge, const Mask& mask) {
     float steps[2];
 #pragma unroll
     for (int side = 0; side < 2; ++side) {
@@ -38,7 +38,7 @@ class WideValues {
       steps[side] =
           __uint_as_float(__float_as_uint(gpu::score_step(products.query_steps[side], products.key_step)) & ~3U);
     }
-    gpu::Sums<kChunk> scores;
+    gpu::Accumulator<kChunk> scores;
 #pragma unroll
     for (int i = 0; i < scores.kSize; ++i) {
       const float step = steps[scores.side(i)];
@@ -47,11 +47,13 @@ class WideValues {
     if (on_edge) [[unlikely]] {
       mask(scores);
     }
-    softmax_[band].take(scores, 1, weights_[band], factors_[band], gpu::Counted::kNone);
+    softmax_[band].update(scores, 1, weights_[band], factors_[band], gpu::Counted::kNone);
   }
 
   BLOCKSIEVE_DEVICE void sum_weights(bool is_pooled) { sm80::sum_weights(out, factors_, weights_, is_pooled); }
-  BLOCKSIEVE_DEVICE void weigh(const Buffer& values, int dim) { sm80::weigh(out, factors_, weights_, values, 0, dim); }
+  BLOCKSIEVE_DEVICE void add_pv(const Buffer& values, int dim) {
+    sm80::add_pv(out, factors_, weights_, values, 0, dim);
+  }
 
   BLOCKSIEVE_DEVICE gpu::RowTotals finish(int band, const gpu::QueryFacts& queries, const ChannelFacts* /*channels*/,
                                           gpu::Operand<Element, Shape::kDim>& rows) {
@@ -66,10 +68,10 @@ class WideValues {
     return totals;
   }
 
-  gpu::Sums<Shape::kDim + gpu::kSumColumns> out[Shape::kBands];
+  gpu::Accumulator<Shape::kDim + gpu::kSumColumns> out[Shape::kBands];
 
  private:
-  gpu::RunningMaximum<Element> softmax_[Shape::kBands];
+  gpu::OnlineSoftmax<Element> softmax_[Shape::kBands];
   gpu::Operand<Element, kChunk> weights_[Shape::kBands];
   float factors_[Shape::kBands][2];
 };
@@ -81,36 +83,36 @@ class Fp8Values {
   static constexpr int kProductStart = 0;
 
   static BLOCKSIEVE_DEVICE void start_loading(Buffer& buffer, const ForwardArguments& args, const Tokens& /*values*/,
-                                              Visit visit, int first_chunk) {
+                                              ChunkRef ref, int first_chunk) {
     buffer.template start_loading<Shape::kThreads>(args.quantized.values +
-                                                   int64_t{first_chunk + visit.chunk()} * Buffer::kBytes);
+                                                   int64_t{first_chunk + ref.chunk()} * Buffer::kBytes);
   }
 
   template <typename Mask>
-  BLOCKSIEVE_DEVICE void take(int band, const Products& products, bool on_edge, const Mask& mask) {
+  BLOCKSIEVE_DEVICE void softmax(int band, const Products& products, bool on_edge, const Mask& mask) {
     if (on_edge) [[unlikely]] {
-      gpu::Sums<kChunk> scores;
+      gpu::Accumulator<kChunk> scores;
       gpu::to_scores(scores, products.sums, products.query_steps, {products.key_step});
       mask(scores);
-      weights_[band].take(scores);
+      weights_[band].from_scores(scores);
     } else {
-      weights_[band].take(products.sums, products.query_steps, {products.key_step});
+      weights_[band].from_scores(products.sums, products.query_steps, {products.key_step});
     }
-    stages_[band].take(weights_[band].top, out[band], factors_[band]);
+    stages_[band].update(weights_[band].top, out[band], factors_[band]);
   }
 
   BLOCKSIEVE_DEVICE void sum_weights(bool is_pooled) {
     const uint32_t word = gpu::sum_columns_word(gpu::kFourOnes, fresh_lane_index(), is_pooled);
-    weigh_byte_columns<gpu::kSumColumns>(out, Shape::kDim, factors_, weights_,
-                                         [word](int /*key*/, uint32_t (&words)[4]) { words[0] = words[1] = word; });
+    add_pv_byte_columns<gpu::kSumColumns>(out, Shape::kDim, factors_, weights_,
+                                          [word](int /*key*/, uint32_t (&words)[4]) { words[0] = words[1] = word; });
   }
 
-  BLOCKSIEVE_DEVICE void weigh(const Buffer& values, int dim) {
+  BLOCKSIEVE_DEVICE void add_pv(const Buffer& values, int dim) {
 #pragma unroll
     for (int channel = 0; channel < Shape::kDim; channel += 16) {
       if (is_padding(channel, dim)) break;
-      weigh_byte_columns<16>(out, channel, factors_, weights_,
-                             [&](int key, uint32_t (&words)[4]) { values.read(channel, key, words); });
+      add_pv_byte_columns<16>(out, channel, factors_, weights_,
+                              [&](int key, uint32_t (&words)[4]) { values.read(channel, key, words); });
     }
   }
 
@@ -121,7 +123,7 @@ class Fp8Values {
     return totals;
   }
 
-  gpu::Sums<Shape::kDim + gpu::kSumColumns> out[Shape::kBands];
+  gpu::Accumulator<Shape::kDim + gpu::kSumColumns> out[Shape::kBands];
 
  private:
   gpu::StageFactors stages_[Shape::kBands];

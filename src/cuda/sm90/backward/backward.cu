@@ -6,21 +6,21 @@
 namespace blocksieve::sm90 {
 namespace {
 
-using Budget = Registers<240>;
+using Budget = RegisterBudget<240>;
 
 template <typename Config>
-__global__ void __launch_bounds__(kThreads, 1) differentiate(const __grid_constant__ BackwardArguments arguments) {
+__global__ void __launch_bounds__(kThreads, 1) sm90_backward(const __grid_constant__ BackwardArguments arguments) {
   extern __shared__ __align__(1024) std::byte memory[];
   auto& shared = *reinterpret_cast<BackwardMemory<Config>*>(memory);
   shared.init();
   const int warp = gpu::warp_index();
   if (warp < kConsumerWarps) {
-    Budget::give();
+    Budget::shrink();
     if (warp < Config::kPipelines && is_elected()) {
       BackwardProducer<Config>(arguments, shared, Config::kPipelines == 1 ? 0 : warp).run();
     }
   } else {
-    Budget::take();
+    Budget::grow();
     BackwardConsumer<Config>(arguments, shared, warp - kConsumerWarps).run();
   }
 }
@@ -29,7 +29,7 @@ using Kernel = gpu::Kernel<BackwardArguments>;
 
 template <typename Config>
 Kernel kernel_of() {
-  return Kernel::of<Config>(differentiate<Config>);
+  return Kernel::of<Config>(sm90_backward<Config>);
 }
 
 Kernel fused_kernel(int32_t dtype) {

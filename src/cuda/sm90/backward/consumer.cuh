@@ -11,9 +11,9 @@ class BackwardConsumer {
   using Element = Config::Element;
   static constexpr Side kSide = Config::kSide;
   using Rows = gpu::Operand<Element, Config::kDim>;
-  using Scores = gpu::Sums<kChunk>;
+  using Scores = gpu::Accumulator<kChunk>;
   using Weights = gpu::Operand<Element, kChunk>;
-  using Result = gpu::Sums<Config::kDim>;
+  using Result = gpu::Accumulator<Config::kDim>;
   using PerQuery = gpu::PerQuery<kSide>;
 
  public:
@@ -21,116 +21,116 @@ class BackwardConsumer {
   BLOCKSIEVE_DEVICE BackwardConsumer(const BackwardArguments& arguments, BackwardMemory<Config>& shared, uint32_t warp)
       : args_(arguments),
         matrices_(shared.matrices[Config::kPipelines == 1 ? 0 : warp / kConsumerWarps]),
-        signals_(shared.signals[Config::kPipelines == 1 ? 0 : warp / kConsumerWarps]),
-        sharer_(static_cast<int>(Config::kSharers == 1 ? 0 : warp / kConsumerWarps)),
+        control_(shared.control[Config::kPipelines == 1 ? 0 : warp / kConsumerWarps]),
+        consumer_(static_cast<int>(Config::kPipelineConsumers == 1 ? 0 : warp / kConsumerWarps)),
         row_in_chunk_(static_cast<int>(warp % kConsumerWarps) * gpu::kWarpRows),
-        share_(arguments.shared_dq, shared, warp) {}
+        partial_dq_(arguments.shared_dq, shared, warp) {}
 
   BLOCKSIEVE_DEVICE void run() {
     for (;;) {
-      const int slot = await_first();
-      const int steps = gpu::uniform(signals_.notes[slot].steps);
-      const int tile = gpu::uniform(signals_.notes[slot].tile);
-      if (steps == Note<kSide>::kEnd) break;
+      const int slot = wait_first();
+      const int steps = gpu::uniform(control_.infos[slot].steps);
+      const int tile = gpu::uniform(control_.infos[slot].tile);
+      if (steps == ChunkInfo<kSide>::kEnd) break;
       Result results[Config::kOfKeys ? 2 : 1];
       results[0].clear();
       if constexpr (Config::kOfKeys) results[1].clear();
       if (steps == 0) {
-        signals_.first[slot].release();
+        control_.first[slot].release();
       } else if constexpr (Config::kOfKeys) {
-        differentiate_keys(slot, steps, results[0], results[1]);
+        mainloop_dk_dv(slot, steps, results[0], results[1]);
       } else {
-        differentiate_queries(slot, steps, results[0]);
+        mainloop_dq(slot, steps, results[0]);
       }
-      store(tile, results);
+      epilogue(tile, results);
     }
-    if constexpr (Config::kSumsDq) DqShare<Config>::await_sent();
+    if constexpr (Config::kSumsDq) PartialDq<Config>::wait_sent();
   }
 
  private:
   // A step has two pairs of products: its scores with the step before's dk, and then dP with dv. There are
-  // registers for only one matrix of floats at a time, so P is rounded before dP is begun. The step before's share of
+  // registers for only one matrix of floats at a time, so P is rounded before dP is begun. The step before's partial
   // dq, if any, uses those registers in between, and is sent off under the product for dv.
-  BLOCKSIEVE_DEVICE void differentiate_keys(int slot, int steps, Result& dk, Result& dv) {
+  BLOCKSIEVE_DEVICE void mainloop_dk_dv(int slot, int steps, Result& dk, Result& dv) {
     Rows keys;
     receive_rows(slot, [&](int own) {
       matrices_.first[own].read(row_in_chunk_, keys);
-      if constexpr (Config::kSumsDq) share_.begin_tile(keys, signals_.notes[own].rows - row_in_chunk_);
+      if constexpr (Config::kSumsDq) partial_dq_.begin_tile(keys, control_.infos[own].rows - row_in_chunk_);
     });
     wgmma::pin(keys);
     Scores scores;
     Weights weights;
-    const auto finish_step = [&]<bool kWithShare>() {
+    const auto finish_step = [&]<bool kWithDq>() {
       weights.round_from(scores);
-      if constexpr (kWithShare) share_.start(scores);
-      const int second = await_second();
+      if constexpr (kWithDq) partial_dq_.start(scores);
+      const int second = wait_second();
       const Matrix d_out = matrices_.second[second];
-      if constexpr (kWithShare) {
-        start_weighing(dv, weights, d_out);
-        await_product<1>(scores);
-        share_.add(scores);
+      if constexpr (kWithDq) {
+        start_gemm_nn(dv, weights, d_out);
+        wait_gemm<1>(scores);
+        partial_dq_.add(scores);
       }
-      start_scores<Element, Config::kDim>(scores, matrices_.values[sharer_], d_out);
-      if constexpr (!kWithShare) start_weighing(dv, weights, d_out);
-      await_product<0>(dv);
+      start_gemm_nt<Element, Config::kDim>(scores, matrices_.values[consumer_], d_out);
+      if constexpr (!kWithDq) start_gemm_nn(dv, weights, d_out);
+      wait_gemm<0>(dv);
       wgmma::pin(scores);
       wgmma::pin(weights);
-      signals_.second[second].release();
-      gpu::differentiate(weights, scores, PerQuery(signals_.statistics[slot].delta, 0));
-      if constexpr (Config::kSumsDq) share_.put(weights, signals_.notes[slot].query_chunk);
+      control_.second[second].release();
+      gpu::softmax_backward(weights, scores, PerQuery(control_.statistics[slot].delta, 0));
+      if constexpr (Config::kSumsDq) partial_dq_.put(weights, control_.infos[slot].query_chunk);
     };
 
-    slot = await_first();
-    start_scores(scores, keys, matrices_.first[slot]);
-    await_product<0>(scores);
-    recall_weights(slot, scores, PerQuery(signals_.statistics[slot].lse, 0));
-    signals_.values.await_fill(values_.take().parity);
-    if constexpr (Config::kSumsDq) share_.put_keys(keys);
+    slot = wait_first();
+    start_gemm_nt(scores, keys, matrices_.first[slot]);
+    wait_gemm<0>(scores);
+    recompute_weights(slot, scores, PerQuery(control_.statistics[slot].lse, 0));
+    control_.values.wait_full(values_.advance().phase);
+    if constexpr (Config::kSumsDq) partial_dq_.put_keys(keys);
     finish_step.template operator()<false>();
 #pragma unroll 1
     for (int step = 1; step < steps; ++step) {
       const int before = slot;
-      slot = await_first();
-      start_scores(scores, keys, matrices_.first[slot]);
-      start_weighing(dk, weights, matrices_.first[before]);
-      await_product<1>(scores);
-      recall_weights(slot, scores, PerQuery(signals_.statistics[slot].lse, 0));
+      slot = wait_first();
+      start_gemm_nt(scores, keys, matrices_.first[slot]);
+      start_gemm_nn(dk, weights, matrices_.first[before]);
+      wait_gemm<1>(scores);
+      recompute_weights(slot, scores, PerQuery(control_.statistics[slot].lse, 0));
       wgmma::pin(scores);
-      await_product<0>(dk);
-      signals_.first[before].release();
+      wait_gemm<0>(dk);
+      control_.first[before].release();
       finish_step.template operator()<Config::kSumsDq>();
     }
     if constexpr (Config::kSumsDq) {
-      // The values' release also frees the place of the keys, so it follows the last share.
+      // The values' release also frees the place of the keys, so it follows the last partial dq.
       add_last_step(slot, weights, dk);
-      share_.start(scores);
-      await_product<0>(scores);
-      signals_.values.release();
-      share_.add(scores);
+      partial_dq_.start(scores);
+      wait_gemm<0>(scores);
+      control_.values.release();
+      partial_dq_.add(scores);
     } else {
-      signals_.values.release();
+      control_.values.release();
       add_last_step(slot, weights, dk);
     }
   }
 
   // A step starts its scores and dP together with the step before's dq.
-  BLOCKSIEVE_DEVICE void differentiate_queries(int slot, int steps, Result& dq) {
+  BLOCKSIEVE_DEVICE void mainloop_dq(int slot, int steps, Result& dq) {
     Rows queries;
     Rows d_out;
     PerQuery lse;
     PerQuery delta;
     receive_rows(slot, [&](int own) {
       matrices_.first[own].read(row_in_chunk_, queries);
-      const int first = kChunk - signals_.notes[own].rows + row_in_chunk_;
-      lse = PerQuery(signals_.statistics[own].lse, first);
-      delta = PerQuery(signals_.statistics[own].delta, first);
+      const int first = kChunk - control_.infos[own].rows + row_in_chunk_;
+      lse = PerQuery(control_.statistics[own].lse, first);
+      delta = PerQuery(control_.statistics[own].delta, first);
     });
 #pragma unroll
-    for (int sharer = 0; sharer < Config::kSharers; ++sharer) {
-      const int second = await_second();
-      if (sharer == sharer_) matrices_.second[second].read(row_in_chunk_, d_out);
+    for (int consumer = 0; consumer < Config::kPipelineConsumers; ++consumer) {
+      const int second = wait_second();
+      if (consumer == consumer_) matrices_.second[second].read(row_in_chunk_, d_out);
       finish_reading();
-      signals_.second[second].release();
+      control_.second[second].release();
     }
     wgmma::pin(queries);
     wgmma::pin(d_out);
@@ -138,17 +138,17 @@ class BackwardConsumer {
     Scores d_weights;
     Weights weights;
     const auto begin_step = [&]<int kLater>(const auto& start_later) {
-      slot = await_first();
-      const int second = await_second();
-      start_scores(scores, queries, matrices_.first[slot]);
-      start_scores(d_weights, d_out, matrices_.second[second]);
+      slot = wait_first();
+      const int second = wait_second();
+      start_gemm_nt(scores, queries, matrices_.first[slot]);
+      start_gemm_nt(d_weights, d_out, matrices_.second[second]);
       start_later();
-      await_product<1 + kLater>(scores);
-      recall_weights(slot, scores, lse);
+      wait_gemm<1 + kLater>(scores);
+      recompute_weights(slot, scores, lse);
       wgmma::pin(scores);
-      await_product<kLater>(d_weights);
-      signals_.second[second].release();
-      gpu::differentiate(scores, d_weights, delta);
+      wait_gemm<kLater>(d_weights);
+      control_.second[second].release();
+      gpu::softmax_backward(scores, d_weights, delta);
     };
 
     begin_step.template operator()<0>([] {});
@@ -156,10 +156,10 @@ class BackwardConsumer {
 #pragma unroll 1
     for (int step = 1; step < steps; ++step) {
       const int before = slot;
-      begin_step.template operator()<1>([&] { start_weighing(dq, weights, matrices_.first[before]); });
+      begin_step.template operator()<1>([&] { start_gemm_nn(dq, weights, matrices_.first[before]); });
       wgmma::pin(scores);
-      await_product<0>(dq);
-      signals_.first[before].release();
+      wait_gemm<0>(dq);
+      control_.first[before].release();
       weights.round_from(scores);
     }
     add_last_step(slot, weights, dq);
@@ -174,30 +174,30 @@ class BackwardConsumer {
   // `slot` is that of the first consumer's rows.
   template <typename Read>
   BLOCKSIEVE_DEVICE void receive_rows(int slot, const Read& read) {
-    const int last = Config::kSharers > 1 ? await_first() : slot;
-    read(sharer_ == 0 ? slot : last);
+    const int last = Config::kPipelineConsumers > 1 ? wait_first() : slot;
+    read(consumer_ == 0 ? slot : last);
     finish_reading();
-    signals_.first[slot].release();
-    if constexpr (Config::kSharers > 1) signals_.first[last].release();
+    control_.first[slot].release();
+    if constexpr (Config::kPipelineConsumers > 1) control_.first[last].release();
   }
 
-  BLOCKSIEVE_DEVICE void recall_weights(int slot, Scores& scores, const PerQuery& lse) const {
-    const Note<kSide>& note = signals_.notes[slot];
-    const bool on_edge = note.on_edge;
-    gpu::recall_weights(scores, args_.scale_in_base_two, lse);
+  BLOCKSIEVE_DEVICE void recompute_weights(int slot, Scores& scores, const PerQuery& lse) const {
+    const ChunkInfo<kSide>& info = control_.infos[slot];
+    const bool on_edge = info.on_edge;
+    gpu::recompute_weights(scores, args_.scale_in_base_two, lse);
     if (gpu::any_lane(on_edge)) [[unlikely]] {
-      gpu::hide<kChunk>(scores, note.range, note.first_row + row_in_tile(), note.columns, 0);
+      gpu::mask_edge<kChunk>(scores, info.range, info.first_row + row_in_tile(), info.columns, 0);
     }
   }
 
   BLOCKSIEVE_DEVICE void add_last_step(int slot, Weights& weights, Result& result) {
-    start_weighing(result, weights, matrices_.first[slot]);
-    await_product<0>(result);
-    signals_.first[slot].release();
+    start_gemm_nn(result, weights, matrices_.first[slot]);
+    wait_gemm<0>(result);
+    control_.first[slot].release();
   }
 
   template <int kCount>
-  BLOCKSIEVE_DEVICE void store(int number, Result (&results)[kCount]) const {
+  BLOCKSIEVE_DEVICE void epilogue(int number, Result (&results)[kCount]) const {
     const Tiling::Tile tile = args_.plan.sweep.tiling.tile(number);
     const Sequence sequence(args_.plan.sweep.rules, tile.batch);
     // Each row is on its own in every product. So keys past the length, which may be NaN, have spoilt only their dk.
@@ -209,29 +209,29 @@ class BackwardConsumer {
     __syncwarp();
   }
 
-  [[nodiscard]] BLOCKSIEVE_DEVICE int row_in_tile() const { return sharer_ * kConsumerRows + row_in_chunk_; }
+  [[nodiscard]] BLOCKSIEVE_DEVICE int row_in_tile() const { return consumer_ * kConsumerRows + row_in_chunk_; }
 
-  BLOCKSIEVE_DEVICE int await_first() {
-    const auto [slot, parity] = first_.take();
-    signals_.first[slot].await_fill(parity);
+  BLOCKSIEVE_DEVICE int wait_first() {
+    const auto [slot, phase] = first_.advance();
+    control_.first[slot].wait_full(phase);
     return slot;
   }
 
-  BLOCKSIEVE_DEVICE int await_second() {
-    const auto [slot, parity] = second_.take();
-    signals_.second[slot].await_fill(parity);
+  BLOCKSIEVE_DEVICE int wait_second() {
+    const auto [slot, phase] = second_.advance();
+    control_.second[slot].wait_full(phase);
     return slot;
   }
 
   const BackwardArguments& args_;
   BackwardMemory<Config>::Matrices& matrices_;
-  BackwardSignals<Config>& signals_;
-  int sharer_;
+  BackwardControl<Config>& control_;
+  int consumer_;
   int row_in_chunk_;
-  DqShare<Config> share_;
-  Cursor<Config::kFirstSlots> first_;
-  Cursor<Config::kSecondSlots> second_;
-  Cursor<1> values_;
+  PartialDq<Config> partial_dq_;
+  PipelineState<Config::kFirstSlots> first_;
+  PipelineState<Config::kSecondSlots> second_;
+  PipelineState<1> values_;
 };
 
 }  // namespace blocksieve::sm90

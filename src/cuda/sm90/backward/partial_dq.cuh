@@ -1,4 +1,4 @@
-// A tile of keys' shares of dq.
+// The partial dq that a tile of keys gives to each chunk of queries.
 //
 // Both consumers put a step's dS in shared memory, beside the tile's keys. A step later each multiplies the two for 64
 // of the channels, and each of its warps has TMA add its 16 queries to the sums in global memory.
@@ -14,12 +14,12 @@ namespace wgmma {
 
 // One instruction, with both operands in shared memory and a row for each term.
 template <typename Element, bool kAdd>
-BLOCKSIEVE_DEVICE void step_transposed(gpu::Sums<64>& sums, uint64_t a, uint64_t b) {
+BLOCKSIEVE_DEVICE void step_transposed(gpu::Accumulator<64>& sums, uint64_t a, uint64_t b) {
   float* const d = sums.at;
 #define BLOCKSIEVE_WGMMA(type)                                                                      \
   asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32." type "." type " {" BLOCKSIEVE_FIRST_32 \
                "}, %32, %33, %34, 1, 1, 1, 1;"                                                      \
-               : BLOCKSIEVE_SUMS_32("+f", 0)                                                        \
+               : BLOCKSIEVE_ACC_32("+f", 0)                                                         \
                : "l"(a), "l"(b), "n"(int{kAdd}))
   if constexpr (gpu::kIsHalf<Element>) BLOCKSIEVE_WGMMA("f16");
   if constexpr (!gpu::kIsHalf<Element>) BLOCKSIEVE_WGMMA("bf16");
@@ -29,14 +29,14 @@ BLOCKSIEVE_DEVICE void step_transposed(gpu::Sums<64>& sums, uint64_t a, uint64_t
 }  // namespace wgmma
 
 template <typename Config>
-class DqShare {
+class PartialDq {
   using Element = Config::Element;
-  using Share = gpu::Sums<kPanelChannels>;
+  using Partial = gpu::Accumulator<kPanelChannels>;
 
  public:
   // `warp` counts over both consumers.
-  BLOCKSIEVE_DEVICE DqShare(const gpu::Gradient& dq, BackwardMemory<Config>& shared, uint32_t warp)
-      : dq_(dq), memory_(shared.shares), written_(shared.signals[0].d_scores), warp_(warp) {}
+  BLOCKSIEVE_DEVICE PartialDq(const gpu::Gradient& dq, BackwardMemory<Config>& shared, uint32_t warp)
+      : dq_(dq), memory_(shared.partial_dq), written_(shared.control[0].d_scores), warp_(warp) {}
 
   // Keys past the length may be NaN, and so may their values. Only the warp's first `rows` lie within it.
   BLOCKSIEVE_DEVICE void begin_tile(gpu::Operand<Element, Config::kDim>& keys, int rows) {
@@ -63,36 +63,36 @@ class DqShare {
   }
 
   // Starts the product with the dS that was put last.
-  BLOCKSIEVE_DEVICE void start(Share& share) {
+  BLOCKSIEVE_DEVICE void start(Partial& partial) {
     const uint32_t step = steps_ - 1;
-    written_[step % 2].await_release(~step / 2 % 2);  // as a producer would in the round after
+    written_[step % 2].wait_empty(~step / 2 % 2);  // as a producer would in the round after
     const Matrix d_scores{memory_.d_scores[step % 2], 0};
     const Matrix keys{memory_.keys[warp_ / kConsumerWarps], 0};
-    wgmma::pin(share);
+    wgmma::pin(partial);
     wgmma::fence();
-    wgmma::step_transposed<Element, false>(share, wgmma::describe(d_scores, 0), wgmma::describe(keys, 0));
+    wgmma::step_transposed<Element, false>(partial, wgmma::describe(d_scores, 0), wgmma::describe(keys, 0));
 #pragma unroll
     for (int key = 16; key < Config::kRows; key += 16) {
-      wgmma::step_transposed<Element, true>(share, wgmma::describe(d_scores, key * kPanelRowBytes),
+      wgmma::step_transposed<Element, true>(partial, wgmma::describe(d_scores, key * kPanelRowBytes),
                                             wgmma::describe(keys, key * kPanelRowBytes));
     }
     wgmma::commit();
   }
 
-  BLOCKSIEVE_DEVICE void add(const Share& share) {
+  BLOCKSIEVE_DEVICE void add(const Partial& partial) {
     const auto channel = static_cast<int>(warp_ / kConsumerWarps * kPanelChannels);
     const int channels = std::min(dq_.width - channel, int{kPanelChannels});
     float* const sums = gpu::band_sums(dq_, query_chunk_, warp_ % kConsumerWarps * gpu::kWarpRows, channel);
     float4* const outgoing = memory_.outgoing[warp_];
-    await_sent();
+    wait_sent();
 #pragma unroll
-    for (int i = 0; i < Share::kSize; i += 4) {
-      outgoing[i / 4 * gpu::kWarp + gpu::lane_index()] = {share.at[i], share.at[i + 1], share.at[i + 2],
-                                                          share.at[i + 3]};
+    for (int i = 0; i < Partial::kSize; i += 4) {
+      outgoing[i / 4 * gpu::kWarp + gpu::lane_index()] = {partial.at[i], partial.at[i + 1], partial.at[i + 2],
+                                                          partial.at[i + 3]};
     }
     ptx::fence_proxy_async(ptx::space_shared);
     __syncwarp();
-    // One piece of PTX, for the reason given in Handover.
+    // One piece of PTX, for the reason given in StageBarriers.
     asm volatile(
         "{ .reg .pred p; elect.sync _|p, 0xffffffff;"
         " @p cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;"
@@ -103,8 +103,8 @@ class DqShare {
         : "memory");
   }
 
-  // Waits until TMA has read the warp's last share.
-  static BLOCKSIEVE_DEVICE void await_sent() {
+  // Waits until TMA has read the warp's last partial dq.
+  static BLOCKSIEVE_DEVICE void wait_sent() {
     ptx::cp_async_bulk_wait_group_read(ptx::n32_t<0>{});
     __syncwarp();
   }
@@ -117,8 +117,8 @@ class DqShare {
   }
 
   const gpu::Gradient& dq_;
-  ShareMemory<Config>& memory_;
-  Handover (&written_)[2];
+  PartialDqMemory<Config>& memory_;
+  StageBarriers (&written_)[2];
   uint32_t warp_;
   uint32_t steps_ = 0;  // over all tiles
   int rows_ = 0;

@@ -22,7 +22,7 @@ struct alignas(8 * kPanelRowBytes) Chunks {
 
 // Comes with each chunk of the first ring.
 template <Side kSide>
-struct Note {
+struct ChunkInfo {
   static constexpr int kEnd = -1;
 
   // With a task's rows. If there are no steps, nothing is loaded.
@@ -39,22 +39,22 @@ struct Note {
 };
 
 template <typename Config>
-struct BackwardSignals {
+struct BackwardControl {
   gpu::Statistics statistics[Config::kFirstSlots];  // these come with chunks of q
-  Note<Config::kSide> notes[Config::kFirstSlots];
-  Handover first[Config::kFirstSlots];
-  Handover second[Config::kSecondSlots];
-  Handover values;
-  Handover d_scores[2];             // no producer fills these: the consumers release them to each other
+  ChunkInfo<Config::kSide> infos[Config::kFirstSlots];
+  StageBarriers first[Config::kFirstSlots];
+  StageBarriers second[Config::kSecondSlots];
+  StageBarriers values;
+  StageBarriers d_scores[2];        // no producer fills these: the consumers release them to each other
   gpu::Route<Config::kSide> route;  // only the producer's, who has too few registers for it
 };
 
 // See partial_dq.cuh.
 template <typename Config, bool = Config::kSumsDq>
-struct ShareMemory {};
+struct PartialDqMemory {};
 
 template <typename Config>
-struct alignas(8 * kPanelRowBytes) ShareMemory<Config, true> {
+struct alignas(8 * kPanelRowBytes) PartialDqMemory<Config, true> {
   std::byte keys[Config::kPanels][Config::kRows * kPanelRowBytes];
   std::byte d_scores[2][Config::kRows * kPanelRowBytes];  // a row for each key; by step
   float4 outgoing[kConsumers * kConsumerWarps][gpu::kWarpRows * kPanelChannels / 4];
@@ -65,20 +65,20 @@ struct BackwardMemory {
   struct Matrices {
     Chunks<Config, Config::kFirstSlots> first;
     Chunks<Config, Config::kSecondSlots> second;
-    Chunks<Config, Config::kSharers> values;
+    Chunks<Config, Config::kPipelineConsumers> values;
   } matrices[Config::kPipelines];
-  ShareMemory<Config> shares;
-  BackwardSignals<Config> signals[Config::kPipelines];
+  PartialDqMemory<Config> partial_dq;
+  BackwardControl<Config> control[Config::kPipelines];
 
   // By all threads.
   BLOCKSIEVE_DEVICE void init() {
-    constexpr int kWarps = Config::kSharers * kConsumerWarps;
+    constexpr int kWarps = Config::kPipelineConsumers * kConsumerWarps;
     if (threadIdx.x == 0) {
-      for (BackwardSignals<Config>& pipeline : signals) {
-        for (Handover& slot : pipeline.first) slot.init(kWarps);
-        for (Handover& slot : pipeline.second) slot.init(kWarps);
+      for (BackwardControl<Config>& pipeline : control) {
+        for (StageBarriers& slot : pipeline.first) slot.init(kWarps);
+        for (StageBarriers& slot : pipeline.second) slot.init(kWarps);
         pipeline.values.init(kWarps);
-        for (Handover& slot : pipeline.d_scores) slot.init(kWarps);
+        for (StageBarriers& slot : pipeline.d_scores) slot.init(kWarps);
       }
     }
     ptx::fence_proxy_async(ptx::space_shared);
@@ -97,7 +97,7 @@ struct BackwardConfig : Shape<Element, kDim, kRows> {
   using SharedMemory = BackwardMemory<BackwardConfig>;
 };
 
-// Tiles of keys that also add their shares of dq.
+// Tiles of keys that also add their partial dq.
 template <typename Element>
 struct FusedConfig : BackwardConfig<Side::kKeys, Element, kWidestKernel, kConsumers * kConsumerRows> {
   static constexpr int kFirstSlots = 4;

@@ -14,14 +14,14 @@ BLOCKSIEVE_DEVICE bool is_elected() {
 
 // The producer's warpgroup hands most of its registers to the consumers. Each calls one of these first.
 template <int kConsumerRegisters>
-struct Registers {
+struct RegisterBudget {
   static constexpr int kAtLaunch = 168;
   static constexpr int kProducerRegisters = kAtLaunch - kConsumers * (kConsumerRegisters - kAtLaunch);
 
-  static BLOCKSIEVE_DEVICE void give() {
+  static BLOCKSIEVE_DEVICE void shrink() {
     asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" : : "n"(kProducerRegisters));
   }
-  static BLOCKSIEVE_DEVICE void take() {
+  static BLOCKSIEVE_DEVICE void grow() {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" : : "n"(kConsumerRegisters));
   }
 };
@@ -31,101 +31,101 @@ struct Registers {
 BLOCKSIEVE_DEVICE void arrive(uint64_t& barrier) {
   asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" : : "r"(shared_address(&barrier)) : "memory");
 }
-BLOCKSIEVE_DEVICE void wait(uint64_t& barrier, uint32_t parity) {
+BLOCKSIEVE_DEVICE void wait(uint64_t& barrier, uint32_t phase) {
   asm volatile("{ .reg .pred p; again: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra again; }"
                :
-               : "r"(shared_address(&barrier)), "r"(parity)
+               : "r"(shared_address(&barrier)), "r"(phase)
                : "memory");
 }
 
-// Passes a buffer between its producer and its consumers, round after round. `parity` is that of the round.
-class Handover {
+// Passes a buffer between its producer and its consumers, round after round. `phase` is the parity of the round.
+class StageBarriers {
  public:
   BLOCKSIEVE_DEVICE void init(uint32_t consumer_warps) {
-    ptx::mbarrier_init(&filled_, 1);
-    ptx::mbarrier_init(&released_, consumer_warps * gpu::kWarp);
+    ptx::mbarrier_init(&full_, 1);
+    ptx::mbarrier_init(&empty_, consumer_warps * gpu::kWarp);
   }
 
-  // The producer's side. The buffer is filled once TMA has reported `bytes` to the barrier that `fill` gives.
-  BLOCKSIEVE_DEVICE void await_release(uint32_t parity) { wait(released_, parity ^ 1); }
-  BLOCKSIEVE_DEVICE uint64_t* fill(uint32_t bytes) {
-    ptx::mbarrier_arrive_expect_tx(ptx::sem_release, ptx::scope_cta, ptx::space_shared, &filled_, bytes);
-    return &filled_;
+  // The producer's side. The buffer is full once TMA has reported `bytes` to the barrier that `expect_bytes` gives.
+  BLOCKSIEVE_DEVICE void wait_empty(uint32_t phase) { wait(empty_, phase ^ 1); }
+  BLOCKSIEVE_DEVICE uint64_t* expect_bytes(uint32_t bytes) {
+    ptx::mbarrier_arrive_expect_tx(ptx::sem_release, ptx::scope_cta, ptx::space_shared, &full_, bytes);
+    return &full_;
   }
 
   // The side of a consumer's warp. Every lane arrives, since an arrival orders only its own thread's reads.
-  BLOCKSIEVE_DEVICE void await_fill(uint32_t parity) { wait(filled_, parity); }
-  BLOCKSIEVE_DEVICE void release() { arrive(released_); }
+  BLOCKSIEVE_DEVICE void wait_full(uint32_t phase) { wait(full_, phase); }
+  BLOCKSIEVE_DEVICE void release() { arrive(empty_); }
 
  private:
-  uint64_t filled_;
-  uint64_t released_;
+  uint64_t full_;
+  uint64_t empty_;
 };
 
 // A place in a ring of buffers.
 template <int kSize>
-struct Cursor {
+struct PipelineState {
   int index = 0;
-  uint32_t parity = 0;
+  uint32_t phase = 0;
 
   // Gives this place, and moves on.
-  BLOCKSIEVE_DEVICE Cursor take() {
-    const Cursor taken = *this;
+  BLOCKSIEVE_DEVICE PipelineState advance() {
+    const PipelineState current = *this;
     if (++index == kSize) {
       index = 0;
-      parity ^= 1;
+      phase ^= 1;
     }
-    return taken;
+    return current;
   }
 };
 
-// A queue in shared memory, from one thread to one other. Each of the two threads has a Place of its own, which `send`
-// or `discard` moves on.
+// A queue in shared memory, from one thread to one other. Each of the two threads has a State of its own, which `push`
+// or `pop` moves on.
 template <typename Message, int kDepth>
-class Mailbox {
+class SmemQueue {
  public:
-  using Place = Cursor<kDepth>;
+  using State = PipelineState<kDepth>;
 
-  // A message that several threads write is sent by each of them.
+  // A message that several threads write is pushed by each of them.
   BLOCKSIEVE_DEVICE void init(uint32_t senders = 1) {
-    for (Box& box : boxes_) {
-      ptx::mbarrier_init(&box.sent, senders);
-      ptx::mbarrier_init(&box.discarded, 1);
+    for (Entry& entry : entries_) {
+      ptx::mbarrier_init(&entry.full, senders);
+      ptx::mbarrier_init(&entry.empty, 1);
     }
   }
 
-  BLOCKSIEVE_DEVICE Message& await_room(const Place& at) {
-    wait(boxes_[at.index].discarded, at.parity ^ 1);
-    return boxes_[at.index].message;
+  BLOCKSIEVE_DEVICE Message& wait_empty(const State& at) {
+    wait(entries_[at.index].empty, at.phase ^ 1);
+    return entries_[at.index].message;
   }
-  BLOCKSIEVE_DEVICE void send(Place& at) { arrive(boxes_[at.take().index].sent); }
+  BLOCKSIEVE_DEVICE void push(State& at) { arrive(entries_[at.advance().index].full); }
 
-  BLOCKSIEVE_DEVICE const Message& await_message(const Place& at) {
-    wait(boxes_[at.index].sent, at.parity);
-    return boxes_[at.index].message;
+  BLOCKSIEVE_DEVICE const Message& wait_full(const State& at) {
+    wait(entries_[at.index].full, at.phase);
+    return entries_[at.index].message;
   }
-  BLOCKSIEVE_DEVICE void discard(Place& at) { arrive(boxes_[at.take().index].discarded); }
+  BLOCKSIEVE_DEVICE void pop(State& at) { arrive(entries_[at.advance().index].empty); }
 
  private:
-  struct Box {
-    uint64_t sent;
-    uint64_t discarded;
+  struct Entry {
+    uint64_t full;
+    uint64_t empty;
     Message message;
   };
 
-  Box boxes_[kDepth];
+  Entry entries_[kDepth];
 };
 
 // The two consumers start their products in turn, so that the softmax of one runs under the products of the other.
-class Turns {
+class PingPong {
  public:
-  BLOCKSIEVE_DEVICE explicit Turns(int consumer) : consumer_(consumer) {}
+  BLOCKSIEVE_DEVICE explicit PingPong(int consumer) : consumer_(consumer) {}
 
   // Named barriers 1 and 2; __syncthreads has 0.
-  BLOCKSIEVE_DEVICE void take() const {
+  BLOCKSIEVE_DEVICE void wait_turn() const {
     asm volatile("bar.sync %0, %1;" : : "r"(1 + consumer_), "n"(kConsumers * kWarpgroup) : "memory");
   }
-  BLOCKSIEVE_DEVICE void pass() const {
+  BLOCKSIEVE_DEVICE void pass_turn() const {
     asm volatile("bar.arrive %0, %1;" : : "r"(2 - consumer_), "n"(kConsumers * kWarpgroup) : "memory");
   }
 
@@ -133,10 +133,10 @@ class Turns {
   // `finished` has a bit for each.
   BLOCKSIEVE_DEVICE void finish(int& finished) const {
     for (bool both = false; !both;) {
-      take();
+      wait_turn();
       const int before = gpu::uniform(gpu::lane_index() == 0 ? atomicOr(&finished, 1 << consumer_) : 0);
       both = (before >> (1 - consumer_) & 1) != 0;
-      pass();
+      pass_turn();
     }
   }
 

@@ -36,7 +36,7 @@ struct Shape {
   static constexpr int kPanels = kDim / kPanelChannels;
   static constexpr int kRows = kTileRows;
   static constexpr int kPipelines = pipelines_for(kRows);
-  static constexpr int kSharers = kConsumers / kPipelines;
+  static constexpr int kPipelineConsumers = kConsumers / kPipelines;
   static constexpr int kThreads = sm90::kThreads;
 };
 

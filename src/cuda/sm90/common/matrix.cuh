@@ -24,22 +24,22 @@ struct Matrix {
 
   // Starts loading a box of a map from map_rows, which begins with the run. It may hold any tokens behind that.
   template <int kPanels>
-  BLOCKSIEVE_DEVICE void start_loading_rows(const CUtensorMap& map, const gpu::Run& run, uint64_t* filled) const {
+  BLOCKSIEVE_DEVICE void start_loading_rows(const CUtensorMap& map, const gpu::Run& run, uint64_t* full) const {
 #pragma unroll
     for (int panel = 0; panel < kPanels; ++panel) {
       const int32_t place[] = {panel * kPanelChannels, run.start, run.head, run.slab};
-      ptx::cp_async_bulk_tensor(ptx::space_cluster, ptx::space_global, at(panel, 0), &map, place, filled);
+      ptx::cp_async_bulk_tensor(ptx::space_cluster, ptx::space_global, at(panel, 0), &map, place, full);
     }
   }
 
   // Likewise from map_chunks: zeros, and then the run.
   template <int kPanels>
   BLOCKSIEVE_DEVICE void start_loading_chunk(int first_row, const CUtensorMap& map, const gpu::Run& run,
-                                             uint64_t* filled) const {
+                                             uint64_t* full) const {
 #pragma unroll
     for (int panel = 0; panel < kPanels; ++panel) {
       const int32_t place[] = {panel * kPanelChannels, run.count - kChunk, run.start, run.head, run.slab};
-      ptx::cp_async_bulk_tensor(ptx::space_cluster, ptx::space_global, at(panel, first_row), &map, place, filled);
+      ptx::cp_async_bulk_tensor(ptx::space_cluster, ptx::space_global, at(panel, first_row), &map, place, full);
     }
   }
 

@@ -180,7 +180,7 @@ __device__ void order_tiles(const Plan& plan) {
 // One cluster, so that counting and ordering need only one launch.
 template <Side kSide>
 __global__ void __cluster_dims__(kPlanCtas, 1, 1) __launch_bounds__(kPlanThreads, 1)
-    plan_tiles(const __grid_constant__ Plan plan) {
+    sm90_plan(const __grid_constant__ Plan plan) {
   cudaTriggerProgrammaticLaunchCompletion();
   count_chunks<kSide>(plan);
   gpu::for_each_thread(plan.most_jobs(), [&](int64_t job) { plan.failures[job] = {0, kNoJob}; });
@@ -204,7 +204,7 @@ Plan::Plan(const gpu::Sweep& tiles_of, bool may_halve, int32_t device, Workspace
       queue(workspace.take<Queue>(1)) {}
 
 void fill_plan(const Plan& plan, Side side, const Context& context) {
-  gpu::launch(side == Side::kKeys ? plan_tiles<Side::kKeys> : plan_tiles<Side::kQueries>,
+  gpu::launch(side == Side::kKeys ? sm90_plan<Side::kKeys> : sm90_plan<Side::kQueries>,
               {.ctas = kPlanCtas, .threads = kPlanThreads}, context, plan);
 }
 

@@ -42,30 +42,30 @@ BLOCKSIEVE_DEVICE void fence_proxy_async(space_shared_t) {
 }
 
 BLOCKSIEVE_DEVICE void cp_async_bulk(space_cluster_t, space_global_t, void* to, const void* from, uint32_t bytes,
-                                     uint64_t* filled) {
+                                     uint64_t* full) {
   asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
                :
-               : "r"(shared_address(to)), "l"(__cvta_generic_to_global(from)), "r"(bytes), "r"(shared_address(filled))
+               : "r"(shared_address(to)), "l"(__cvta_generic_to_global(from)), "r"(bytes), "r"(shared_address(full))
                : "memory");
 }
 
 BLOCKSIEVE_DEVICE void cp_async_bulk_tensor(space_cluster_t, space_global_t, void* to, const CUtensorMap* map,
-                                            const int32_t (&at)[4], uint64_t* filled) {
+                                            const int32_t (&at)[4], uint64_t* full) {
   asm volatile(
       "cp.async.bulk.tensor.4d.shared::cluster.global.tile.mbarrier::complete_tx::bytes"
       " [%0], [%1, {%3, %4, %5, %6}], [%2];"
       :
-      : "r"(shared_address(to)), "l"(map), "r"(shared_address(filled)), "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3])
+      : "r"(shared_address(to)), "l"(map), "r"(shared_address(full)), "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3])
       : "memory");
 }
 
 BLOCKSIEVE_DEVICE void cp_async_bulk_tensor(space_cluster_t, space_global_t, void* to, const CUtensorMap* map,
-                                            const int32_t (&at)[5], uint64_t* filled) {
+                                            const int32_t (&at)[5], uint64_t* full) {
   asm volatile(
       "cp.async.bulk.tensor.5d.shared::cluster.global.tile.mbarrier::complete_tx::bytes"
       " [%0], [%1, {%3, %4, %5, %6, %7}], [%2];"
       :
-      : "r"(shared_address(to)), "l"(map), "r"(shared_address(filled)), "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]),
+      : "r"(shared_address(to)), "l"(map), "r"(shared_address(full)), "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]),
         "r"(at[4])
       : "memory");
 }

@@ -5,10 +5,10 @@
 
 // The sums of a wgmma instruction, for inline PTX, which takes each register by name and only literal text.
 // These are of the array `d` from element `i` on, each with the constraint `c`.
-#define BLOCKSIEVE_SUMS_4(c, i) c(d[i]), c(d[(i) + 1]), c(d[(i) + 2]), c(d[(i) + 3])
-#define BLOCKSIEVE_SUMS_16(c, i) \
-  BLOCKSIEVE_SUMS_4(c, i), BLOCKSIEVE_SUMS_4(c, (i) + 4), BLOCKSIEVE_SUMS_4(c, (i) + 8), BLOCKSIEVE_SUMS_4(c, (i) + 12)
-#define BLOCKSIEVE_SUMS_32(c, i) BLOCKSIEVE_SUMS_16(c, i), BLOCKSIEVE_SUMS_16(c, (i) + 16)
+#define BLOCKSIEVE_ACC_4(c, i) c(d[i]), c(d[(i) + 1]), c(d[(i) + 2]), c(d[(i) + 3])
+#define BLOCKSIEVE_ACC_16(c, i) \
+  BLOCKSIEVE_ACC_4(c, i), BLOCKSIEVE_ACC_4(c, (i) + 4), BLOCKSIEVE_ACC_4(c, (i) + 8), BLOCKSIEVE_ACC_4(c, (i) + 12)
+#define BLOCKSIEVE_ACC_32(c, i) BLOCKSIEVE_ACC_16(c, i), BLOCKSIEVE_ACC_16(c, (i) + 16)
 
 #define BLOCKSIEVE_FIRST_32                                                \
   "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, " \
@@ -31,26 +31,26 @@ namespace wgmma {
 
 // One instruction: 16 columns of the left operand.
 template <typename Element, bool kAdd, bool kTransposed, int kColumns>
-BLOCKSIEVE_DEVICE void step(gpu::Sums<kColumns>& sums, const uint32_t* a, uint64_t b) {
+BLOCKSIEVE_DEVICE void step(gpu::Accumulator<kColumns>& sums, const uint32_t* a, uint64_t b) {
   static_assert(kColumns == 64 || kColumns == 72 || kColumns == 128 || kColumns == 136);
   float* const d = sums.at;
-  BLOCKSIEVE_WGMMA(64, BLOCKSIEVE_FIRST_32, "{%32, %33, %34, %35}, %36, %37, 1, 1, %38", BLOCKSIEVE_SUMS_32("+f", 0));
+  BLOCKSIEVE_WGMMA(64, BLOCKSIEVE_FIRST_32, "{%32, %33, %34, %35}, %36, %37, 1, 1, %38", BLOCKSIEVE_ACC_32("+f", 0));
   BLOCKSIEVE_WGMMA(72, BLOCKSIEVE_FIRST_32 ", %32, %33, %34, %35", "{%36, %37, %38, %39}, %40, %41, 1, 1, %42",
-                   BLOCKSIEVE_SUMS_32("+f", 0), BLOCKSIEVE_SUMS_4("+f", 32));
-  BLOCKSIEVE_WGMMA(128, BLOCKSIEVE_FIRST_64, "{%64, %65, %66, %67}, %68, %69, 1, 1, %70", BLOCKSIEVE_SUMS_32("+f", 0),
-                   BLOCKSIEVE_SUMS_32("+f", 32));
+                   BLOCKSIEVE_ACC_32("+f", 0), BLOCKSIEVE_ACC_4("+f", 32));
+  BLOCKSIEVE_WGMMA(128, BLOCKSIEVE_FIRST_64, "{%64, %65, %66, %67}, %68, %69, 1, 1, %70", BLOCKSIEVE_ACC_32("+f", 0),
+                   BLOCKSIEVE_ACC_32("+f", 32));
   BLOCKSIEVE_WGMMA(136, BLOCKSIEVE_FIRST_64 ", %64, %65, %66, %67", "{%68, %69, %70, %71}, %72, %73, 1, 1, %74",
-                   BLOCKSIEVE_SUMS_32("+f", 0), BLOCKSIEVE_SUMS_32("+f", 32), BLOCKSIEVE_SUMS_4("+f", 64));
+                   BLOCKSIEVE_ACC_32("+f", 0), BLOCKSIEVE_ACC_32("+f", 32), BLOCKSIEVE_ACC_4("+f", 64));
 }
 
 // The same with the left operand in shared memory, and the right one not transposed.
 template <typename Element, bool kAdd>
-BLOCKSIEVE_DEVICE void step(gpu::Sums<64>& sums, uint64_t a, uint64_t b) {
+BLOCKSIEVE_DEVICE void step(gpu::Accumulator<64>& sums, uint64_t a, uint64_t b) {
   float* const d = sums.at;
 #define BLOCKSIEVE_WGMMA_SHARED(type)                                                               \
   asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32." type "." type " {" BLOCKSIEVE_FIRST_32 \
                "}, %32, %33, %34, 1, 1, 0, 0;"                                                      \
-               : BLOCKSIEVE_SUMS_32("+f", 0)                                                        \
+               : BLOCKSIEVE_ACC_32("+f", 0)                                                         \
                : "l"(a), "l"(b), "n"(int{kAdd}))
   if constexpr (gpu::kIsHalf<Element>) BLOCKSIEVE_WGMMA_SHARED("f16");
   if constexpr (!gpu::kIsHalf<Element>) BLOCKSIEVE_WGMMA_SHARED("bf16");
@@ -76,7 +76,7 @@ BLOCKSIEVE_DEVICE uint64_t describe_channels(const Matrix& matrix, int step) {
 
 // Keeps the compiler from moving the use of these registers across a fence or a wait.
 template <int kColumns>
-BLOCKSIEVE_DEVICE void pin(gpu::Sums<kColumns>& sums) {
+BLOCKSIEVE_DEVICE void pin(gpu::Accumulator<kColumns>& sums) {
 #pragma unroll
   for (int i = 0; i < sums.kSize; ++i) asm volatile("" : "+f"(sums.at[i]) : : "memory");
 }
@@ -94,8 +94,8 @@ BLOCKSIEVE_DEVICE void commit() { asm volatile("wgmma.commit_group.sync.aligned;
 
 // Starts scores = queries times the transpose of keys.
 template <typename Element, int kKeys, int kDim>
-BLOCKSIEVE_DEVICE void start_scores(gpu::Sums<kKeys>& scores, const gpu::Operand<Element, kDim>& queries,
-                                    const Matrix& keys) {
+BLOCKSIEVE_DEVICE void start_gemm_nt(gpu::Accumulator<kKeys>& scores, const gpu::Operand<Element, kDim>& queries,
+                                     const Matrix& keys) {
   wgmma::pin(scores);
   wgmma::fence();
   wgmma::step<Element, false, false>(scores, queries.at, wgmma::describe(keys, 0));
@@ -108,7 +108,7 @@ BLOCKSIEVE_DEVICE void start_scores(gpu::Sums<kKeys>& scores, const gpu::Operand
 
 // The same with both in shared memory.
 template <typename Element, int kDim>
-BLOCKSIEVE_DEVICE void start_scores(gpu::Sums<kChunk>& scores, const Matrix& queries, const Matrix& keys) {
+BLOCKSIEVE_DEVICE void start_gemm_nt(gpu::Accumulator<kChunk>& scores, const Matrix& queries, const Matrix& keys) {
   wgmma::pin(scores);
   wgmma::fence();
   wgmma::step<Element, false>(scores, wgmma::describe(queries, 0), wgmma::describe(keys, 0));
@@ -121,8 +121,8 @@ BLOCKSIEVE_DEVICE void start_scores(gpu::Sums<kChunk>& scores, const Matrix& que
 
 // Starts out += weights times values.
 template <typename Element, int kKeys, int kColumns>
-BLOCKSIEVE_DEVICE void start_weighing(gpu::Sums<kColumns>& out, gpu::Operand<Element, kKeys>& weights,
-                                      const Matrix& values) {
+BLOCKSIEVE_DEVICE void start_gemm_nn(gpu::Accumulator<kColumns>& out, gpu::Operand<Element, kKeys>& weights,
+                                     const Matrix& values) {
   wgmma::pin(out);
   wgmma::pin(weights);
   wgmma::fence();
@@ -135,7 +135,7 @@ BLOCKSIEVE_DEVICE void start_weighing(gpu::Sums<kColumns>& out, gpu::Operand<Ele
 
 // Waits for the product into `sums`. `kLater` products were started after it.
 template <int kLater, int kColumns>
-BLOCKSIEVE_DEVICE void await_product(gpu::Sums<kColumns>& sums) {
+BLOCKSIEVE_DEVICE void wait_gemm(gpu::Accumulator<kColumns>& sums) {
   asm volatile("wgmma.wait_group.sync.aligned %0;" : : "n"(kLater) : "memory");
   wgmma::pin(sums);
 }

@@ -9,33 +9,34 @@ namespace blocksieve::sm90 {
 // Runs through the tasks up to the end of a pass. The first pass is fast. The second is careful, and nearly always
 // empty: it has the tasks that failed in the first, and those that are too long for it.
 template <typename Config, bool kFast>
-class Pass {
+class Consumer {
   using Queries = gpu::Operand<typename Config::Element, Config::kDim>;
-  using Scores = gpu::Sums<Config::kStageKeys>;
+  using Scores = gpu::Accumulator<Config::kStageKeys>;
   using Weights = gpu::Operand<typename Config::Element, Config::kStageKeys>;
-  using Output = gpu::Sums<Config::kDim + gpu::kSumColumns>;
+  using Output = gpu::Accumulator<Config::kDim + gpu::kSumColumns>;
 
  public:
-  BLOCKSIEVE_DEVICE Pass(const Arguments& arguments, Intake<Config>& intake)
-      : args_(arguments), intake_(intake), turns_(intake.consumer()) {}
+  BLOCKSIEVE_DEVICE Consumer(const Arguments& arguments, ConsumerState<Config>& state)
+      : args_(arguments), state_(state), ping_pong_(state.consumer()) {}
 
   BLOCKSIEVE_DEVICE void run() {
     Queries queries;
     receive_task(queries);
     while (stages_ != Task::kEnd) {
-      if (Config::kSharers > 1 && gpu::any_lane(intake_.task().queries.count <= intake_.consumer() * kConsumerRows)) {
-        sit_out();
+      if (Config::kPipelineConsumers > 1 &&
+          gpu::any_lane(state_.task().queries.count <= state_.consumer() * kConsumerRows)) {
+        skip_task();
         receive_task(queries);
       } else if (stages_ == 0) {
         release_task();
         receive_task(queries);
         Output zeros;
         zeros.clear();
-        deliver(zeros, {.sound = true});
+        epilogue(zeros, {.in_range = true});
       } else if constexpr (kFast) {
-        attend_chain(queries);
+        mainloop(queries);
       } else {
-        attend_chain_carefully(queries);
+        careful_mainloop(queries);
       }
     }
     release_task();
@@ -44,55 +45,55 @@ class Pass {
  private:
   // Attends the current task and all that are chained to it. With each stage's scores it starts the product of the
   // stage before, so that the tensor cores get both in one turn.
-  BLOCKSIEVE_DEVICE void attend_chain(Queries& queries) {
+  BLOCKSIEVE_DEVICE void mainloop(Queries& queries) {
     Scores scores;
-    score<0>(intake_.await_slot(), scores, queries, [] {});
+    qk<0>(state_.wait_slot(), scores, queries, [] {});
     bool chained = false;
     do {
-      gpu::FixedReference<typename Config::Element> softmax(args_.scale.magnitude);
+      gpu::FixedMaxSoftmax<typename Config::Element> softmax(args_.scale.magnitude);
       Weights weights;
       Output out;
       int values = 0;
-      const auto weigh = [&] {
-        values = intake_.await_slot();
-        start_weighing(out, weights, intake_.matrix(values));
+      const auto start_pv = [&] {
+        values = state_.wait_slot();
+        start_gemm_nn(out, weights, state_.matrix(values));
       };
-      const auto finish_weighing = [&] {
-        await_product<0>(out);
-        intake_.release_slot(values);
+      const auto finish_pv = [&] {
+        wait_gemm<0>(out);
+        state_.release_slot(values);
       };
 
       softmax.start(scores);
       out.clear();
-      softmax.settle(scores, weights, out, counted_);
+      softmax.round_weights(scores, weights, out, counted_);
       release_task();
 #pragma unroll 1
       for (int stage = 1; stage < stages_; ++stage) {
-        score<1>(intake_.await_slot(), scores, queries, weigh);
+        qk<1>(state_.wait_slot(), scores, queries, start_pv);
         softmax.update(scores);
         wgmma::pin(scores);
-        finish_weighing();
-        softmax.settle(scores, weights, out, counted_);
+        finish_pv();
+        softmax.round_weights(scores, weights, out, counted_);
       }
       receive_task(queries);
-      chained = gpu::any_lane(intake_.task().chained);
+      chained = gpu::any_lane(state_.task().chained);
       if (chained) {
-        score<1>(intake_.await_slot(), scores, queries, weigh);
-        finish_weighing();
+        qk<1>(state_.wait_slot(), scores, queries, start_pv);
+        finish_pv();
       } else {
-        weigh();
-        finish_weighing();
+        start_pv();
+        finish_pv();
       }
-      deliver(out, softmax.finish(out));
+      epilogue(out, softmax.finish(out));
     } while (chained);
   }
 
   // One product at a time, and each stage's apart from the output: see kLongestFastRow.
-  BLOCKSIEVE_DEVICE void attend_chain_carefully(Queries& queries) {
-    int keys = intake_.await_slot();
+  BLOCKSIEVE_DEVICE void careful_mainloop(Queries& queries) {
+    int keys = state_.wait_slot();
     bool chained = false;
     do {
-      gpu::RunningMaximum<typename Config::Element> softmax;
+      gpu::OnlineSoftmax<typename Config::Element> softmax;
       Output out;
       out.clear();
 #pragma unroll 1
@@ -100,99 +101,100 @@ class Pass {
         Scores scores;
         Weights weights;
         scores.clear();
-        score<0>(keys, scores, queries, [] {});
+        qk<0>(keys, scores, queries, [] {});
         float factor[2];
-        softmax.take(scores, args_.scale.magnitude, weights, factor, counted_);
+        softmax.update(scores, args_.scale.magnitude, weights, factor, counted_);
         out.scale_rows(factor);
         if (stage == 0) release_task();
         if (stage == last) {
           receive_task(queries);
-          chained = gpu::any_lane(intake_.task().chained);
+          chained = gpu::any_lane(state_.task().chained);
         }
-        if (stage < last || chained) keys = intake_.await_slot();
-        const int values = intake_.await_slot();
+        if (stage < last || chained) keys = state_.wait_slot();
+        const int values = state_.wait_slot();
         Output part;
         part.clear();
-        start_weighing(part, weights, intake_.matrix(values));
-        await_product<0>(part);
-        intake_.release_slot(values);
+        start_gemm_nn(part, weights, state_.matrix(values));
+        wait_gemm<0>(part);
+        state_.release_slot(values);
         out.add(part);
       }
-      deliver(out, softmax.finish(out, args_.scale.magnitude));
+      epilogue(out, softmax.finish(out, args_.scale.magnitude));
     } while (chained);
   }
 
   // Gives the scores of the keys in a slot. `start_later` starts `kLater` more products in the same turn, which are
   // left running.
   template <int kLater, typename Start>
-  BLOCKSIEVE_DEVICE void score(int keys, Scores& scores, const Queries& queries, const Start& start_later) {
-    const bool on_edge = intake_.edge(keys).kinds != 0;
-    if constexpr (kFast) turns_.take();
-    start_scores(scores, queries, intake_.matrix(keys));
+  BLOCKSIEVE_DEVICE void qk(int keys, Scores& scores, const Queries& queries, const Start& start_later) {
+    const bool on_edge = state_.mask(keys).flags != 0;
+    if constexpr (kFast) ping_pong_.wait_turn();
+    start_gemm_nt(scores, queries, state_.matrix(keys));
     start_later();
-    if constexpr (kFast) turns_.pass();
-    await_product<kLater>(scores);
+    if constexpr (kFast) ping_pong_.pass_turn();
+    wait_gemm<kLater>(scores);
     counted_ = is_given(args_.lse) ? gpu::Counted::kAll : gpu::Counted::kNone;
     if (gpu::any_lane(on_edge)) [[unlikely]] {
-      const auto& edge = intake_.edge(keys);
-      if (gpu::any_lane((edge.kinds & edge.kLastPooled) != 0)) counted_ = gpu::Counted::kLast;
-      if (gpu::any_lane((edge.kinds & edge.kAllPooled) != 0)) counted_ = gpu::Counted::kAll;
-      if (gpu::any_lane((edge.kinds & 1) != 0)) edge.notes[0].apply(scores, args_.scale.inverse);
+      const auto& mask = state_.mask(keys);
+      if (gpu::any_lane((mask.flags & mask.kLastPooled) != 0)) counted_ = gpu::Counted::kLast;
+      if (gpu::any_lane((mask.flags & mask.kAllPooled) != 0)) counted_ = gpu::Counted::kAll;
+      if (gpu::any_lane((mask.flags & 1) != 0)) mask.chunk_masks[0].apply(scores, args_.scale.inverse);
       if constexpr (Config::kStageChunks > 1) {
-        if (gpu::any_lane((edge.kinds & 2) != 0)) edge.notes[1].template apply<kChunk>(scores, args_.scale.inverse);
+        if (gpu::any_lane((mask.flags & 2) != 0))
+          mask.chunk_masks[1].template apply<kChunk>(scores, args_.scale.inverse);
       }
-      if (gpu::any_lane((edge.kinds & edge.kOfRange) != 0)) hide_keys(scores, edge);
+      if (gpu::any_lane((mask.flags & mask.kOnEdge) != 0)) mask_edges(scores, mask);
     }
-    intake_.release_slot(keys);
+    state_.release_slot(keys);
   }
 
-  BLOCKSIEVE_DEVICE void hide_keys(Scores& scores, const Edge<Config::kStageChunks>& edge) const {
-    const int first_query = intake_.task().first_query + intake_.warp_in_tile() * gpu::kWarpRows;
-    const KeyRange range = intake_.range();
-    gpu::hide<kChunk>(scores, range, first_query, edge.chunks[0], -INFINITY);
+  BLOCKSIEVE_DEVICE void mask_edges(Scores& scores, const StageMask<Config::kStageChunks>& mask) const {
+    const int first_query = state_.task().first_query + state_.warp_in_tile() * gpu::kWarpRows;
+    const KeyRange range = state_.range();
+    gpu::mask_edge<kChunk>(scores, range, first_query, mask.chunks[0], -INFINITY);
     if constexpr (Config::kStageChunks > 1)
-      gpu::hide<kChunk, kChunk>(scores, range, first_query, edge.chunks[1], -INFINITY);
+      gpu::mask_edge<kChunk, kChunk>(scores, range, first_query, mask.chunks[1], -INFINITY);
   }
 
   // A task of 64 rows or fewer has none for the second consumer, which only keeps the ring and the turns going.
-  BLOCKSIEVE_DEVICE void sit_out() {
+  BLOCKSIEVE_DEVICE void skip_task() {
     release_task();
 #pragma unroll 1
     for (int stage = 0; stage < stages_; ++stage) {
-      intake_.release_slot(intake_.await_slot());
+      state_.release_slot(state_.wait_slot());
       if constexpr (kFast) {
-        turns_.take();
-        turns_.pass();
+        ping_pong_.wait_turn();
+        ping_pong_.pass_turn();
       }
-      intake_.release_slot(intake_.await_slot());
+      state_.release_slot(state_.wait_slot());
     }
   }
 
   // Stores the task before the current one.
-  BLOCKSIEVE_DEVICE void deliver(Output& out, const gpu::RowTotals& totals) {
-    const Task& done = intake_.task_before();
-    const int warp = intake_.warp_in_tile();
+  BLOCKSIEVE_DEVICE void epilogue(Output& out, const gpu::RowTotals& totals) {
+    const Task& done = state_.previous_task();
+    const int warp = state_.warp_in_tile();
     Queries rows;
     totals.normalise(out, rows);
-    if (kFast && gpu::any_lane(!totals.sound || !rows.is_finite())) [[unlikely]] {
-      list_failure(args_.plan, done.job, warp, intake_.signals().first_failed);
+    if (kFast && gpu::any_lane(!totals.in_range || !rows.is_finite())) [[unlikely]] {
+      record_failure(args_.plan, done.job, warp, state_.control().first_failed);
     } else if (gpu::any_lane((done.warps >> warp & 1) != 0)) {
-      store_rows(args_, done.queries, warp, rows, totals, intake_.rows());
+      store_rows(args_, done.queries, warp, rows, totals, state_.rows());
     }
   }
 
   // Takes the queries out of their buffer at once, because the task before is about to be stored through it.
   BLOCKSIEVE_DEVICE void receive_task(Queries& queries) {
-    intake_.await_task();
-    stages_ = gpu::uniform(intake_.task().stages);
-    intake_.rows().read(intake_.warp_in_tile() * gpu::kWarpRows, queries);
+    state_.wait_task();
+    stages_ = gpu::uniform(state_.task().stages);
+    state_.rows().read(state_.warp_in_tile() * gpu::kWarpRows, queries);
     if (args_.scale.sign <= 0) [[unlikely]] {
       constexpr uint32_t kSignBits = 0x80008000;
 #pragma unroll
       for (int i = 0; i < Queries::kSize; ++i) queries.at[i] = args_.scale.sign == 0 ? 0 : queries.at[i] ^ kSignBits;
     }
     // Rows past the tile may be another sequence's, and must not send this one to the careful pass.
-    if (const int rows = intake_.task().queries.count - intake_.warp_in_tile() * gpu::kWarpRows;
+    if (const int rows = state_.task().queries.count - state_.warp_in_tile() * gpu::kWarpRows;
         gpu::any_lane(rows < gpu::kWarpRows)) [[unlikely]] {
 #pragma unroll
       for (int i = 0; i < Queries::kSize; ++i) queries.at[i] = gpu::row_in_warp(i % 2) < rows ? queries.at[i] : 0;
@@ -201,25 +203,25 @@ class Pass {
   }
 
   BLOCKSIEVE_DEVICE void release_task() {
-    await_stored_rows();
-    intake_.release_task();
+    wait_stored_rows();
+    state_.release_task();
   }
 
   const Arguments& args_;
-  Intake<Config>& intake_;
-  Turns turns_;
+  ConsumerState<Config>& state_;
+  PingPong ping_pong_;
   int stages_ = 0;                              // of the current task
   gpu::Counted counted_ = gpu::Counted::kNone;  // of the latest scores
 };
 
 template <typename Config>
 BLOCKSIEVE_DEVICE void consume(const Arguments& arguments, ForwardMemory<Config>& shared, int warp) {
-  Intake<Config> intake(shared, warp);
-  const Turns turns(intake.consumer());
-  if (intake.consumer() == 1) turns.pass();
-  Pass<Config, true>(arguments, intake).run();
-  if constexpr (Config::kPipelines > 1) turns.finish(shared.finished);
-  Pass<Config, false>(arguments, intake).run();
+  ConsumerState<Config> state(shared, warp);
+  const PingPong ping_pong(state.consumer());
+  if (state.consumer() == 1) ping_pong.pass_turn();
+  Consumer<Config, true>(arguments, state).run();
+  if constexpr (Config::kPipelines > 1) ping_pong.finish(shared.finished);
+  Consumer<Config, false>(arguments, state).run();
 }
 
 }  // namespace blocksieve::sm90

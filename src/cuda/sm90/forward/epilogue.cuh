@@ -35,13 +35,13 @@ BLOCKSIEVE_DEVICE void store_rows(const Arguments& args, const gpu::Run& tile, i
 }
 
 // Waits until `store_rows` has no more use for its buffer.
-BLOCKSIEVE_DEVICE void await_stored_rows() {
+BLOCKSIEVE_DEVICE void wait_stored_rows() {
   ptx::cp_async_bulk_wait_group_read(ptx::n32_t<0>{});
   __syncwarp();
 }
 
 // Puts a job on its pipeline's list for the second pass, unless another warp has.
-BLOCKSIEVE_DEVICE void list_failure(const Plan& plan, int job, int warp, int& first_failed) {
+BLOCKSIEVE_DEVICE void record_failure(const Plan& plan, int job, int warp, int& first_failed) {
   Failure& failure = plan.failures[job];
   if (gpu::lane_index() == 0 && atomicOr(&failure.warps, 1U << warp) == 0) {
     failure.next_job = atomicExch(&first_failed, job);

@@ -7,31 +7,31 @@
 namespace blocksieve::sm90 {
 namespace {
 
-using Budget = Registers<232>;
+using Budget = RegisterBudget<232>;
 
 template <typename Config>
-__global__ void __launch_bounds__(kThreads, 1) attend(const __grid_constant__ Arguments arguments) {
+__global__ void __launch_bounds__(kThreads, 1) sm90_forward(const __grid_constant__ Arguments arguments) {
   extern __shared__ __align__(1024) std::byte memory[];
   auto& shared = *reinterpret_cast<ForwardMemory<Config>*>(memory);
   shared.init();
   const int warp = gpu::warp_index();
   if (warp < kConsumerWarps) {
-    Budget::give();
+    Budget::shrink();
     const int pipeline = Config::kPipelines == 1 ? 0 : warp % Config::kPipelines;
     if (warp < Config::kPipelines) {
       if (is_elected()) Producer<Config>(arguments, shared, pipeline).run();
     } else if (warp < 2 * Config::kPipelines) {
-      if (is_elected()) Scout<Config>(arguments, shared, pipeline).run();
+      if (is_elected()) TileScheduler<Config>(arguments, shared, pipeline).run();
     }
   } else {
-    Budget::take();
+    Budget::grow();
     consume(arguments, shared, warp - kConsumerWarps);
   }
 }
 
 gpu::Kernel<Arguments> choose_kernel(int32_t dtype, int dim, int rows) {
   return with_shape<ForwardConfig>(dtype, dim, rows, []<typename Config>(std::type_identity<Config>) {
-    return gpu::Kernel<Arguments>::of<Config>(attend<Config>);
+    return gpu::Kernel<Arguments>::of<Config>(sm90_forward<Config>);
   });
 }
 

@@ -18,7 +18,7 @@ struct alignas(kMapAlignment) Arguments {
   Plan plan;
   gpu::Scale scale;
   ChunkRules chunks;
-  bool staggered;        // see Scout::first_chunk
+  bool staggered;        // see TileScheduler::first_chunk
   int most_workers = 1;  // of any plan on this device
 };
 

@@ -1,4 +1,4 @@
-// What a scout, a producer and their consumers share in the forward pass.
+// What a scheduler, a producer and their consumers share in the forward pass.
 //
 // Tasks come one at a time, each with its queries. Keys and values come through one ring, in the order of their use,
 // with the keys a stage ahead: K0 K1 V0 K2 V1 V2. When a task is chained to the one before, that lead carries over:
@@ -25,7 +25,7 @@ struct Task {
 
 // Where a stage's keys and values lie, along the tensors' token axis.
 template <int kChunks>
-struct Stage {
+struct StageSource {
   int starts[kChunks];
   int end;  // of what may be read
   int kv_head;
@@ -33,7 +33,7 @@ struct Stage {
 };
 
 // Through the jobs.
-struct Progress {
+struct SchedulerState {
   int source;
   int job;
   int jobs;
@@ -44,25 +44,25 @@ struct Progress {
 
 // What is needed to hide single keys of a stage.
 template <int kChunks>
-struct Edge {
-  static constexpr uint32_t kOfRange = 1U << kChunks;
+struct StageMask {
+  static constexpr uint32_t kOnEdge = 1U << kChunks;
   // The first chunk is pooled, and so all are; or only the last is.
-  static constexpr uint32_t kAllPooled = 2 * kOfRange;
-  static constexpr uint32_t kLastPooled = 4 * kOfRange;
+  static constexpr uint32_t kAllPooled = 2 * kOnEdge;
+  static constexpr uint32_t kLastPooled = 4 * kOnEdge;
 
-  uint32_t kinds;  // those, and a bit for each note that applies. What is not among them is stale.
+  uint32_t flags;  // those, and a bit for each chunk mask that applies. What is not among them is stale.
   gpu::Columns chunks[kChunks];
-  gpu::ChunkNote notes[kChunks];
+  gpu::ChunkMask chunk_masks[kChunks];
 };
 
-// As the scout tells it to the producer. An Edge follows for each stage.
-struct FoundTask {
+// As the scheduler tells it to the producer. A StageMask follows for each stage.
+struct ScheduledTask {
   Task task;  // but for `chained`
   KeyRange range;
   gpu::Run keys;  // all of the sequence
 };
 
-inline constexpr int kScoutedStages = 12;
+inline constexpr int kScheduledStages = 12;
 
 // Every slot of the ring is followed, at its own distance between panels, by a panel of ones. So the product of the
 // weights and the values also gives the weights' sum, in its last columns. Two panels of ones serve all slots:
@@ -71,7 +71,7 @@ inline constexpr int kScoutedStages = 12;
 //   dim 128    a  a  1  b  Q  c  Q  d  b  c  d  e  e  1       slots a to e; Q is the queries
 //   dim 64     a  f  1  b  Q  c  .  d  g  h  i  e  j  1
 template <typename Config>
-class alignas(8 * kPanelRowBytes) Arena {
+class alignas(8 * kPanelRowBytes) SmemTiles {
  public:
   static constexpr int kSlots = 10 / Config::kPanels;
   static constexpr int kPanelBytes = Config::kRows * kPanelRowBytes;
@@ -103,37 +103,37 @@ class alignas(8 * kPanelRowBytes) Arena {
 };
 
 template <typename Config>
-struct Signals {
-  Mailbox<FoundTask, 1> next_task;
-  Mailbox<Edge<Config::kStageChunks>, kScoutedStages> next_stages;
+struct PipelineControl {
+  SmemQueue<ScheduledTask, 1> scheduled_tasks;
+  SmemQueue<StageMask<Config::kStageChunks>, kScheduledStages> scheduled_stages;
 
-  Handover slots[Arena<Config>::kSlots];
-  Edge<Config::kStageChunks> edges[Arena<Config>::kSlots];
+  StageBarriers slots[SmemTiles<Config>::kSlots];
+  StageMask<Config::kStageChunks> masks[SmemTiles<Config>::kSlots];
   // Hands over a task and its queries. A warp releases it when it has read those and stored the task before, so that
   // two tasks are in use at a time.
-  Handover task;
+  StageBarriers task;
   Task tasks[2];
   KeyRange ranges[2];  // of the tasks
   int first_failed;
 
-  Progress progress;  // only the scout's, who is short of registers
+  SchedulerState scheduler;  // only the scheduler's, who is short of registers
 };
 
 template <typename Config>
 struct ForwardMemory {
-  Arena<Config> arenas[Config::kPipelines];
-  Signals<Config> signals[Config::kPipelines];
+  SmemTiles<Config> tiles[Config::kPipelines];
+  PipelineControl<Config> control[Config::kPipelines];
   int finished;
 
   // By all threads.
   BLOCKSIEVE_DEVICE void init() {
-    for (Arena<Config>& arena : arenas) arena.fill_ones();
+    for (SmemTiles<Config>& own : tiles) own.fill_ones();
     if (threadIdx.x == 0) {
-      for (Signals<Config>& pipeline : signals) {
-        pipeline.next_task.init();
-        pipeline.next_stages.init();
-        for (Handover& slot : pipeline.slots) slot.init(Config::kSharers * kConsumerWarps);
-        pipeline.task.init(Config::kSharers * kConsumerWarps);
+      for (PipelineControl<Config>& pipeline : control) {
+        pipeline.scheduled_tasks.init();
+        pipeline.scheduled_stages.init();
+        for (StageBarriers& slot : pipeline.slots) slot.init(Config::kPipelineConsumers * kConsumerWarps);
+        pipeline.task.init(Config::kPipelineConsumers * kConsumerWarps);
         pipeline.first_failed = kNoJob;
       }
       finished = 0;
@@ -153,44 +153,44 @@ struct ForwardConfig : Shape<Element, kDim, kRows> {
 
 // A consumer warp's end of a pipeline.
 template <typename Config>
-class Intake {
+class ConsumerState {
  public:
   // `warp` counts over both consumers.
-  BLOCKSIEVE_DEVICE Intake(ForwardMemory<Config>& shared, uint32_t warp)
+  BLOCKSIEVE_DEVICE ConsumerState(ForwardMemory<Config>& shared, uint32_t warp)
       : shared_(shared),
         consumer_(warp / kConsumerWarps),
         pipeline_(Config::kPipelines == 1 ? 0 : consumer_),
-        warp_(static_cast<int>(warp % (Config::kSharers * kConsumerWarps))) {}
+        warp_(static_cast<int>(warp % (Config::kPipelineConsumers * kConsumerWarps))) {}
 
   [[nodiscard]] BLOCKSIEVE_DEVICE int consumer() const { return static_cast<int>(consumer_); }
   // The shuffle keeps ptxas from holding the addresses that follow from this in registers, across the main loop.
   [[nodiscard]] BLOCKSIEVE_DEVICE int warp_in_tile() const { return gpu::uniform(warp_); }
-  [[nodiscard]] BLOCKSIEVE_DEVICE Matrix rows() const { return shared_.arenas[pipeline_].rows(); }
-  [[nodiscard]] BLOCKSIEVE_DEVICE Signals<Config>& signals() const { return shared_.signals[pipeline_]; }
+  [[nodiscard]] BLOCKSIEVE_DEVICE Matrix rows() const { return shared_.tiles[pipeline_].rows(); }
+  [[nodiscard]] BLOCKSIEVE_DEVICE PipelineControl<Config>& control() const { return shared_.control[pipeline_]; }
 
-  BLOCKSIEVE_DEVICE void await_task() { signals().task.await_fill(tasks_++ % 2); }
-  [[nodiscard]] BLOCKSIEVE_DEVICE const Task& task() const { return signals().tasks[(tasks_ - 1) % 2]; }
-  [[nodiscard]] BLOCKSIEVE_DEVICE const KeyRange& range() const { return signals().ranges[(tasks_ - 1) % 2]; }
-  [[nodiscard]] BLOCKSIEVE_DEVICE const Task& task_before() const { return signals().tasks[tasks_ % 2]; }
-  BLOCKSIEVE_DEVICE void release_task() const { signals().task.release(); }
+  BLOCKSIEVE_DEVICE void wait_task() { control().task.wait_full(tasks_++ % 2); }
+  [[nodiscard]] BLOCKSIEVE_DEVICE const Task& task() const { return control().tasks[(tasks_ - 1) % 2]; }
+  [[nodiscard]] BLOCKSIEVE_DEVICE const KeyRange& range() const { return control().ranges[(tasks_ - 1) % 2]; }
+  [[nodiscard]] BLOCKSIEVE_DEVICE const Task& previous_task() const { return control().tasks[tasks_ % 2]; }
+  BLOCKSIEVE_DEVICE void release_task() const { control().task.release(); }
 
-  BLOCKSIEVE_DEVICE int await_slot() {
-    const auto [slot, parity] = ring_.take();
-    signals().slots[slot].await_fill(parity);
+  BLOCKSIEVE_DEVICE int wait_slot() {
+    const auto [slot, phase] = ring_.advance();
+    control().slots[slot].wait_full(phase);
     return slot;
   }
-  [[nodiscard]] BLOCKSIEVE_DEVICE Matrix matrix(int slot) const { return shared_.arenas[pipeline_].slot(slot); }
-  [[nodiscard]] BLOCKSIEVE_DEVICE const Edge<Config::kStageChunks>& edge(int slot) const {
-    return signals().edges[slot];
+  [[nodiscard]] BLOCKSIEVE_DEVICE Matrix matrix(int slot) const { return shared_.tiles[pipeline_].slot(slot); }
+  [[nodiscard]] BLOCKSIEVE_DEVICE const StageMask<Config::kStageChunks>& mask(int slot) const {
+    return control().masks[slot];
   }
-  BLOCKSIEVE_DEVICE void release_slot(int slot) const { signals().slots[slot].release(); }
+  BLOCKSIEVE_DEVICE void release_slot(int slot) const { control().slots[slot].release(); }
 
  private:
   ForwardMemory<Config>& shared_;
   uint32_t consumer_;
   uint32_t pipeline_;
   int warp_;
-  Cursor<Arena<Config>::kSlots> ring_;
+  PipelineState<SmemTiles<Config>::kSlots> ring_;
   uint32_t tasks_ = 0;  // received so far
 };
 

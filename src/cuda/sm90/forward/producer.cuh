@@ -1,4 +1,4 @@
-// The one thread that feeds a pipeline: it starts the loads of what the scout has found.
+// The one thread that feeds a pipeline: it starts the loads of what the scheduler has found.
 #pragma once
 
 #include "cuda/sm90/forward/forward.hpp"
@@ -10,87 +10,87 @@ template <typename Config>
 class Producer {
  public:
   BLOCKSIEVE_DEVICE Producer(const Arguments& arguments, ForwardMemory<Config>& shared, int pipeline)
-      : args_(arguments), arena_(shared.arenas[pipeline]), signals_(shared.signals[pipeline]) {}
+      : args_(arguments), tiles_(shared.tiles[pipeline]), control_(shared.control[pipeline]) {}
 
   BLOCKSIEVE_DEVICE void run() {
 #pragma unroll 1
     for (int passes = 0; passes < kPasses;) {
-      const auto& [task, range, all_keys] = signals_.next_task.await_message(task_place_);
+      const auto& [task, range, all_keys] = control_.scheduled_tasks.wait_full(task_state_);
       const gpu::Run keys = all_keys;
       const int stages = task.stages;
       const bool occupies_all = stages > 0 && task.queries.count > Config::kRows - kConsumerRows;
-      if (!occupies_all) load_owed_values();
+      if (!occupies_all) load_pending_values();
       publish(task, range);
-      signals_.next_task.discard(task_place_);
+      control_.scheduled_tasks.pop(task_state_);
 #pragma unroll 1
-      for (int stage = 0; stage < stages; ++stage) feed_stage(keys);
-      if (!occupies_all) load_owed_values();
+      for (int stage = 0; stage < stages; ++stage) load_stage(keys);
+      if (!occupies_all) load_pending_values();
       if (stages == Task::kEnd) ++passes;
     }
   }
 
  private:
-  using Stage = sm90::Stage<Config::kStageChunks>;
+  using StageSource = sm90::StageSource<Config::kStageChunks>;
   static constexpr int kStageChunks = Config::kStageChunks;
-  static constexpr uint32_t kMatrixBytes = Config::kPanels * Arena<Config>::kPanelBytes;
+  static constexpr uint32_t kMatrixBytes = Config::kPanels * SmemTiles<Config>::kPanelBytes;
   static constexpr int kPasses = 2;
 
   BLOCKSIEVE_DEVICE void publish(Task task, const KeyRange& range) {
-    const uint32_t parity = task_place_.parity;
-    task.chained = owes_values_;
-    signals_.task.await_release(parity);
-    signals_.tasks[parity] = task;
-    signals_.ranges[parity] = range;
-    uint64_t* const filled = signals_.task.fill(task.stages > 0 ? kMatrixBytes : 0);
-    if (task.stages > 0) arena_.rows().template start_loading_rows<Config::kPanels>(args_.q, task.queries, filled);
+    const uint32_t phase = task_state_.phase;
+    task.chained = has_pending_values_;
+    control_.task.wait_empty(phase);
+    control_.tasks[phase] = task;
+    control_.ranges[phase] = range;
+    uint64_t* const full = control_.task.expect_bytes(task.stages > 0 ? kMatrixBytes : 0);
+    if (task.stages > 0) tiles_.rows().template start_loading_rows<Config::kPanels>(args_.q, task.queries, full);
   }
 
-  BLOCKSIEVE_DEVICE void feed_stage(const gpu::Run& keys) {
-    const Edge<kStageChunks>& edge = signals_.next_stages.await_message(stage_place_);
-    Stage stage{{}, keys.start + keys.count, keys.head, keys.slab};
+  BLOCKSIEVE_DEVICE void load_stage(const gpu::Run& keys) {
+    const StageMask<kStageChunks>& mask = control_.scheduled_stages.wait_full(stage_state_);
+    StageSource stage{{}, keys.start + keys.count, keys.head, keys.slab};
 #pragma unroll
-    for (int i = 0; i < kStageChunks; ++i) stage.starts[i] = keys.start + edge.chunks[i].first;
-    const uint32_t kinds = edge.kinds;
-    const int slot = claim_slot();
-    signals_.edges[slot].kinds = kinds;
-    if (kinds != 0) signals_.edges[slot] = edge;
+    for (int i = 0; i < kStageChunks; ++i) stage.starts[i] = keys.start + mask.chunks[i].first;
+    const uint32_t flags = mask.flags;
+    const int slot = acquire_slot();
+    control_.masks[slot].flags = flags;
+    if (flags != 0) control_.masks[slot] = mask;
     load(args_.k, stage, slot);
-    load_owed_values();
-    signals_.next_stages.discard(stage_place_);
-    owed_ = stage;
-    owes_values_ = true;
+    load_pending_values();
+    control_.scheduled_stages.pop(stage_state_);
+    pending_ = stage;
+    has_pending_values_ = true;
   }
 
-  BLOCKSIEVE_DEVICE int claim_slot() {
-    const auto [slot, parity] = ring_.take();
-    signals_.slots[slot].await_release(parity);
+  BLOCKSIEVE_DEVICE int acquire_slot() {
+    const auto [slot, phase] = ring_.advance();
+    control_.slots[slot].wait_empty(phase);
     return slot;
   }
 
-  BLOCKSIEVE_DEVICE void load_owed_values() {
-    if (owes_values_) load(args_.v, owed_, claim_slot());
-    owes_values_ = false;
+  BLOCKSIEVE_DEVICE void load_pending_values() {
+    if (has_pending_values_) load(args_.v, pending_, acquire_slot());
+    has_pending_values_ = false;
   }
 
-  BLOCKSIEVE_DEVICE void load(const CUtensorMap& map, const Stage stage, int slot) {
-    const Matrix matrix = arena_.slot(slot);
-    uint64_t* const filled = signals_.slots[slot].fill(kMatrixBytes);
+  BLOCKSIEVE_DEVICE void load(const CUtensorMap& map, const StageSource stage, int slot) {
+    const Matrix matrix = tiles_.slot(slot);
+    uint64_t* const full = control_.slots[slot].expect_bytes(kMatrixBytes);
 #pragma unroll
     for (int i = 0; i < kStageChunks; ++i) {
       const gpu::Run chunk{stage.slab, stage.kv_head, stage.starts[i],
                            std::min(stage.end - stage.starts[i], int{kChunk})};
-      matrix.start_loading_chunk<Config::kPanels>(i * kChunk, map, chunk, filled);
+      matrix.start_loading_chunk<Config::kPanels>(i * kChunk, map, chunk, full);
     }
   }
 
   const Arguments& args_;
-  Arena<Config>& arena_;
-  Signals<Config>& signals_;
-  Cursor<1> task_place_;
-  Cursor<kScoutedStages> stage_place_;
-  Cursor<Arena<Config>::kSlots> ring_;
-  Stage owed_{};  // its keys are on their way, and its values are not
-  bool owes_values_ = false;
+  SmemTiles<Config>& tiles_;
+  PipelineControl<Config>& control_;
+  PipelineState<1> task_state_;
+  PipelineState<kScheduledStages> stage_state_;
+  PipelineState<SmemTiles<Config>::kSlots> ring_;
+  StageSource pending_{};  // its keys are on their way, and its values are not
+  bool has_pending_values_ = false;
 };
 
 }  // namespace blocksieve::sm90

@@ -1,6 +1,6 @@
 // The one thread that finds a pipeline's work: it draws jobs and walks their keys, some stages ahead of the producer.
 //
-// From one job to the next it needs longer than the ring of keys and values lasts. It shares a scheduler with
+// From one job to the next it needs longer than the ring of keys and values lasts. It shares its issue slots with
 // two busy warps, so a hundred instructions for each chunk are already enough to hold up the tensor cores.
 #pragma once
 
@@ -10,21 +10,21 @@
 namespace blocksieve::sm90 {
 
 template <typename Config>
-class Scout {
+class TileScheduler {
  public:
-  BLOCKSIEVE_DEVICE Scout(const Arguments& arguments, ForwardMemory<Config>& shared, int pipeline)
-      : args_(arguments), signals_(shared.signals[pipeline]), pipeline_(pipeline) {}
+  BLOCKSIEVE_DEVICE TileScheduler(const Arguments& arguments, ForwardMemory<Config>& shared, int pipeline)
+      : args_(arguments), control_(shared.control[pipeline]), pipeline_(pipeline) {}
 
   BLOCKSIEVE_DEVICE void run() {
     cudaGridDependencySynchronize();
-    Progress& at = signals_.progress;
+    SchedulerState& at = control_.scheduler;
     at.jobs = args_.plan.queue->jobs;
     // One loop, so that `follow` is compiled once.
 #pragma unroll 1
     for (at.source = kQueue; at.source <= kLongJobs; ++at.source) {
       for (at.job = first_job(at.source); at.job != kNoJob && at.job < at.jobs; at.job = next_job(at.source, at.job)) {
         if (at.source == kFailures || is_long(at.job) == (at.source == kLongJobs)) {
-          follow(at.job, at.source == kFailures ? __ldcg(&args_.plan.failures[at.job].warps) : kAllWarps);
+          schedule(at.job, at.source == kFailures ? __ldcg(&args_.plan.failures[at.job].warps) : kAllWarps);
         }
       }
       if (at.source != kFailures) end_pass();
@@ -46,9 +46,9 @@ class Scout {
     if (source == kLongJobs) return args_.plan.sweep.rules.kv_tokens > kLongestFastRow ? next_job(source, 0) : kNoJob;
     // Consumers release the end of the pass after they have listed their last failure. Parity tells that release from
     // earlier ones only once the producer has published the end.
-    signals_.next_task.await_room(task_place_);
-    signals_.task.await_release(task_place_.parity);
-    return signals_.first_failed;
+    control_.scheduled_tasks.wait_empty(task_state_);
+    control_.task.wait_empty(task_state_.phase);
+    return control_.first_failed;
   }
 
   BLOCKSIEVE_DEVICE int next_job(int source, int job) {
@@ -60,11 +60,11 @@ class Scout {
     return args_.plan.jobs[job].chunks() > kLongestFastRow / kChunk;
   }
 
-  BLOCKSIEVE_DEVICE void follow(int job_index, uint32_t warps) {
+  BLOCKSIEVE_DEVICE void schedule(int job_index, uint32_t warps) {
     const Job job = args_.plan.jobs[job_index];
     // Each part is stored as soon as it is known, to spare registers.
-    auto& [task, range, all_keys] = signals_.next_task.await_room(task_place_);
-    int& left = signals_.progress.chunks_left;
+    auto& [task, range, all_keys] = control_.scheduled_tasks.wait_empty(task_state_);
+    int& left = control_.scheduler.chunks_left;
     left = job.chunks();
     task.stages = ceil_div(job.chunks(), kStageChunks);
     task.job = job_index;
@@ -82,14 +82,14 @@ class Scout {
     task.first_query = tile.first + skipped;
     range = route.range();
     all_keys = keys;
-    const ChunkRules::Head& head = signals_.progress.head = args_.chunks.head(keys.slab, keys.head);
-    signals_.next_task.send(task_place_);
+    const ChunkRules::Head& head = control_.scheduler.head = args_.chunks.head(keys.slab, keys.head);
+    control_.scheduled_tasks.push(task_state_);
 
     Walk& walk = route.walk();
     walk.seek(first_chunk(tile, range, walk));
     for (; left > 0; left -= kStageChunks) {
-      Edge<kStageChunks>& edge = signals_.next_stages.await_room(stage_place_);
-      uint32_t kinds = 0;
+      StageMask<kStageChunks>& mask = control_.scheduled_stages.wait_empty(stage_state_);
+      uint32_t flags = 0;
 #pragma unroll 1
       for (int i = 0; i < kStageChunks; ++i) {
         // The walk is not trusted to match the plan's count: a caller's race on the mask must not hang the GPU.
@@ -100,16 +100,16 @@ class Scout {
         }
         const int first = chunk < walk.end() ? chunk * kChunk : keys.count;
         const int padding = std::max(first + kChunk - keys.count, 0);
-        edge.chunks[i] = {first, padding};
-        if (walk.is_edge(chunk)) kinds |= edge.kOfRange;
+        mask.chunks[i] = {first, padding};
+        if (walk.is_edge(chunk)) flags |= mask.kOnEdge;
         // A stage's spare place has no chunk, and the range hides it.
         if (first < keys.count && args_.chunks.apply_to(head, chunk) &&
-            edge.notes[i].take(args_.chunks, head, walk, chunk, padding)) {
-          kinds |= 1U << i | (args_.chunks.is_pooled(chunk) ? edge.kAllPooled << i : 0);
+            mask.chunk_masks[i].set(args_.chunks, head, walk, chunk, padding)) {
+          flags |= 1U << i | (args_.chunks.is_pooled(chunk) ? mask.kAllPooled << i : 0);
         }
       }
-      edge.kinds = kinds;
-      signals_.next_stages.send(stage_place_);
+      mask.flags = flags;
+      control_.scheduled_stages.push(stage_state_);
     }
   }
 
@@ -127,15 +127,15 @@ class Scout {
   }
 
   BLOCKSIEVE_DEVICE void end_pass() {
-    signals_.next_task.await_room(task_place_).task = {.stages = Task::kEnd};
-    signals_.next_task.send(task_place_);
+    control_.scheduled_tasks.wait_empty(task_state_).task = {.stages = Task::kEnd};
+    control_.scheduled_tasks.push(task_state_);
   }
 
   const Arguments& args_;
-  Signals<Config>& signals_;
+  PipelineControl<Config>& control_;
   int pipeline_;
-  Cursor<1> task_place_;
-  Cursor<kScoutedStages> stage_place_;
+  PipelineState<1> task_state_;
+  PipelineState<kScheduledStages> stage_state_;
 };
 
 }  // namespace blocksieve::sm90

@@ -9,7 +9,7 @@
 
 namespace blocksieve::sm90::eight_bit {
 
-class ChunkList {
+class WarpChunkList {
   // In a round, each lane looks at this many chunks.
   static constexpr int kWindow = 16;
   static constexpr uint32_t kSize = (kWindow + 1) * gpu::kWarp;
@@ -17,7 +17,7 @@ class ChunkList {
  public:
   using Ring = int[kSize];
 
-  BLOCKSIEVE_DEVICE ChunkList(const Walk& walk, Ring& ring) : walk_(walk), ring_(ring) {}
+  BLOCKSIEVE_DEVICE WarpChunkList(const Walk& walk, Ring& ring) : walk_(walk), ring_(ring) {}
 
   // Gives each lane one of the next visited chunks, in order; after the last, the walk's end.
   BLOCKSIEVE_DEVICE int next() {

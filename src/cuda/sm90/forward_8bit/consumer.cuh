@@ -14,7 +14,7 @@ template <typename Config>
 class Consumer {
   using Pipeline = eight_bit::Pipeline<Config>;
   using Weights = gpu::ByteWeights<Config::kStageKeys>;
-  using Output = gpu::Sums<Config::kDim + gpu::kSumColumns>;
+  using Output = gpu::Accumulator<Config::kDim + gpu::kSumColumns>;
   static constexpr int kChunks = Config::kStageChunks;
 
  public:
@@ -22,7 +22,7 @@ class Consumer {
   BLOCKSIEVE_DEVICE Consumer(const Arguments& arguments, Config::SharedMemory& shared, int warp)
       : args_(arguments),
         pipeline_(shared.pipelines[Config::kPipelines == 1 ? 0 : warp / kConsumerWarps]),
-        warp_(warp % (Config::kSharers * kConsumerWarps)) {}
+        warp_(warp % (Config::kPipelineConsumers * kConsumerWarps)) {}
 
   BLOCKSIEVE_DEVICE void run() {
     gpu::Operand<typename Config::Element, Config::kDim> rows;
@@ -30,73 +30,73 @@ class Consumer {
     while (true) {
       // A task's rows go out through the buffer that the next one's queries have come in by.
       receive_task();
-      if (tasks_ > 1) store_rows(args_, task_before().queries, warp_in_tile(), rows, totals, pipeline_.rows());
+      if (tasks_ > 1) store_rows(args_, previous_task().queries, warp_in_tile(), rows, totals, pipeline_.rows());
       if (stages_ == Task::kEnd) break;
       Output out;
       out.clear();
       gpu::StageFactors factors;
       if (stages_ > 0) {
-        attend(out, factors);
+        mainloop(out, factors);
       } else {
         release_task();
       }
       totals = factors.finish(out, facts_.mean_score);
       gpu::restore_values(out, totals, channels(), rows);
     }
-    await_stored_rows();
+    wait_stored_rows();
   }
 
  private:
-  BLOCKSIEVE_DEVICE void attend(Output& out, gpu::StageFactors& factors) {
-    int slot = await_slot();
+  BLOCKSIEVE_DEVICE void mainloop(Output& out, gpu::StageFactors& factors) {
+    int slot = wait_slot();
 #pragma unroll 1
     for (int stage = 0; stage < stages_; ++stage) {
       Weights weights;
-      weigh_keys(slot, weights);
+      qk_and_softmax(slot, weights);
       Output part;
-      start_weighing(part, weights.bytes, pipeline_.slots[slot].values);
+      start_gemm_nn(part, weights.bytes, pipeline_.slots[slot].values);
       if (stage == 0) release_task();
-      const int next = stage + 1 < stages_ ? await_slot() : 0;
+      const int next = stage + 1 < stages_ ? wait_slot() : 0;
       float factor[2];
-      factors.take(weights.top, out, factor);
-      await_product<0>(part);
-      pipeline_.handovers[slot].release();
+      factors.update(weights.top, out, factor);
+      wait_gemm<0>(part);
+      pipeline_.slot_barriers[slot].release();
 #pragma unroll
       for (int i = 0; i < out.kSize; ++i) out.at[i] = fmaf(part.at[i], factor[out.side(i)], out.at[i]);
       slot = next;
     }
   }
 
-  BLOCKSIEVE_DEVICE void weigh_keys(int slot, Weights& weights) {
-    gpu::IntegerSums<Config::kStageKeys> products;
-    start_scores(products, queries_, pipeline_.slots[slot].keys[0]);
-    const Edge<kChunks>& edge = pipeline_.edges[slot];
-    const bool on_edge = gpu::any_lane(edge.kinds != 0);
+  BLOCKSIEVE_DEVICE void qk_and_softmax(int slot, Weights& weights) {
+    gpu::IntegerAccumulator<Config::kStageKeys> products;
+    start_gemm_nt(products, queries_, pipeline_.slots[slot].keys[0]);
+    const StageMask<kChunks>& mask = pipeline_.masks[slot];
+    const bool on_edge = gpu::any_lane(mask.flags != 0);
     float key_steps[kChunks];
 #pragma unroll
     for (int i = 0; i < kChunks; ++i) key_steps[i] = pipeline_.key_steps[slot][i][gpu::lane_index() % kKeyGroups];
     // The wait comes behind the branch, or ptxas would hoist it above these loads.
     if (!on_edge) [[likely]] {
-      await_scores(products);
-      weights.take(products, facts_.step, key_steps);
+      wait_gemm_nt(products);
+      weights.from_scores(products, facts_.step, key_steps);
       return;
     }
-    await_scores(products);
-    gpu::Sums<Config::kStageKeys> scores;
+    wait_gemm_nt(products);
+    gpu::Accumulator<Config::kStageKeys> scores;
     gpu::to_scores(scores, products, facts_.step, key_steps);
-    edge.notes[0].apply(scores, 1);
-    if constexpr (kChunks > 1) edge.notes[1].template apply<kChunk>(scores, 1);
-    if (gpu::any_lane((edge.kinds & edge.kOfRange) != 0)) {
+    mask.chunk_masks[0].apply(scores, 1);
+    if constexpr (kChunks > 1) mask.chunk_masks[1].template apply<kChunk>(scores, 1);
+    if (gpu::any_lane((mask.flags & mask.kOnEdge) != 0)) {
       const int first_query = task().first_query + warp_in_tile() * gpu::kWarpRows;
       const KeyRange range = pipeline_.ranges[(tasks_ - 1) % 2];
-      gpu::hide<kChunk>(scores, range, first_query, edge.chunks[0], -INFINITY);
-      if constexpr (kChunks > 1) gpu::hide<kChunk, kChunk>(scores, range, first_query, edge.chunks[1], -INFINITY);
+      gpu::mask_edge<kChunk>(scores, range, first_query, mask.chunks[0], -INFINITY);
+      if constexpr (kChunks > 1) gpu::mask_edge<kChunk, kChunk>(scores, range, first_query, mask.chunks[1], -INFINITY);
     }
-    weights.take(scores);
+    weights.from_scores(scores);
   }
 
   BLOCKSIEVE_DEVICE void receive_task() {
-    pipeline_.task.await_fill(tasks_++ % 2);
+    pipeline_.task.wait_full(tasks_++ % 2);
     stages_ = gpu::uniform(task().stages);
     if (stages_ <= 0) return;
     const int first_row = warp_in_tile() * gpu::kWarpRows + gpu::row_in_warp(0);
@@ -114,20 +114,20 @@ class Consumer {
   }
 
   BLOCKSIEVE_DEVICE void release_task() {
-    await_stored_rows();
+    wait_stored_rows();
     pipeline_.task.release();
   }
 
-  BLOCKSIEVE_DEVICE int await_slot() {
-    const auto [slot, parity] = ring_.take();
-    pipeline_.handovers[slot].await_fill(parity);
+  BLOCKSIEVE_DEVICE int wait_slot() {
+    const auto [slot, phase] = ring_.advance();
+    pipeline_.slot_barriers[slot].wait_full(phase);
     return slot;
   }
 
   // The shuffle keeps ptxas from holding the addresses that follow from this in registers, across the main loop.
   [[nodiscard]] BLOCKSIEVE_DEVICE int warp_in_tile() const { return gpu::uniform(warp_); }
   [[nodiscard]] BLOCKSIEVE_DEVICE const Task& task() const { return pipeline_.tasks[(tasks_ - 1) % 2]; }
-  [[nodiscard]] BLOCKSIEVE_DEVICE const Task& task_before() const { return pipeline_.tasks[tasks_ % 2]; }
+  [[nodiscard]] BLOCKSIEVE_DEVICE const Task& previous_task() const { return pipeline_.tasks[tasks_ % 2]; }
   [[nodiscard]] BLOCKSIEVE_DEVICE const ChannelFacts* channels() const {
     return args_.quantized.facts + pipeline_.heads[(tasks_ - 1) % 2] * Config::kDim;
   }
@@ -135,7 +135,7 @@ class Consumer {
   const Arguments& args_;
   Pipeline& pipeline_;
   int warp_;
-  Cursor<Pipeline::kSlots> ring_;
+  PipelineState<Pipeline::kSlots> ring_;
   uint32_t tasks_ = 0;  // received so far
 
   // Of the current task.

@@ -7,10 +7,10 @@
 namespace blocksieve::sm90::eight_bit {
 namespace {
 
-using Budget = Registers<232>;
+using Budget = RegisterBudget<232>;
 
 template <typename Config>
-__global__ void __launch_bounds__(kThreads, 1) attend(const __grid_constant__ Arguments arguments) {
+__global__ void __launch_bounds__(kThreads, 1) sm90_forward_8bit(const __grid_constant__ Arguments arguments) {
   extern __shared__ __align__(1024) std::byte memory[];
   auto& shared = *reinterpret_cast<Config::SharedMemory*>(memory);
   for (auto& pipeline : shared.pipelines) pipeline.init();
@@ -18,21 +18,22 @@ __global__ void __launch_bounds__(kThreads, 1) attend(const __grid_constant__ Ar
   __syncthreads();
   const int warp = gpu::warp_index();
   if (warp < kConsumerWarps) {
-    Budget::give();
+    Budget::shrink();
     if (const int pipeline = Config::kPipelines == 1 ? 0 : warp % 2; warp < Config::kPipelines) {
-      Scout<Config>(arguments, shared.pipelines[pipeline]).run(static_cast<int>(pipeline * gridDim.x + blockIdx.x));
+      TileScheduler<Config>(arguments, shared.pipelines[pipeline])
+          .run(static_cast<int>(pipeline * gridDim.x + blockIdx.x));
     } else if (warp < 2 * Config::kPipelines && is_elected()) {
-      load_stages(arguments.quantized, shared.pipelines[pipeline]);
+      produce(arguments.quantized, shared.pipelines[pipeline]);
     }
   } else {
-    Budget::take();
+    Budget::grow();
     Consumer<Config>(arguments, shared, warp - kConsumerWarps).run();
   }
 }
 
 gpu::Kernel<Arguments> choose_kernel(int32_t dtype, int dim, int rows) {
   return with_shape<ByteConfig>(dtype, dim, rows, []<typename Config>(std::type_identity<Config>) {
-    return gpu::Kernel<Arguments>::of<Config>(attend<Config>);
+    return gpu::Kernel<Arguments>::of<Config>(sm90_forward_8bit<Config>);
   });
 }
 

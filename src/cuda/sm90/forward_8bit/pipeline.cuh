@@ -1,5 +1,5 @@
-// What a scout, a loader and their consumers share in 8 bits. Tasks come as in 16 bits; a slot of the ring is a whole
-// stage.
+// What a scheduler, a producer and their consumers share in 8 bits. Tasks come as in 16 bits; a slot of the ring is a
+// whole stage.
 #pragma once
 
 #include "cuda/common/eight_bit/arithmetic.cuh"
@@ -9,14 +9,14 @@
 
 namespace blocksieve::sm90::eight_bit {
 
-// The stages that the scout finds at once: a chunk for each of its lanes.
+// The stages that the scheduler finds at once: a chunk for each of its lanes.
 template <int kChunks>
-struct Leg {
+struct StageBatch {
   static constexpr int kStages = gpu::kWarp / kChunks;
 
   int stages;                         // 0: there are no more
   uint32_t chunks[kStages][kChunks];  // of Quantized
-  Edge<kChunks> edges[kStages];       // whose notes all apply, if any kind does
+  StageMask<kChunks> masks[kStages];  // whose chunk masks all apply, if any flag is set
 };
 
 template <typename Config>
@@ -24,26 +24,26 @@ struct alignas(8 * kPanelRowBytes) Pipeline {
   static constexpr int kChunks = Config::kStageChunks;
   static constexpr int kChunkBytes = kChunk * Config::kDim;
   static constexpr int kSlots = 640 / Config::kDim;
-  static constexpr int kLegs = 2;
+  static constexpr int kBatches = 2;
   static constexpr int kPanelBytes = Config::kRows * kPanelRowBytes;
   static constexpr uint32_t kFirstPooledByte = gpu::kFirstPooledColumn * kAtomColumns;
 
   struct Slot {
     std::byte keys[kChunks][kChunkBytes];
-    // The atom behind a chunk's channels has the sum columns as its rows. The loader keeps those of pooled keys.
+    // The atom behind a chunk's channels has the sum columns as its rows. The producer keeps those of pooled keys.
     std::byte values[kChunks][kChunkBytes + kAtomBytes];
   };
 
   std::byte row_panels[Config::kPanels][kPanelBytes];  // the queries come in here, and the output goes out
   Slot slots[kSlots];
   alignas(gpu::kVectorBytes) float key_steps[kSlots][kChunks][kKeyGroups];
-  Edge<kChunks> edges[kSlots];
-  Handover handovers[kSlots];
-  ChunkList::Ring listed;  // only the scout's
-  Mailbox<Leg<kChunks>, kLegs> legs;
+  StageMask<kChunks> masks[kSlots];
+  StageBarriers slot_barriers[kSlots];
+  WarpChunkList::Ring listed;  // only the scheduler's
+  SmemQueue<StageBatch<kChunks>, kBatches> batches;
 
   // A warp releases a task when it has read its queries and stored the task before.
-  Handover task;
+  StageBarriers task;
   Task tasks[2];
   KeyRange ranges[2];
   int64_t heads[2];  // of the tasks' keys, over all sequences
@@ -59,9 +59,9 @@ struct alignas(8 * kPanelRowBytes) Pipeline {
       }
     }
     if (threadIdx.x == 0) {
-      for (Handover& handover : handovers) handover.init(Config::kSharers * kConsumerWarps);
-      legs.init(gpu::kWarp);
-      task.init(Config::kSharers * kConsumerWarps);
+      for (StageBarriers& barriers : slot_barriers) barriers.init(Config::kPipelineConsumers * kConsumerWarps);
+      batches.init(gpu::kWarp);
+      task.init(Config::kPipelineConsumers * kConsumerWarps);
     }
   }
 };

@@ -1,4 +1,4 @@
-// The one thread that fills an 8-bit pipeline's ring with the stages that the scout has found.
+// The one thread that fills an 8-bit pipeline's ring with the stages that the scheduler has found.
 #pragma once
 
 #include "cuda/sm90/forward_8bit/pipeline.cuh"
@@ -10,12 +10,13 @@ BLOCKSIEVE_DEVICE void load_stage(const Quantized& from, const uint32_t (&chunks
                                   Pipeline<Config>& pipeline, int slot) {
   constexpr uint32_t kChunkBytes = Pipeline<Config>::kChunkBytes;
   constexpr uint32_t kStepBytes = kKeyGroups * sizeof(float);
-  uint64_t* const filled = pipeline.handovers[slot].fill(Config::kStageChunks * (2 * kChunkBytes + kStepBytes));
+  uint64_t* const full =
+      pipeline.slot_barriers[slot].expect_bytes(Config::kStageChunks * (2 * kChunkBytes + kStepBytes));
 #pragma unroll
   for (int i = 0; i < Config::kStageChunks; ++i) {
     const auto copy = [&, chunk = uint64_t{chunks[i]}](void* to, const void* all, uint32_t bytes) {
       ptx::cp_async_bulk(ptx::space_cluster, ptx::space_global, to, static_cast<const std::byte*>(all) + chunk * bytes,
-                         bytes, filled);
+                         bytes, full);
     };
     copy(pipeline.slots[slot].keys[i], from.keys, kChunkBytes);
     copy(pipeline.slots[slot].values[i], from.values, kChunkBytes);
@@ -26,12 +27,12 @@ BLOCKSIEVE_DEVICE void load_stage(const Quantized& from, const uint32_t (&chunks
 // Makes the sum columns of a slot that is free fit its next chunks. `marks` has a bit for each place whose last was
 // pooled.
 template <typename Config>
-BLOCKSIEVE_DEVICE void mark_pooled(const Edge<Config::kStageChunks>& edge, Pipeline<Config>& pipeline, int slot,
+BLOCKSIEVE_DEVICE void mark_pooled(const StageMask<Config::kStageChunks>& mask, Pipeline<Config>& pipeline, int slot,
                                    uint32_t& marks) {
 #pragma unroll 1
   for (int i = 0; i < Config::kStageChunks; ++i) {
     const uint32_t mark = 1U << (slot * Config::kStageChunks + i);
-    const bool is_pooled = edge.notes[i].biases != nullptr;
+    const bool is_pooled = mask.chunk_masks[i].biases != nullptr;
     if (is_pooled == ((marks & mark) != 0)) continue;
     marks ^= mark;
     const uint32_t word = is_pooled ? gpu::kFourOnes : 0;
@@ -44,23 +45,23 @@ BLOCKSIEVE_DEVICE void mark_pooled(const Edge<Config::kStageChunks>& edge, Pipel
 }
 
 template <typename Config>
-BLOCKSIEVE_DEVICE void load_stages(const Quantized& from, Pipeline<Config>& pipeline) {
-  Cursor<Pipeline<Config>::kSlots> ring;
+BLOCKSIEVE_DEVICE void produce(const Quantized& from, Pipeline<Config>& pipeline) {
+  PipelineState<Pipeline<Config>::kSlots> ring;
   uint32_t marks = 0;
 #pragma unroll 1
-  for (Cursor<Pipeline<Config>::kLegs> place;; pipeline.legs.discard(place)) {
-    const auto& leg = pipeline.legs.await_message(place);
-    const int stages = leg.stages;
+  for (PipelineState<Pipeline<Config>::kBatches> place;; pipeline.batches.pop(place)) {
+    const auto& batch = pipeline.batches.wait_full(place);
+    const int stages = batch.stages;
     if (stages == 0) return;
 #pragma unroll 1
     for (int stage = 0; stage < stages; ++stage) {
-      const auto [slot, parity] = ring.take();
-      const uint32_t kinds = leg.edges[stage].kinds;
-      pipeline.handovers[slot].await_release(parity);
-      pipeline.edges[slot].kinds = kinds;
-      if (kinds != 0) pipeline.edges[slot] = leg.edges[stage];
-      if ((kinds | marks) != 0) mark_pooled(leg.edges[stage], pipeline, slot, marks);
-      load_stage(from, leg.chunks[stage], pipeline, slot);
+      const auto [slot, phase] = ring.advance();
+      const uint32_t flags = batch.masks[stage].flags;
+      pipeline.slot_barriers[slot].wait_empty(phase);
+      pipeline.masks[slot].flags = flags;
+      if (flags != 0) pipeline.masks[slot] = batch.masks[stage];
+      if ((flags | marks) != 0) mark_pooled(batch.masks[stage], pipeline, slot, marks);
+      load_stage(from, batch.chunks[stage], pipeline, slot);
     }
   }
 }

@@ -25,28 +25,28 @@ BLOCKSIEVE_DEVICE uint64_t describe(const std::byte* matrix, int step) {
                : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(int{kAdd}))
 
 template <bool kAdd, int kColumns>
-BLOCKSIEVE_DEVICE void step(gpu::IntegerSums<kColumns>& sums, const uint32_t* a, uint64_t b) {
+BLOCKSIEVE_DEVICE void step(gpu::IntegerAccumulator<kColumns>& sums, const uint32_t* a, uint64_t b) {
   static_assert(kColumns == 64 || kColumns == 128);
   int* const d = sums.at;
-  BLOCKSIEVE_WGMMA(64, "s32.s8.s8", BLOCKSIEVE_FIRST_32, "{%32, %33, %34, %35}, %36, %37", BLOCKSIEVE_SUMS_32("+r", 0));
-  BLOCKSIEVE_WGMMA(128, "s32.s8.s8", BLOCKSIEVE_FIRST_64, "{%64, %65, %66, %67}, %68, %69", BLOCKSIEVE_SUMS_32("+r", 0),
-                   BLOCKSIEVE_SUMS_32("+r", 32));
+  BLOCKSIEVE_WGMMA(64, "s32.s8.s8", BLOCKSIEVE_FIRST_32, "{%32, %33, %34, %35}, %36, %37", BLOCKSIEVE_ACC_32("+r", 0));
+  BLOCKSIEVE_WGMMA(128, "s32.s8.s8", BLOCKSIEVE_FIRST_64, "{%64, %65, %66, %67}, %68, %69", BLOCKSIEVE_ACC_32("+r", 0),
+                   BLOCKSIEVE_ACC_32("+r", 32));
 }
 
 template <bool kAdd, int kColumns>
-BLOCKSIEVE_DEVICE void step(gpu::Sums<kColumns>& sums, const uint32_t* a, uint64_t b) {
+BLOCKSIEVE_DEVICE void step(gpu::Accumulator<kColumns>& sums, const uint32_t* a, uint64_t b) {
   static_assert(kColumns == 72 || kColumns == 136);
   float* const d = sums.at;
   BLOCKSIEVE_WGMMA(72, "f32.e4m3.e4m3", BLOCKSIEVE_FIRST_32 ", %32, %33, %34, %35",
-                   "{%36, %37, %38, %39}, %40, %41, 1, 1", BLOCKSIEVE_SUMS_32("+f", 0), BLOCKSIEVE_SUMS_4("+f", 32));
+                   "{%36, %37, %38, %39}, %40, %41, 1, 1", BLOCKSIEVE_ACC_32("+f", 0), BLOCKSIEVE_ACC_4("+f", 32));
   BLOCKSIEVE_WGMMA(136, "f32.e4m3.e4m3", BLOCKSIEVE_FIRST_64 ", %64, %65, %66, %67",
-                   "{%68, %69, %70, %71}, %72, %73, 1, 1", BLOCKSIEVE_SUMS_32("+f", 0), BLOCKSIEVE_SUMS_32("+f", 32),
-                   BLOCKSIEVE_SUMS_4("+f", 64));
+                   "{%68, %69, %70, %71}, %72, %73, 1, 1", BLOCKSIEVE_ACC_32("+f", 0), BLOCKSIEVE_ACC_32("+f", 32),
+                   BLOCKSIEVE_ACC_4("+f", 64));
 }
 
 #undef BLOCKSIEVE_WGMMA
 
-// As wgmma::pin, for IntegerSums and Bytes.
+// As wgmma::pin, for IntegerAccumulator and Bytes.
 template <typename Words>
 BLOCKSIEVE_DEVICE void pin(Words& words) {
 #pragma unroll
@@ -55,8 +55,8 @@ BLOCKSIEVE_DEVICE void pin(Words& words) {
 
 // Starts products = queries times the transpose of keys.
 template <int kWidth, int kKeys>
-BLOCKSIEVE_DEVICE void start_scores(gpu::IntegerSums<kKeys>& products, const gpu::Bytes<kWidth>& queries,
-                                    const std::byte* keys) {
+BLOCKSIEVE_DEVICE void start_gemm_nt(gpu::IntegerAccumulator<kKeys>& products, const gpu::Bytes<kWidth>& queries,
+                                     const std::byte* keys) {
   pin(products);
   wgmma::fence();
   step<false>(products, queries.at, describe<kWidth>(keys, 0));
@@ -67,8 +67,8 @@ BLOCKSIEVE_DEVICE void start_scores(gpu::IntegerSums<kKeys>& products, const gpu
 
 // Starts part = weights times the values of each chunk.
 template <int kColumns, int kKeys, int kChunks, int kBytes>
-BLOCKSIEVE_DEVICE void start_weighing(gpu::Sums<kColumns>& part, gpu::Bytes<kKeys>& weights,
-                                      const std::byte (&values)[kChunks][kBytes]) {
+BLOCKSIEVE_DEVICE void start_gemm_nn(gpu::Accumulator<kColumns>& part, gpu::Bytes<kKeys>& weights,
+                                     const std::byte (&values)[kChunks][kBytes]) {
   constexpr int kOfChunk = kChunk / kStepColumns;
   wgmma::pin(part);
   pin(weights);
@@ -82,7 +82,7 @@ BLOCKSIEVE_DEVICE void start_weighing(gpu::Sums<kColumns>& part, gpu::Bytes<kKey
 }
 
 template <int kKeys>
-BLOCKSIEVE_DEVICE void await_scores(gpu::IntegerSums<kKeys>& products) {
+BLOCKSIEVE_DEVICE void wait_gemm_nt(gpu::IntegerAccumulator<kKeys>& products) {
   asm volatile("wgmma.wait_group.sync.aligned 0;" : : : "memory");
   pin(products);
 }

@@ -29,7 +29,7 @@ BLOCKSIEVE_DEVICE float squared_norm(const float (&values)[kPieces][Piece::kChan
 // A warp takes a block.
 template <typename Format>
 __global__ void __launch_bounds__(Grid::kCoveringThreads, kCosineCtasPerSm)
-    sum_block_cosines(const __grid_constant__ Gathering job) {
+    video_block_cosines(const __grid_constant__ Gathering job) {
   const Teams teams(kTeamChannels);
   for_each_warp(job.all_blocks(), [&](int64_t flat) {
     const RowIndex at = RowIndex::of(flat, job.tokens.shape[1], job.blocks);
@@ -70,7 +70,7 @@ __global__ void __launch_bounds__(Grid::kCoveringThreads, kCosineCtasPerSm)
 
 void sum_cosines(const Gathering& gathering, const Context& context) {
   const auto kernel =
-      with_format({gathering.tokens}, []<typename Format>(Format /*unused*/) { return sum_block_cosines<Format>; });
+      with_format({gathering.tokens}, []<typename Format>(Format /*unused*/) { return video_block_cosines<Format>; });
   launch(kernel, Grid::covering(gathering.all_blocks() * kWarp), context, gathering);
 }
 

@@ -138,7 +138,7 @@ class Head {
 };
 
 template <typename Format>
-__global__ void pool_blocks(const __grid_constant__ Pooling job, const __grid_constant__ Teams teams) {
+__global__ void video_pool(const __grid_constant__ Pooling job, const __grid_constant__ Teams teams) {
   for_each_warp(row_count(job.spreads), [&](int64_t flat) {
     const RowIndex at = RowIndex::of(flat, job.spreads.shape[1], job.pooled_per_head());
     const Head<Format> head(job, at, teams.channel());
@@ -167,8 +167,7 @@ BLOCKSIEVE_DEVICE int visible_keys(const Pooling& job, int64_t batch) {
 }
 
 template <typename Format, int kWidth>
-__global__ void __launch_bounds__(Grid::kCoveringThreads)
-    pool_and_quantize_blocks(const __grid_constant__ Pooling job) {
+__global__ void __launch_bounds__(Grid::kCoveringThreads) video_pool_8bit(const __grid_constant__ Pooling job) {
   using Packer = Packer<typename Format::Element, kWidth>;
   __shared__ typename Packer::Room rooms[Grid::kCoveringThreads / kWarp];
   __shared__ int tokens[Grid::kCoveringThreads / kWarp][kChunk];
@@ -202,7 +201,7 @@ __global__ void __launch_bounds__(Grid::kCoveringThreads)
 }
 
 template <typename Format, int kWidth>
-__global__ void __launch_bounds__(Grid::kCoveringThreads) quantize_pooled(const __grid_constant__ Pooling job) {
+__global__ void __launch_bounds__(Grid::kCoveringThreads) video_quantize_pooled(const __grid_constant__ Pooling job) {
   using Packer = Packer<typename Format::Element, kWidth>;
   __shared__ typename Packer::Room rooms[Grid::kCoveringThreads / kWarp];
   for_each_warp(job.spreads.shape[0] * job.spreads.shape[1] * job.pooled_chunks, [&](int64_t flat) {
@@ -227,13 +226,13 @@ void pool(const Pooling& pooling, const Context& context) {
   const auto tensors = {pooling.keys.tokens, pooling.values.tokens, pooling.pooled_keys, pooling.pooled_values};
   const Grid grid = Grid::covering(row_count(pooling.spreads) * kWarp);
   if (!pooling.quantized.exists()) {
-    launch(with_format(tensors, []<typename Format>(Format /*unused*/) { return pool_blocks<Format>; }), grid, context,
+    launch(with_format(tensors, []<typename Format>(Format /*unused*/) { return video_pool<Format>; }), grid, context,
            pooling, Teams(pooling.keys.dim()));
     return;
   }
   const auto [of_blocks, of_pooled] =
       with_width(pooling.quantized, tensors, []<typename Format>(Format /*unused*/, auto width) {
-        return std::pair{&pool_and_quantize_blocks<Format, width()>, &quantize_pooled<Format, width()>};
+        return std::pair{&video_pool_8bit<Format, width()>, &video_quantize_pooled<Format, width()>};
       });
   launch(of_blocks, grid, context, pooling);
   launch(of_pooled, Grid::covering(row_count(pooling.spreads) / kChunk * kWarp), context, pooling);

@@ -104,8 +104,7 @@ class Summary {
 
 // A warp takes a block.
 template <typename Format, bool kWhole>
-__global__ void gather_blocks(const __grid_constant__ Gathering job, const __grid_constant__ Teams teams,
-                              float factor) {
+__global__ void video_gather(const __grid_constant__ Gathering job, const __grid_constant__ Teams teams, float factor) {
   for_each_warp(job.all_blocks(), [&](int64_t flat) {
     const RowIndex at = RowIndex::of(flat, job.tokens.shape[1], job.blocks);
     const typename Format::Rows tokens(job.tokens, at.batch, at.head);
@@ -131,7 +130,7 @@ BLOCKSIEVE_HOST_DEVICE int64_t all_runs(const Tensor& slots) {
 
 // A warp takes a run of as many slots as it has lanes.
 template <typename Rows>
-__global__ void scatter_runs(const __grid_constant__ Regrouping job, const __grid_constant__ Teams teams) {
+__global__ void video_scatter(const __grid_constant__ Regrouping job, const __grid_constant__ Teams teams) {
   for_each_warp(all_runs(job.slots), [&](int64_t flat) {
     const RowIndex at = RowIndex::of(flat, job.slots.shape[1], runs_per_head(job.slots));
     const Rows tokens(job.tokens, at.batch, at.head);
@@ -155,7 +154,7 @@ void gather(const Gathering& gathering, const Context& context) {
     return;
   }
   const auto kernel = with_format({gathering.tokens, gathering.slots}, [&]<typename Format>(Format /*unused*/) {
-    return gathering.wants_more_than_mean() ? gather_blocks<Format, true> : gather_blocks<Format, false>;
+    return gathering.wants_more_than_mean() ? video_gather<Format, true> : video_gather<Format, false>;
   });
   launch(kernel, Grid::covering(gathering.all_blocks() * kWarp), context, gathering, Teams(gathering.dim()),
          gathering.term_factor());
@@ -164,7 +163,7 @@ void gather(const Gathering& gathering, const Context& context) {
 void scatter(const Regrouping& scattering, const Context& context) {
   const DeviceScope scope(scattering.tokens.device);
   const auto kernel = with_format({scattering.tokens, scattering.slots}, []<typename Format>(Format /*unused*/) {
-    return scatter_runs<typename Format::Rows>;
+    return video_scatter<typename Format::Rows>;
   });
   launch(kernel, Grid::covering(all_runs(scattering.slots) * kWarp), context, scattering, Teams(scattering.dim()));
 }

@@ -226,7 +226,7 @@ class BasisFinder {
 
 template <typename Element>
 __global__ void __launch_bounds__(kBasisThreads)
-    find_bases(const __grid_constant__ Ordering ordering, const FeatureTable table) {
+    video_order_bases(const __grid_constant__ Ordering ordering, const FeatureTable table) {
   __shared__ typename BasisFinder<Element>::SharedMemory shared;
   BasisFinder<Element>(ordering, shared, blockIdx.x).run(table);
 }
@@ -356,7 +356,7 @@ BLOCKSIEVE_DEVICE void write_own_scores(const Ordering& ordering, const Plane& p
 // A warp takes a run of 32 tokens.
 template <typename Format>
 __global__ void __launch_bounds__(Grid::kCoveringThreads, 4)
-    project_tokens(const __grid_constant__ Ordering ordering, const FeatureTable table) {
+    video_order_features(const __grid_constant__ Ordering ordering, const FeatureTable table) {
   using Run = Projection<typename Format::Element>;
   const RunOrder runs(ordering);
   for_each_warp(runs.count(), [&](int64_t flat) {
@@ -400,9 +400,9 @@ __global__ void __launch_bounds__(Grid::kCoveringThreads, 4)
 
 void find_features(const Ordering& ordering, const FeatureTable& table, const Context& context) {
   with_format({ordering.q, ordering.k}, [&]<typename Format>(Format /*unused*/) {
-    launch(find_bases<typename Format::Element>, {static_cast<int>(ordering.planes()), kBasisThreads}, context,
+    launch(video_order_bases<typename Format::Element>, {static_cast<int>(ordering.planes()), kBasisThreads}, context,
            ordering, table);
-    launch(project_tokens<Format>, Grid::covering(RunOrder(ordering).count() * kWarp), context, ordering, table);
+    launch(video_order_features<Format>, Grid::covering(RunOrder(ordering).count() * kWarp), context, ordering, table);
   });
 }
 

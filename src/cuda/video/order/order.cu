@@ -25,7 +25,8 @@ struct OrderScratch {
 // A CTA halves one run of `level`, and then its halves, down to `depth` levels in all. Its dynamic shared memory holds
 // a sample, and then the lists of a run of up to `room` places.
 __global__ void __launch_bounds__(kMostWarps* kWarp)
-    halve_runs(const __grid_constant__ Ordering ordering, const OrderScratch scratch, int level, int depth, int room) {
+    video_order_halve(const __grid_constant__ Ordering ordering, const OrderScratch scratch, int level, int depth,
+                      int room) {
   __shared__ Halving::SharedMemory shared;
   extern __shared__ Features sample[];
   const auto index = static_cast<int>(blockIdx.x >> level);
@@ -80,7 +81,7 @@ void order(const Ordering& ordering, const Context& context) {
                     .threads = warps_for(places) * kWarp,
                     .shared_bytes = shared_bytes_for(room),
                     .most_shared_bytes = shared_bytes_for(kMostSharedPlaces)};
-    launch(halve_runs, grid, context, ordering, scratch, level, depth, room);
+    launch(video_order_halve, grid, context, ordering, scratch, level, depth, room);
   }
 }
 

@@ -52,7 +52,7 @@ class Covariance {
   BLOCKSIEVE_DEVICE explicit Covariance(int warp)
       : first_row_(warp / 2 * 2 * kWarpRows), first_column_(warp % 2 * kColumns) {
 #pragma unroll
-    for (Sums<kColumns>& of_band : sums_) of_band.clear();
+    for (Accumulator<kColumns>& of_band : sums_) of_band.clear();
   }
 
   BLOCKSIEVE_DEVICE void add(const Deviations& keys, const Deviations& values) {
@@ -80,9 +80,9 @@ class Covariance {
 #pragma unroll
     for (int band = 0; band < 2; ++band) {
 #pragma unroll
-      for (int i = 0; i < Sums<kColumns>::kSize; ++i) {
-        const int row = square_row + first_row_ + band * kWarpRows + row_in_warp(Sums<kColumns>::side(i));
-        const int column = square_column + first_column_ + Sums<kColumns>::column(i);
+      for (int i = 0; i < Accumulator<kColumns>::kSize; ++i) {
+        const int row = square_row + first_row_ + band * kWarpRows + row_in_warp(Accumulator<kColumns>::side(i));
+        const int column = square_column + first_column_ + Accumulator<kColumns>::column(i);
         if (row < dim && column < dim) matrix[row * dim + column] = sums_[band].at[i];
       }
     }
@@ -93,7 +93,7 @@ class Covariance {
 
   int first_row_;
   int first_column_;
-  Sums<kColumns> sums_[2];
+  Accumulator<kColumns> sums_[2];
 };
 
 template <typename Element>
@@ -108,7 +108,7 @@ BLOCKSIEVE_DEVICE void subtract(float (&deviations)[Piece::kChannels], const Pie
 // A CTA takes a square of a part. In each step a warp has half the sampled keys of a block.
 template <typename Format, int kWidth>
 __global__ void __launch_bounds__(kSamplingWarps* kWarp, kWidth > kSquare ? 1 : 2)
-    sum_moments(const __grid_constant__ Moments job, const Parts parts) {
+    video_moments_sum(const __grid_constant__ Moments job, const Parts parts) {
   using Element = Format::Element;
   using Rows = Format::Rows;
   constexpr Teams kTeams(kWidth);
@@ -188,7 +188,7 @@ __global__ void __launch_bounds__(kSamplingWarps* kWarp, kWidth > kSquare ? 1 : 
 // A CTA takes a head.
 template <typename Element>
 __global__ void __launch_bounds__(kJoiningWarps* kWarp)
-    join_moments(const __grid_constant__ Moments job, const Parts parts) {
+    video_moments_join(const __grid_constant__ Moments job, const Parts parts) {
   __shared__ float2 of_warps[kJoiningWarps];
   const int64_t flat_head = blockIdx.x;
   const int64_t batch = flat_head / job.kv_heads;
@@ -244,9 +244,9 @@ void find_moments(const Moments& moments, const Context& context) {
   const auto heads = static_cast<int>(moments.batch * moments.kv_heads);
   with_format({moments.k, moments.values.tokens, moments.pooled_keys, moments.pooled_values}, [&]<typename Format>(
                                                                                                   Format /*unused*/) {
-    launch(moments.dim > kSquare ? sum_moments<Format, kMaxDim> : sum_moments<Format, kSquare>,
+    launch(moments.dim > kSquare ? video_moments_sum<Format, kMaxDim> : video_moments_sum<Format, kSquare>,
            {heads * parts.count * parts.squares * parts.squares, kSamplingWarps * kWarp}, context, moments, parts);
-    launch(join_moments<typename Format::Element>, {heads, kJoiningWarps * kWarp}, context, moments, parts);
+    launch(video_moments_join<typename Format::Element>, {heads, kJoiningWarps * kWarp}, context, moments, parts);
   });
 }
 

@@ -22,7 +22,7 @@ struct Slopes {
 
 // A warp takes a tile.
 template <typename Element>
-__global__ void pack_slopes(const __grid_constant__ Tilting job, const Slopes slopes) {
+__global__ void video_pack_slopes(const __grid_constant__ Tilting job, const Slopes slopes) {
   for_each_warp(Slopes::heads(job) * slopes.packed.tiles, [&](int64_t flat) {
     const RowIndex at = RowIndex::of(flat, job.probe.shape[1], slopes.packed.tiles);
     const auto entry = [&](int term, int column) {
@@ -75,7 +75,7 @@ BLOCKSIEVE_DEVICE void tilt_band(const Tilting& job, const Slopes& slopes, const
   float squares[2] = {};
 #pragma unroll
   for (int tile = 0; tile < kSlabs; ++tile) {
-    const TileSums sums = left.template times<Element>(slopes.packed.tile_at(kv_head, tile));
+    const TileAccumulator sums = left.template times<Element>(slopes.packed.tile_at(kv_head, tile));
     const Channels of_probe =
         *reinterpret_cast<const Channels*>(slopes.of_probe + (kv_head * kSlabs + tile) * kPackedSide + own_eight());
 #pragma unroll
@@ -114,7 +114,7 @@ BLOCKSIEVE_HOST_DEVICE int64_t all_runs(const Tensor& slots) {
 // A warp takes a run of bands. Its registers hold one, so the next waits in the cache.
 template <typename Format, int kSlabs>
 __global__ void __launch_bounds__(Grid::kCoveringThreads, kSlabs > 4 ? 2 : 3)
-    tilt_runs(const __grid_constant__ Tilting job, const __grid_constant__ Slopes slopes) {
+    video_scatter_with_slope(const __grid_constant__ Tilting job, const __grid_constant__ Slopes slopes) {
   for_each_warp(all_runs(job.slots), [&](int64_t flat) {
     const RowIndex at = RowIndex::of(flat, job.slots.shape[1], runs_per_head(job.slots));
     Slots next(job, at, 0);
@@ -149,9 +149,9 @@ void tilt(const Tilting& tilting, const Context& context) {
   Workspace workspace(context.workspace);
   const Slopes slopes(tilting, workspace);
   with_format({tilting.q, tilting.tokens, tilting.slots}, [&]<typename Format>(Format /*unused*/) {
-    launch(pack_slopes<typename Format::Element>, Grid::covering(Slopes::heads(tilting) * slopes.packed.tiles * kWarp),
-           context, tilting, slopes);
-    launch(with_slabs(tilting.dim(), [](auto slabs) { return &tilt_runs<Format, slabs()>; }),
+    launch(video_pack_slopes<typename Format::Element>,
+           Grid::covering(Slopes::heads(tilting) * slopes.packed.tiles * kWarp), context, tilting, slopes);
+    launch(with_slabs(tilting.dim(), [](auto slabs) { return &video_scatter_with_slope<Format, slabs()>; }),
            Grid::covering(all_runs(tilting.slots) * kWarp), context, tilting, slopes);
   });
 }

@@ -42,7 +42,7 @@ struct Ballots {
 
 // A warp takes a tile.
 template <typename Element>
-__global__ void pack_ballots(const __grid_constant__ Voting job, const Ballots ballots) {
+__global__ void video_vote_pack_keys(const __grid_constant__ Voting job, const Ballots ballots) {
   for_each_warp(job.batch * job.kv_heads * ballots.keys.tiles, [&](int64_t flat) {
     const RowIndex at = RowIndex::of(flat, job.kv_heads, ballots.keys.tiles);
     const float bias = job.bias_of({at.batch, at.head, at.row * kPackedSide + lane_index()});
@@ -152,10 +152,10 @@ class Voters {
     if (tiles > 0) start_copying(0);
 #pragma unroll 1
     for (int tile = 0; tile < tiles; ++tile) {
-      await_tiles();
+      wait_tiles();
       if (tile + 1 < tiles) start_copying(tile + 1);
       const Channels bias = *reinterpret_cast<const Channels*>(biases + tile * kPackedSide);
-      const TileSums sums = voters_.template times<Element>(tiles_[tile % 2]);
+      const TileAccumulator sums = voters_.template times<Element>(tiles_[tile % 2]);
 #pragma unroll
       for (int side = 0; side < kWarpMembers; ++side) {
         float scores[Piece::kChannels];
@@ -256,7 +256,7 @@ __device__ __noinline__ void choose_in_group(const Voting& job, const RowIndex a
 
 template <typename Element, int kSlabs>
 __global__ void __launch_bounds__(kVotingWarps* kWarp, kSlabs > 4 ? 2 : kVotingCtasPerSm)
-    vote_in_groups(const __grid_constant__ Voting job, const __grid_constant__ Ballots ballots) {
+    video_vote(const __grid_constant__ Voting job, const __grid_constant__ Ballots ballots) {
   __shared__ ChoosingMemory shared;
   __shared__ typename Voters<Element, kSlabs>::Tiles tiles;
   float* const votes = ballots.votes + int64_t{blockIdx.x} * kGroupMembers * ballots.columns;
@@ -274,13 +274,13 @@ __global__ void __launch_bounds__(kVotingWarps* kWarp, kSlabs > 4 ? 2 : kVotingC
 
 template <typename Element>
 void vote_as(const Voting& voting, const Ballots& ballots, const Context& context) {
-  launch(pack_ballots<Element>, Grid::covering(voting.batch * voting.kv_heads * ballots.keys.tiles * kWarp), context,
-         voting, ballots);
-  launch(with_slabs(voting.dim, [](auto slabs) { return &vote_in_groups<Element, slabs()>; }),
+  launch(video_vote_pack_keys<Element>, Grid::covering(voting.batch * voting.kv_heads * ballots.keys.tiles * kWarp),
+         context, voting, ballots);
+  launch(with_slabs(voting.dim, [](auto slabs) { return &video_vote<Element, slabs()>; }),
          {ballots.ctas, kVotingWarps * kWarp}, context, voting, ballots);
 }
 
-__global__ void write_tail(const __grid_constant__ Tail tail) {
+__global__ void video_list_tail(const __grid_constant__ Tail tail) {
   for_each_thread(tail.items(), [&](int64_t item) { tail.write(item); });
 }
 
@@ -301,7 +301,7 @@ void vote(const Voting& voting, const Context& context) {
 
 void list_tail(const Tail& tail, const Context& context) {
   const DeviceScope scope(tail.walked.device);
-  launch(write_tail, Grid::covering(tail.items()), context, tail);
+  launch(video_list_tail, Grid::covering(tail.items()), context, tail);
 }
 
 }  // namespace blocksieve::gpu
