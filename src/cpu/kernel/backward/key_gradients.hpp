@@ -19,11 +19,13 @@ class alignas(kCacheLine) KeyPanel {
   void add_chunk(const EdgeMask& edge, const Modifier& modifier, const ChunkBuffer& buffer,
                  const RowStatistics* statistics, Pairing& pairing, Prefetcher& prefetcher) {
     if (edge.is_empty()) return;
+    // S^T = K Q^T, dP^T = V dO^T
     operands_.find_scores_and_d_weights(edge, modifier, buffer, pairing, prefetcher);
     ChunkLines& weights = pairing.scores;
     ChunkLines& d_scores = pairing.d_weights;
     const float gain = gain_;
     const float unit = unit_;
+    // P = exp2(scale (S - m)) / l, dS = P (dP - delta)
     for (int query = edge.begin(), end = edge.end(); query < end; ++query) {
       const RowStatistics& row = statistics[query];
       const Softmax softmax{.row_max = broadcast(row.row_max),
@@ -40,6 +42,7 @@ class alignas(kCacheLine) KeyPanel {
     // Hidden last, so that an unseen key gets zeros whatever it or the statistics hold.
     edge.hide(weights, 0);
     edge.hide(d_scores, 0);
+    // dV += P^T dO, dK += dS^T Q
     dv_.add(edge, weights, buffer.second, prefetcher);
     dk_.add(edge, d_scores, buffer.first, prefetcher);
   }

@@ -12,6 +12,7 @@ class alignas(kCacheLine) QueryPanel {
 
   void find_scores_and_d_weights(const EdgeMask& edge, const Modifier& modifier, const ChunkBuffer& buffer,
                                  Pairing& pairing, Prefetcher& prefetcher) const {
+    // S = Q K^T, dP = dO V^T
     operands_.find_scores_and_d_weights(edge, modifier, buffer, pairing, prefetcher);
     edge.hide(pairing.scores, kHiddenScore);
     edge.hide(pairing.d_weights, 0);
@@ -49,6 +50,7 @@ class alignas(kCacheLine) QueryPanel {
            Prefetcher& prefetcher) {
     const std::array softmax = softmax_;
     const float gain = gain_;
+    // P = exp2(scale (S - m)) / l, dS = P (dP - delta)
     for (int key = edge.begin(), end = edge.end(); key < end; ++key) {
       BLOCKSIEVE_UNROLL
       for (int vector = 0; vector < kPanelVectors; ++vector) {
@@ -56,6 +58,7 @@ class alignas(kCacheLine) QueryPanel {
         d_scores[key][vector] = softmax[vector].d_score(own, pairing.d_weights[key][vector]);
       }
     }
+    // dQ += dS K
     dq_.add(edge, d_scores, buffer.first, prefetcher);
   }
 

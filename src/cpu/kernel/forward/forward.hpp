@@ -1,4 +1,7 @@
-// Attention for one tile: each chunk of its walk is copied once, and serves all the tile's panels.
+// The forward pass for one tile, on one thread. Each chunk of its walk is copied once, and serves all the tile's panels
+// of queries (panel.hpp):
+//
+//   S = Q K^T      m = max(m, max S)      P = exp2(scale (S - m))      O = rescaled O + P V      at the end  O / sum P
 #pragma once
 
 template <typename Products>

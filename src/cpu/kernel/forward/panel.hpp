@@ -37,11 +37,14 @@ class alignas(kCacheLine) Panel {
   void add_chunk(const Problem& problem, const EdgeMask& edge, const Modifier& modifier, const Products& products,
                  ChunkLines& scores, Prefetcher& prefetcher) {
     if (edge.is_empty()) return;
+    // S = Q K^T
     products.qk(problem, edge, chunks_, queries_, scores, prefetcher);
     modifier.add_bias(edge, scores);
     edge.hide(scores, kHiddenScore);
+    // P = exp2(scale (S - m))
     const Line rescale = exponentiate(edge.of(scores));
     modifier.drop(edge, scores);
+    // O = rescale O + P V
     products.add_pv(problem, edge, chunks_, scores, rescale, recent_.data(), prefetcher);
     if (++chunks_ % kRecentChunks == 0) flush();
   }
@@ -83,7 +86,7 @@ class alignas(kCacheLine) Panel {
     return rescale;
   }
 
-  // Adds the recent sums to the flushed ones.
+  // Adds the recent sums to those flushed before.
   void flush() {
     if (!has_flushed_) {
       std::fill_n(flushed_.data(), sum_lines(), Line{});

@@ -1,14 +1,17 @@
 // The backward pass on mma.sync. A CTA keeps one tile of rows, and streams the columns past it through two stages.
 //
-// The sums of both dk and dv would leave a warp room for only 16 rows, and it would be bound by shared memory. So two
-// warps share their rows, 32 in the larger shapes, and each has one role:
+// The accumulators of both dK and dV would leave a warp room for only 16 rows, and it would be bound by shared memory.
+// So two warps share their rows, 32 in the larger shapes, and each has one role. On a tile of keys:
 //
-//   role         first half of a step                       second half
-//   weights      scores, and from them P                    dv += P d_out
-//   gradients    the step before's partial dq; then dP      dS, and dk += dS q
+//   role        first half of a step                          second half
+//   weights     S^T = K Q^T, P^T = exp2(scale S^T - lse)      dV += P^T dO
+//   gradients   the step before's dQ += dS K; dP^T = V dO^T   dS^T = P^T (dP^T - delta), dK += dS^T Q
 //
-// One's exponentials thus run under the other's products. The partial dq are added atomically, in any order. For
-// repeatable bits they are left out, and the same kernel runs on tiles of queries, where dk's place is taken by dq.
+// One's exponentials thus run under the other's products. P passes between them through shared memory, where dS then
+// takes its place: `weights` waits on kWeightsFree before it writes, and `gradients` on kWeightsReady before it reads.
+//
+// The partial dq are added atomically, in any order. For repeatable bits they are left out, and the same kernel runs on
+// tiles of queries, where dK's place is taken by dQ.
 #pragma once
 
 #include "cuda/common/backward/gradient.cuh"
@@ -120,9 +123,11 @@ class BackwardTile {
 
       Scores scores;
       Weights weights;
+      // S^T = K Q^T, or dP^T = V dO^T
       gemm_nt<Element>(scores, shared_.rows[kRole], first_row(0), shared_.columns[step % 2][kRole]);
       if constexpr (kRole == kWeights) recompute_weights(step, scores, weights);
       if constexpr (kRole == kGradients) softmax_backward(step, scores, weights);
+      // dV += P^T dO, or dK += dS^T Q
       if constexpr (kHasResult)
         add_gemm_nn(result, weights, shared_.columns[step % 2][1 - kRole], args_.results[kRole].width);
       if constexpr (kRole == kWeights) find_step(step + 2);
@@ -186,6 +191,7 @@ class BackwardTile {
     return {shared_.iterator.route, shared_.query_heads[slot(step)], first_row(0), step_at(step).first};
   }
 
+  // P = exp2(scale S - lse)
   BLOCKSIEVE_DEVICE void recompute_weights(int step, Scores& scores, Weights& weights) {
     const bool has_bias = Config::kModifies && is_given(args_.modifiers.slopes);
     if (has_bias) place(step).add_bias(scores[0], args_.scale_in_base_two, args_.modifiers);
@@ -214,6 +220,7 @@ class BackwardTile {
     }
   }
 
+  // dS = P (dP - delta)
   BLOCKSIEVE_DEVICE void softmax_backward(int step, Scores& d_weights, Weights& weights) {
     if (Config::kModifies && args_.modifiers.drops())
       place(step).drop(d_weights[0], args_.modifiers.kept_factor, args_.modifiers);
@@ -226,7 +233,7 @@ class BackwardTile {
     }
   }
 
-  // Each warp takes all of the step's queries, and some of the channels.
+  // dQ += dS K. Each warp takes all of the step's queries, and some of the channels.
   BLOCKSIEVE_DEVICE void add_partial_dq(int step) {
     constexpr int kWarpChannels = Config::kDim / Config::kPairs;
     constexpr int kChannels = std::min(kWarpChannels, gpu::Gradient::kWidthUnit);

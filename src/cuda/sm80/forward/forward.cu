@@ -1,4 +1,14 @@
-// Attention in 16 bits on mma.sync, ldmatrix and cp.async, which every GPU from compute capability 8.0 on has.
+// The forward pass in 16 bits on mma.sync, ldmatrix and cp.async, which every GPU from compute capability 8.0 on has.
+//
+// A CTA takes one tile of queries. Its four warps all load and all compute, each for its own rows. They list the tile's
+// chunks together (chunk_list.cuh), and then for each chunk j:
+//
+//   Sj = Q Kj^T      m = max(m, max Sj)      Pj = exp2(scale (Sj - m))      [O | l] = rescaled [O | l] + Pj [Vj | 1]
+//
+// Two buffers alternate. At each | the threads wait for their copies and for each other (`wait_tiles`):
+//
+//   loading     Q K0 | V0    | K1 | V1    | K2 | ...
+//   computing        | S0 P0 | O0 | S1 P1 | O1 | ...
 #include "cuda/sm80/common/modifiers.cuh"
 #include "cuda/sm80/forward/config.cuh"
 
@@ -47,6 +57,7 @@ class Attention {
 
   BLOCKSIEVE_DEVICE void attend_chunk(int index) {
     shared_.chunk_list.prepare_mask(index, args_.chunks);
+    // S = Q K^T
     gpu::Accumulator<kChunk> scores[kBands];
 #pragma unroll
     for (int band = 0; band < kBands; ++band) scores[band].clear();
@@ -59,10 +70,12 @@ class Attention {
                                            step * Config::kPanel, shared_.buffers[step % 2].by_rows(lane));
     }
 
+    // P = exp2(scale (S - m)), l = factor l + sum P
     gpu::Operand<Element, kChunk> weights[kBands];
     float factors[kBands][2];
     online_softmax(index, scores, weights, factors);
 
+    // O = factor O + P V
 #pragma unroll
     for (int step = kPanels; step < 2 * kPanels; ++step) {
       wait_tiles();
@@ -72,6 +85,7 @@ class Attention {
     }
   }
 
+  // out = O / l
   BLOCKSIEVE_DEVICE void epilogue() {
 #pragma unroll
     for (int band = 0; band < kBands; ++band) {

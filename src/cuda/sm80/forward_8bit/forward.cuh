@@ -1,5 +1,10 @@
-// Attention with int8 scores on mma.sync. The values load under the first product and the softmax, and the next keys
-// under the second product.
+// The forward pass with int8 scores on mma.sync. int8.cu compiles it with 16-bit values, and fp8.cu with E4M3.
+//
+// As in 16 bits, a CTA takes one tile of queries, and all its warps load and compute. They quantise Q first. Keys and
+// values have a buffer each, and at each | the threads wait for their copies and for each other:
+//
+//   loading     K0 | V0    | K1 | V1    | K2 | ...
+//   computing      | S0 P0 | O0 | S1 P1 | O1 | ...
 #pragma once
 
 #include "cuda/sm80/forward_8bit/values.cuh"
@@ -84,8 +89,10 @@ __global__ void __launch_bounds__(Config::kThreads, Config::kCtas)
       chunk_list.prepare_mask(index, args.chunks);
       wait_tiles();
       Values::start_loading(shared.values, args, shared.wide_values, chunk_list[index], shared.first_chunk);
+      // S = Q K^T in int8
       gpu::IntegerAccumulator<kChunk> products[kBands];
       gemm_nt(products, Values::kProductStart, shared.queries[threadIdx.x / gpu::kWarp], shared.keys);
+      // P = exp2(S - m), l += sum P
 #pragma unroll
       for (int band = 0; band < kBands; ++band) {
         values.softmax(band, {products[band], query_facts(band).step, shared.key_steps[threadIdx.x % kKeyGroups]},
@@ -97,10 +104,12 @@ __global__ void __launch_bounds__(Config::kThreads, Config::kCtas)
 
       wait_tiles();
       start_loading_keys(chunk_list[index + 1]);
+      // O += P V
       values.add_pv(shared.values, static_cast<int>(args.out.shape[3]));
     }
   }
 
+  // out = O / l
 #pragma unroll
   for (int band = 0; band < kBands; ++band) {
     const gpu::Run queries = chunk_list.queries().from(Config::first_row(band));

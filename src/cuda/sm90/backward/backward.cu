@@ -1,3 +1,30 @@
+// The backward pass on Hopper: a persistent, warp-specialised kernel on TMA and wgmma.
+//
+// A task is a tile of rows, which stay in registers, and a step is one chunk of the other side's tokens, its columns.
+//
+//   tiles of keys       S^T = K Q^T     P^T = exp2(scale S^T - lse)     dV += P^T dO
+//                       dP^T = V dO^T   dS^T = P^T (dP^T - delta)       dK += dS^T Q
+//                       and if fused    dQ += dS K, into float sums in global memory
+//   tiles of queries    S = Q K^T       P = exp2(scale S - lse)
+//                       dP = dO V^T     dS = P (dP - delta)             dQ += dS K
+//
+// Roles
+//   producer.cuh     one thread       draws jobs, walks their masks, and starts the TMA loads into two rings
+//   consumer.cuh     two warpgroups   64 rows each; partial_dq.cuh has their fused dQ
+//
+// Schedule of step j, where [ ] are products that run together, and i is the step before:
+//
+//   tiles of keys       [Sj dKi] Pj [dPj dVj] dSj
+//   fused               [Sj dKi] Pj [dQi dVj] send dQi [dPj] dSj
+//   tiles of queries    [Sj dPj dQi] Pj dSj
+//
+// Barriers. The producer waits on `empty`, and the consumers on `full`: when a chunk has landed.
+//
+//                 holds                            empty when
+//   first[i]      Q or K, with its ChunkInfo       the step's dK or dQ has ended
+//   second[i]     dO or V                          its dP, and its dV if any, have ended
+//   values        V of a tile of keys              the tile has ended
+//   d_scores[i]   dS for the fused dQ              the consumers meet here, once both have written it
 #include "cuda/runtime/launch.cuh"
 #include "cuda/sm90/backward/consumer.cuh"
 #include "cuda/sm90/backward/producer.cuh"

@@ -1,8 +1,8 @@
 // The backward kernels, as the host sees them.
 //
-// One takes tiles of keys and gives dk and dv; the other takes tiles of queries and gives dq. Both compute P and dP,
-// which makes seven products of five, but the bits repeat. Where dq has sums, the first adds its partial dq to them,
-// and the second is left out.
+// One takes tiles of keys and gives dk and dv; the other takes tiles of queries and gives dq. Both compute S and dP, so
+// together they do seven products where five would do, but their result is deterministic. Where dq has sums, the first
+// adds its partial dq to them, and the second is left out.
 #pragma once
 
 #include <cuda.h>

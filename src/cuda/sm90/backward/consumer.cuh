@@ -62,6 +62,7 @@ class BackwardConsumer {
     Weights weights;
     const auto finish_step = [&]<bool kWithDq>() {
       weights.round_from(scores);
+      // dQ = dS K for the step before, dV += P^T dO, and dP^T = V dO^T
       if constexpr (kWithDq) partial_dq_.start(scores);
       const int second = wait_second();
       const Matrix d_out = matrices_.second[second];
@@ -76,10 +77,12 @@ class BackwardConsumer {
       wgmma::pin(scores);
       wgmma::pin(weights);
       control_.second[second].release();
+      // dS^T = P^T (dP^T - delta), in the place of P^T
       gpu::softmax_backward(weights, scores, PerQuery(control_.statistics[slot].delta, 0));
       if constexpr (Config::kSumsDq) partial_dq_.put(weights, control_.infos[slot].query_chunk);
     };
 
+    // S^T = K Q^T, P^T = exp2(scale S^T - lse)
     slot = wait_first();
     start_gemm_nt(scores, keys, matrices_.first[slot]);
     wait_gemm<0>(scores);
@@ -91,15 +94,18 @@ class BackwardConsumer {
     for (int step = 1; step < steps; ++step) {
       const int before = slot;
       slot = wait_first();
+      // S^T = K Q^T, and behind it dK += dS^T Q for the step before
       start_gemm_nt(scores, keys, matrices_.first[slot]);
       start_gemm_nn(dk, weights, matrices_.first[before]);
       wait_gemm<1>(scores);
+      // P^T = exp2(scale S^T - lse)
       recompute_weights(slot, scores, PerQuery(control_.statistics[slot].lse, 0));
       wgmma::pin(scores);
       wait_gemm<0>(dk);
       control_.first[before].release();
       finish_step.template operator()<Config::kSumsDq>();
     }
+    // dK += dS^T Q for the last step
     if constexpr (Config::kSumsDq) {
       // The values' release also frees the place of the keys, so it follows the last partial dq.
       add_last_step(slot, weights, dk);
@@ -140,14 +146,17 @@ class BackwardConsumer {
     const auto begin_step = [&]<int kLater>(const auto& start_later) {
       slot = wait_first();
       const int second = wait_second();
+      // S = Q K^T, dP = dO V^T
       start_gemm_nt(scores, queries, matrices_.first[slot]);
       start_gemm_nt(d_weights, d_out, matrices_.second[second]);
       start_later();
       wait_gemm<1 + kLater>(scores);
+      // P = exp2(scale S - lse)
       recompute_weights(slot, scores, lse);
       wgmma::pin(scores);
       wait_gemm<kLater>(d_weights);
       control_.second[second].release();
+      // dS = P (dP - delta)
       gpu::softmax_backward(scores, d_weights, delta);
     };
 
@@ -156,12 +165,14 @@ class BackwardConsumer {
 #pragma unroll 1
     for (int step = 1; step < steps; ++step) {
       const int before = slot;
+      // With this step, dQ += dS K for the step before
       begin_step.template operator()<1>([&] { start_gemm_nn(dq, weights, matrices_.first[before]); });
       wgmma::pin(scores);
       wait_gemm<0>(dq);
       control_.first[before].release();
       weights.round_from(scores);
     }
+    // dQ += dS K for the last step
     add_last_step(slot, weights, dq);
   }
 

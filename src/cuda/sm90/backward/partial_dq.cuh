@@ -62,7 +62,7 @@ class PartialDq {
     ++steps_;
   }
 
-  // Starts the product with the dS that was put last.
+  // Starts partial dQ = dS K, with the dS that was put last.
   BLOCKSIEVE_DEVICE void start(Partial& partial) {
     const uint32_t step = steps_ - 1;
     written_[step % 2].wait_empty(~step / 2 % 2);  // as a producer would in the round after
@@ -92,7 +92,7 @@ class PartialDq {
     }
     ptx::fence_proxy_async(ptx::space_shared);
     __syncwarp();
-    // One piece of PTX, for the reason given in StageBarriers.
+    // One piece of PTX, for the reason given at `arrive`.
     asm volatile(
         "{ .reg .pred p; elect.sync _|p, 0xffffffff;"
         " @p cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;"

@@ -1,4 +1,4 @@
-// How the warps of a CTA wait for each other and for TMA.
+// How the warps of a CTA take their roles, and wait for each other and for TMA.
 #pragma once
 
 #include "cuda/sm90/common/matrix.cuh"

@@ -92,7 +92,7 @@ BLOCKSIEVE_DEVICE void commit() { asm volatile("wgmma.commit_group.sync.aligned;
 
 }  // namespace wgmma
 
-// Starts scores = queries times the transpose of keys.
+// Starts C = A B^T, such as S = Q K^T.
 template <typename Element, int kKeys, int kDim>
 BLOCKSIEVE_DEVICE void start_gemm_nt(gpu::Accumulator<kKeys>& scores, const gpu::Operand<Element, kDim>& queries,
                                      const Matrix& keys) {
@@ -119,7 +119,7 @@ BLOCKSIEVE_DEVICE void start_gemm_nt(gpu::Accumulator<kChunk>& scores, const Mat
   wgmma::commit();
 }
 
-// Starts out += weights times values.
+// Starts C += A B, such as O += P V.
 template <typename Element, int kKeys, int kColumns>
 BLOCKSIEVE_DEVICE void start_gemm_nn(gpu::Accumulator<kColumns>& out, gpu::Operand<Element, kKeys>& weights,
                                      const Matrix& values) {

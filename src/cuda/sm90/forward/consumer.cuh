@@ -1,4 +1,4 @@
-// The warpgroup that attends 64 queries of each task.
+// The warpgroup that attends 64 queries of each task. forward.cu has the schedule.
 #pragma once
 
 #include "cuda/sm90/common/wgmma.cuh"
@@ -28,6 +28,7 @@ class Consumer {
         skip_task();
         receive_task(queries);
       } else if (stages_ == 0) {
+        // The tile sees no key.
         release_task();
         receive_task(queries);
         Output zeros;
@@ -46,6 +47,7 @@ class Consumer {
   // Attends the current task and all that are chained to it. With each stage's scores it starts the product of the
   // stage before, so that the tensor cores get both in one turn.
   BLOCKSIEVE_DEVICE void mainloop(Queries& queries) {
+    // S0 = Q K0^T
     Scores scores;
     qk<0>(state_.wait_slot(), scores, queries, [] {});
     bool chained = false;
@@ -63,13 +65,16 @@ class Consumer {
         state_.release_slot(values);
       };
 
+      // m = max S0, P0 = exp2(scale S0 - m)
       softmax.start(scores);
       out.clear();
       softmax.round_weights(scores, weights, out, counted_);
       release_task();
 #pragma unroll 1
       for (int stage = 1; stage < stages_; ++stage) {
+        // Sj = Q Kj^T, and behind it O += P(j-1) V(j-1)
         qk<1>(state_.wait_slot(), scores, queries, start_pv);
+        // Pj = exp2(scale Sj - m), in floats until that product has let go of the weights
         softmax.update(scores);
         wgmma::pin(scores);
         finish_pv();
@@ -77,6 +82,7 @@ class Consumer {
       }
       receive_task(queries);
       chained = gpu::any_lane(state_.task().chained);
+      // O += P V for the last stage, with the next task's S0 = Q K0^T if that is chained
       if (chained) {
         qk<1>(state_.wait_slot(), scores, queries, start_pv);
         finish_pv();
@@ -84,6 +90,7 @@ class Consumer {
         start_pv();
         finish_pv();
       }
+      // out = O / l
       epilogue(out, softmax.finish(out));
     } while (chained);
   }
@@ -100,8 +107,10 @@ class Consumer {
       for (int stage = 0, last = stages_ - 1; stage <= last; ++stage) {
         Scores scores;
         Weights weights;
+        // S = Q K^T
         scores.clear();
         qk<0>(keys, scores, queries, [] {});
+        // m = max(m, max S), P = exp2(scale (S - m)), O *= exp2(scale (m before - m))
         float factor[2];
         softmax.update(scores, args_.scale.magnitude, weights, factor, counted_);
         out.scale_rows(factor);
@@ -111,6 +120,7 @@ class Consumer {
           chained = gpu::any_lane(state_.task().chained);
         }
         if (stage < last || chained) keys = state_.wait_slot();
+        // O += P V
         const int values = state_.wait_slot();
         Output part;
         part.clear();
@@ -119,12 +129,13 @@ class Consumer {
         state_.release_slot(values);
         out.add(part);
       }
+      // out = O / l
       epilogue(out, softmax.finish(out, args_.scale.magnitude));
     } while (chained);
   }
 
-  // Gives the scores of the keys in a slot. `start_later` starts `kLater` more products in the same turn, which are
-  // left running.
+  // S = Q K^T for the keys in a slot, with -inf where one is hidden. `start_later` starts `kLater` more products in the
+  // same turn, which are left running.
   template <int kLater, typename Start>
   BLOCKSIEVE_DEVICE void qk(int keys, Scores& scores, const Queries& queries, const Start& start_later) {
     const bool on_edge = state_.mask(keys).flags != 0;
@@ -218,6 +229,7 @@ template <typename Config>
 BLOCKSIEVE_DEVICE void consume(const Arguments& arguments, ForwardMemory<Config>& shared, int warp) {
   ConsumerState<Config> state(shared, warp);
   const PingPong ping_pong(state.consumer());
+  // Consumer 0 has the first turn.
   if (state.consumer() == 1) ping_pong.pass_turn();
   Consumer<Config, true>(arguments, state).run();
   if constexpr (Config::kPipelines > 1) ping_pong.finish(shared.finished);

@@ -1,4 +1,4 @@
-// What a consumer's warp does with its finished rows.
+// The epilogue: a consumer's warp stores its finished rows, or records that they must be done again.
 #pragma once
 
 #include "cuda/common/softmax.cuh"

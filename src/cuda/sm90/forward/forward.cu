@@ -1,3 +1,43 @@
+// The forward pass in 16 bits on Hopper: a persistent, warp-specialised kernel on TMA and wgmma.
+//
+// A job is a tile of queries, in the order that sm90_plan has chosen (common/plan.cu). Once drawn, it is a task. Its
+// keys come in stages: one or two chunks of 64 from anywhere in the tile's row of the mask. For each stage j:
+//
+//   Sj = Q Kj^T       Pj = exp2(scale Sj - m)       [O | l] += Pj [Vj | 1]       and at the end  out = O / l
+//
+// Roles
+//   scheduler.cuh   one thread       draws jobs, and walks their masks some stages ahead
+//   producer.cuh    one thread       starts the TMA loads: Q into its buffer, K and V into a ring of slots
+//   consumer.cuh    two warpgroups   64 queries each, with Q, S, P and O in registers; epilogue.cuh stores O
+//
+// With tiles of 128 queries the consumers share one pipeline (pipeline.cuh). With tiles of 64 each has its own, with a
+// scheduler and a producer. Either way they play ping-pong: one's softmax runs under the other's products.
+//
+// Schedule, for a task of three stages and the start of the next ('). [ ] is a turn at the tensor cores, and Oj is the
+// product of Pj and Vj.
+//
+//   scheduler    task 0 1 2   task' 0' 1' 2' ...
+//   producer          Q K0 K1 V0 K2 V1   Q' K0' V2 K1' V0' ...
+//   consumer 0             [S0] P0   [S1 O0] P1      [S2 O1] P2      [S0' O2] out P0'
+//   consumer 1                  [S0] P0      [S1 O0] P1      [S2 O1] P2       [S0' O2] out P0'
+//
+// Barriers. All but the last are a pair of mbarriers: the writer waits on `empty`, and the reader on `full`.
+//
+//                      from       to         full when                   empty when
+//   scheduled_tasks    scheduler  producer   the task is written         the producer has published it
+//   scheduled_stages   scheduler  producer   the stage is written        its keys are on their way
+//   task               producer   consumers  Q has landed                Q is in registers, and the last O has left
+//   slots[i]           producer   consumers  Kj or Vj has landed         the product that reads it has ended
+//   ping-pong          consumer   consumer   a named barrier each: the other has started its turn's products
+//
+// Where this differs from FlashAttention-3
+//   - The mask decides what to load, so the scheduler has a warp of its own, and tells of stages as well as tiles.
+//   - The tensor cores sum l, through columns of ones behind V.
+//   - m is the first stage's maximum, for the whole row: O is rescaled only if a weight overflows fp16.
+//   - Rows that go out of range that way are recorded. A careful pass in the same launch does them again with the
+//     online softmax, and takes the very long rows too. It is nearly always empty.
+//   - Tasks are chained: a task's last product shares a turn with the next one's first, so the pipeline never drains.
+//   - Q passes through its buffer into registers, and the task before's O leaves through the same buffer.
 #include "cuda/runtime/launch.cuh"
 #include "cuda/sm90/common/tensor_map.hpp"
 #include "cuda/sm90/forward/consumer.cuh"

@@ -12,6 +12,7 @@
 
 namespace blocksieve::sm90 {
 
+// A job, as the consumers get it.
 struct Task {
   static constexpr int kEnd = -1;
 
@@ -20,7 +21,7 @@ struct Task {
   int stages;       // kEnd: the pass is over
   int job;
   uint32_t warps;  // those that store their rows
-  bool chained;
+  bool chained;    // its first keys come before the last values of the task before
 };
 
 // Where a stage's keys and values lie, along the tensors' token axis.
@@ -32,7 +33,7 @@ struct StageSource {
   int slab;
 };
 
-// Through the jobs.
+// How far the scheduler has come.
 struct SchedulerState {
   int source;
   int job;
@@ -64,6 +65,8 @@ struct ScheduledTask {
 
 inline constexpr int kScheduledStages = 12;
 
+// Where the matrices of a pipeline lie.
+//
 // Every slot of the ring is followed, at its own distance between panels, by a panel of ones. So the product of the
 // weights and the values also gives the weights' sum, in its last columns. Two panels of ones serve all slots:
 //
@@ -102,6 +105,7 @@ class alignas(8 * kPanelRowBytes) SmemTiles {
   std::byte bytes_[(kLateOnes + 1) * kPanelBytes];
 };
 
+// The barriers of one pipeline, and the messages that they guard. forward.cu says who waits on which.
 template <typename Config>
 struct PipelineControl {
   SmemQueue<ScheduledTask, 1> scheduled_tasks;

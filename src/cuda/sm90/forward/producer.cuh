@@ -18,6 +18,7 @@ class Producer {
       const auto& [task, range, all_keys] = control_.scheduled_tasks.wait_full(task_state_);
       const gpu::Run keys = all_keys;
       const int stages = task.stages;
+      // Only tasks in which every consumer has work are chained: an idle one has no product to join them by.
       const bool occupies_all = stages > 0 && task.queries.count > Config::kRows - kConsumerRows;
       if (!occupies_all) load_pending_values();
       publish(task, range);
@@ -35,6 +36,7 @@ class Producer {
   static constexpr uint32_t kMatrixBytes = Config::kPanels * SmemTiles<Config>::kPanelBytes;
   static constexpr int kPasses = 2;
 
+  // Hands the task to the consumers, and loads Q.
   BLOCKSIEVE_DEVICE void publish(Task task, const KeyRange& range) {
     const uint32_t phase = task_state_.phase;
     task.chained = has_pending_values_;
@@ -45,6 +47,7 @@ class Producer {
     if (task.stages > 0) tiles_.rows().template start_loading_rows<Config::kPanels>(args_.q, task.queries, full);
   }
 
+  // Loads Kj, and then V(j-1).
   BLOCKSIEVE_DEVICE void load_stage(const gpu::Run& keys) {
     const StageMask<kStageChunks>& mask = control_.scheduled_stages.wait_full(stage_state_);
     StageSource stage{{}, keys.start + keys.count, keys.head, keys.slab};

@@ -40,6 +40,7 @@ class Consumer {
       } else {
         release_task();
       }
+      // out = O / l, in the units of V
       totals = factors.finish(out, facts_.mean_score);
       gpu::restore_values(out, totals, channels(), rows);
     }
@@ -53,6 +54,7 @@ class Consumer {
     for (int stage = 0; stage < stages_; ++stage) {
       Weights weights;
       qk_and_softmax(slot, weights);
+      // part = P V
       Output part;
       start_gemm_nn(part, weights.bytes, pipeline_.slots[slot].values);
       if (stage == 0) release_task();
@@ -61,6 +63,7 @@ class Consumer {
       factors.update(weights.top, out, factor);
       wait_gemm<0>(part);
       pipeline_.slot_barriers[slot].release();
+      // O += exp2(max S - m) part
 #pragma unroll
       for (int i = 0; i < out.kSize; ++i) out.at[i] = fmaf(part.at[i], factor[out.side(i)], out.at[i]);
       slot = next;
@@ -68,6 +71,7 @@ class Consumer {
   }
 
   BLOCKSIEVE_DEVICE void qk_and_softmax(int slot, Weights& weights) {
+    // S = Q K^T
     gpu::IntegerAccumulator<Config::kStageKeys> products;
     start_gemm_nt(products, queries_, pipeline_.slots[slot].keys[0]);
     const StageMask<kChunks>& mask = pipeline_.masks[slot];
@@ -78,10 +82,12 @@ class Consumer {
     // The wait comes behind the branch, or ptxas would hoist it above these loads.
     if (!on_edge) [[likely]] {
       wait_gemm_nt(products);
+      // P = exp2(S - max S)
       weights.from_scores(products, facts_.step, key_steps);
       return;
     }
     wait_gemm_nt(products);
+    // The same, with -inf where a key is hidden.
     gpu::Accumulator<Config::kStageKeys> scores;
     gpu::to_scores(scores, products, facts_.step, key_steps);
     mask.chunk_masks[0].apply(scores, 1);

@@ -1,4 +1,20 @@
-// Attention with both products in 8 bits: scores in int8, and weights times values in E4M3.
+// The forward pass in 8 bits on Hopper. Jobs, tasks and stages are as in forward/forward.cu. For each stage j:
+//
+//   Sj = Q Kj^T in int8      Pj = exp2(Sj - max Sj) in E4M3      [O | l] += exp2(max Sj - m) Pj [Vj | 1] in float
+//
+// Roles
+//   scheduler.cuh   one warp         draws jobs, loads Q by TMA, and lists the stages in batches
+//   producer.cuh    one thread       copies each stage's K, V and key steps into one slot of a ring
+//   consumer.cuh    two warpgroups   64 queries each; they quantise Q themselves
+//
+// Schedule, where Oj is the product of Pj and Vj:
+//
+//   scheduler       Q batch          Q' batch' ...
+//   producer          KV0 KV1 KV2       KV0' ...
+//   each consumer     quantise Q, S0 P0 O0, S1 P1 O1, S2 P2 O2, quantise Q', store out, S0' ...
+//
+// A slot is full when all of its stage has landed, and empty when Oj has ended. Each stage has its own maximum, so
+// nothing goes out of range, and there is no careful pass.
 #include "cuda/runtime/launch.cuh"
 #include "cuda/sm90/forward_8bit/consumer.cuh"
 #include "cuda/sm90/forward_8bit/producer.cuh"

@@ -53,7 +53,7 @@ BLOCKSIEVE_DEVICE void pin(Words& words) {
   for (int i = 0; i < Words::kSize; ++i) asm volatile("" : "+r"(words.at[i]) : : "memory");
 }
 
-// Starts products = queries times the transpose of keys.
+// Starts S = Q K^T.
 template <int kWidth, int kKeys>
 BLOCKSIEVE_DEVICE void start_gemm_nt(gpu::IntegerAccumulator<kKeys>& products, const gpu::Bytes<kWidth>& queries,
                                      const std::byte* keys) {
@@ -65,7 +65,7 @@ BLOCKSIEVE_DEVICE void start_gemm_nt(gpu::IntegerAccumulator<kKeys>& products, c
   wgmma::commit();
 }
 
-// Starts part = weights times the values of each chunk.
+// Starts part = P V, over each chunk's values.
 template <int kColumns, int kKeys, int kChunks, int kBytes>
 BLOCKSIEVE_DEVICE void start_gemm_nn(gpu::Accumulator<kColumns>& part, gpu::Bytes<kKeys>& weights,
                                      const std::byte (&values)[kChunks][kBytes]) {
