@@ -44,11 +44,6 @@ struct ChunkRules {
                                     : kUnbounded};
   }
 
-  // Whether the chunk is short or pooled. Few are, and this is much quicker than `present`.
-  [[nodiscard]] BLOCKSIEVE_HOST_DEVICE bool apply_to(const Head& head, int chunk) const {
-    return chunk >= head.whole_chunks && (is_pooled(chunk) || length_of(head, chunk) < kChunk);
-  }
-
   // Null unless the chunk is pooled.
   [[nodiscard]] BLOCKSIEVE_HOST_DEVICE const float* biases_of(const Head& head, int chunk) const {
     return is_pooled(chunk) ? head.biases + (chunk - first_pooled) * kChunk : nullptr;

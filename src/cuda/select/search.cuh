@@ -61,6 +61,7 @@ class Search {
  private:
   static constexpr int kLaneDigits = kDigits / kWarp;
 
+  // Cooperative groups' exclusive_scan compiles to more instructions.
   static BLOCKSIEVE_DEVICE int sum_of_earlier_lanes(int own) {
     int sum = own;
 #pragma unroll

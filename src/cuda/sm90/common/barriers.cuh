@@ -79,8 +79,8 @@ struct PipelineState {
   }
 };
 
-// A queue in shared memory, from one thread to one other. Each of the two threads has a State of its own, which `push`
-// or `pop` moves on.
+// A queue in shared memory, from one thread or a warp to one other thread. Each thread has a State of its own, which
+// `push` or `pop` moves on.
 template <typename Message, int kDepth>
 class SmemQueue {
  public:

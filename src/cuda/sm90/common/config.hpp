@@ -19,6 +19,8 @@ inline constexpr int kConsumerWarps = 4;
 inline constexpr int kConsumerRows = 64;
 inline constexpr int kThreads = (1 + kConsumers) * kWarpgroup;
 
+inline constexpr int kMostSharedBytes = 227 * 1024;
+
 inline constexpr int kWidestKernel = 128;
 // Older drivers cannot capture in a CUDA graph a kernel that starts before the one ahead of it ends.
 inline constexpr int kFirstDriverForEarlyStart = 12030;

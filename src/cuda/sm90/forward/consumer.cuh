@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/sm90/common/wgmma.cuh"
+#include "cuda/sm90/forward/config.cuh"
 #include "cuda/sm90/forward/epilogue.cuh"
 
 namespace blocksieve::sm90 {
@@ -58,7 +59,7 @@ class Consumer {
       int values = 0;
       const auto start_pv = [&] {
         values = state_.wait_slot();
-        start_gemm_nn(out, weights, state_.matrix(values));
+        start_gemm_nn(out, weights, state_.tiles().slot(values));
       };
       const auto finish_pv = [&] {
         wait_gemm<0>(out);
@@ -124,7 +125,7 @@ class Consumer {
         const int values = state_.wait_slot();
         Output part;
         part.clear();
-        start_gemm_nn(part, weights, state_.matrix(values));
+        start_gemm_nn(part, weights, state_.tiles().slot(values));
         wait_gemm<0>(part);
         state_.release_slot(values);
         out.add(part);
@@ -140,7 +141,7 @@ class Consumer {
   BLOCKSIEVE_DEVICE void qk(int keys, Scores& scores, const Queries& queries, const Start& start_later) {
     const bool on_edge = state_.mask(keys).flags != 0;
     if constexpr (kFast) ping_pong_.wait_turn();
-    start_gemm_nt(scores, queries, state_.matrix(keys));
+    start_gemm_nt(scores, queries, state_.tiles().slot(keys));
     start_later();
     if constexpr (kFast) ping_pong_.pass_turn();
     wait_gemm<kLater>(scores);
@@ -154,17 +155,9 @@ class Consumer {
         if (gpu::any_lane((mask.flags & 2) != 0))
           mask.chunk_masks[1].template apply<kChunk>(scores, args_.scale.inverse);
       }
-      if (gpu::any_lane((mask.flags & mask.kOnEdge) != 0)) mask_edges(scores, mask);
+      if (gpu::any_lane((mask.flags & mask.kOnEdge) != 0)) state_.mask_edges(scores, mask);
     }
     state_.release_slot(keys);
-  }
-
-  BLOCKSIEVE_DEVICE void mask_edges(Scores& scores, const StageMask<Config::kStageChunks>& mask) const {
-    const int first_query = state_.task().first_query + state_.warp_in_tile() * gpu::kWarpRows;
-    const KeyRange range = state_.range();
-    gpu::mask_edge<kChunk>(scores, range, first_query, mask.chunks[0], -INFINITY);
-    if constexpr (Config::kStageChunks > 1)
-      gpu::mask_edge<kChunk, kChunk>(scores, range, first_query, mask.chunks[1], -INFINITY);
   }
 
   // A task of 64 rows or fewer has none for the second consumer, which only keeps the ring and the turns going.
@@ -190,7 +183,7 @@ class Consumer {
     if (kFast && gpu::any_lane(!totals.in_range || !rows.is_finite())) [[unlikely]] {
       record_failure(args_.plan, done.job, warp, state_.control().first_failed);
     } else if (gpu::any_lane((done.warps >> warp & 1) != 0)) {
-      store_rows(args_, done.queries, warp, rows, totals, state_.rows());
+      store_rows(args_, done.queries, warp, rows, totals, state_.tiles().rows());
     }
   }
 
@@ -198,7 +191,7 @@ class Consumer {
   BLOCKSIEVE_DEVICE void receive_task(Queries& queries) {
     state_.wait_task();
     stages_ = gpu::uniform(state_.task().stages);
-    state_.rows().read(state_.warp_in_tile() * gpu::kWarpRows, queries);
+    state_.tiles().rows().read(state_.warp_in_tile() * gpu::kWarpRows, queries);
     if (args_.scale.sign <= 0) [[unlikely]] {
       constexpr uint32_t kSignBits = 0x80008000;
 #pragma unroll

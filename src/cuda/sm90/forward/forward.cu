@@ -6,9 +6,11 @@
 //   Sj = Q Kj^T       Pj = exp2(scale Sj - m)       [O | l] += Pj [Vj | 1]       and at the end  out = O / l
 //
 // Roles
-//   scheduler.cuh   one thread       draws jobs, and walks their masks some stages ahead
+//   scheduler.cuh   one warp         draws jobs, and lists their stages in batches, ahead of the producer
 //   producer.cuh    one thread       starts the TMA loads: Q into its buffer, K and V into a ring of slots
 //   consumer.cuh    two warpgroups   64 queries each, with Q, S, P and O in registers; epilogue.cuh stores O
+//
+// config.cuh lays out the ring. The 8-bit kernel shares the scheduler, the pipeline and the epilogue.
 //
 // With tiles of 128 queries the consumers share one pipeline (pipeline.cuh). With tiles of 64 each has its own, with a
 // scheduler and a producer. Either way they play ping-pong: one's softmax runs under the other's products.
@@ -25,7 +27,7 @@
 //
 //                      from       to         full when                   empty when
 //   scheduled_tasks    scheduler  producer   the task is written         the producer has published it
-//   scheduled_stages   scheduler  producer   the stage is written        its keys are on their way
+//   scheduled_stages   scheduler  producer   all lanes have written      the batch's keys are on their way
 //   task               producer   consumers  Q has landed                Q is in registers, and the last O has left
 //   slots[i]           producer   consumers  Kj or Vj has landed         the product that reads it has ended
 //   ping-pong          consumer   consumer   a named barrier each: the other has started its turn's products
@@ -53,6 +55,7 @@ template <typename Config>
 __global__ void __launch_bounds__(kThreads, 1) sm90_forward(const __grid_constant__ Arguments arguments) {
   extern __shared__ __align__(1024) std::byte memory[];
   auto& shared = *reinterpret_cast<ForwardMemory<Config>*>(memory);
+  static_assert(sizeof shared <= kMostSharedBytes);
   shared.init();
   const int warp = gpu::warp_index();
   if (warp < kConsumerWarps) {
@@ -61,7 +64,7 @@ __global__ void __launch_bounds__(kThreads, 1) sm90_forward(const __grid_constan
     if (warp < Config::kPipelines) {
       if (is_elected()) Producer<Config>(arguments, shared, pipeline).run();
     } else if (warp < 2 * Config::kPipelines) {
-      if (is_elected()) TileScheduler<Config>(arguments, shared, pipeline).run();
+      TileScheduler<Config>(arguments, shared, pipeline).run();
     }
   } else {
     Budget::grow();

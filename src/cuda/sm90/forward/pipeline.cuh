@@ -1,16 +1,20 @@
-// What a scheduler, a producer and their consumers share in the forward pass.
-//
-// Tasks come one at a time, each with its queries. Keys and values come through one ring, in the order of their use,
-// with the keys a stage ahead: K0 K1 V0 K2 V1 V2. When a task is chained to the one before, that lead carries over:
-// K2 V1 K0' V2 K1' V0'.
+// What a scheduler, a producer and their consumers share, in 16 bits and in 8. Each kernel's config.cuh adds the
+// matrices.
 #pragma once
 
 #include "cuda/common/chunk_mask.cuh"
 #include "cuda/common/edge_mask.cuh"
 #include "cuda/sm90/common/barriers.cuh"
-#include "cuda/sm90/common/plan.hpp"
+#include "cuda/sm90/forward/forward.hpp"
 
 namespace blocksieve::sm90 {
+
+template <typename Element, int kDim, int kRows>
+struct ForwardShape : Shape<Element, kDim, kRows> {
+  // A stage is the chunks of keys, adjacent or not, that go through one product: as many keys as a tile has rows.
+  static constexpr int kStageChunks = kRows / kChunk;
+  static constexpr int kStageKeys = kRows;
+};
 
 // A job, as the consumers get it.
 struct Task {
@@ -22,25 +26,6 @@ struct Task {
   int job;
   uint32_t warps;  // those that store their rows
   bool chained;    // its first keys come before the last values of the task before
-};
-
-// Where a stage's keys and values lie, along the tensors' token axis.
-template <int kChunks>
-struct StageSource {
-  int starts[kChunks];
-  int end;  // of what may be read
-  int kv_head;
-  int slab;
-};
-
-// How far the scheduler has come.
-struct SchedulerState {
-  int source;
-  int job;
-  int jobs;
-  // Of the job.
-  int chunks_left;
-  ChunkRules::Head head;
 };
 
 // What is needed to hide single keys of a stage.
@@ -56,63 +41,42 @@ struct StageMask {
   gpu::ChunkMask chunk_masks[kChunks];
 };
 
-// As the scheduler tells it to the producer. A StageMask follows for each stage.
+// As the scheduler tells it to the producer. Its stages follow in batches, of which only the last may be short.
 struct ScheduledTask {
   Task task;  // but for `chained`
   KeyRange range;
   gpu::Run keys;  // all of the sequence
+  int sequence;
 };
 
-inline constexpr int kScheduledStages = 12;
-
-// Where the matrices of a pipeline lie.
-//
-// Every slot of the ring is followed, at its own distance between panels, by a panel of ones. So the product of the
-// weights and the values also gives the weights' sum, in its last columns. Two panels of ones serve all slots:
-//
-//   panel      0  1  2  3  4  5  6  7  8  9  10 11 12 13
-//   dim 128    a  a  1  b  Q  c  Q  d  b  c  d  e  e  1       slots a to e; Q is the queries
-//   dim 64     a  f  1  b  Q  c  .  d  g  h  i  e  j  1
 template <typename Config>
-class alignas(8 * kPanelRowBytes) SmemTiles {
- public:
-  static constexpr int kSlots = 10 / Config::kPanels;
-  static constexpr int kPanelBytes = Config::kRows * kPanelRowBytes;
+struct StageBatch {
+  StageMask<Config::kStageChunks> masks[Config::kBatchStages];
+};
 
-  BLOCKSIEVE_DEVICE Matrix slot(int index) {
-    constexpr uint64_t kFirstPanels = 0xCA981B7530;  // a hexadecimal digit for each slot
-    const auto first = static_cast<int>(kFirstPanels >> 4 * index & 15);
-    const int ones = first < kEarlyOnes ? kEarlyOnes : kLateOnes;
-    return {&bytes_[first * kPanelBytes], (ones - first) * (kPanelBytes / Config::kPanels)};
-  }
+inline constexpr int kScheduledBatches = 2;
 
-  // The queries come in here, and the output goes out.
-  BLOCKSIEVE_DEVICE Matrix rows() { return {&bytes_[4 * kPanelBytes], 2 * kPanelBytes}; }
-
-  // By all threads of the CTA.
-  BLOCKSIEVE_DEVICE void fill_ones() {
-    constexpr uint32_t kPair = gpu::kPairOfOnes<typename Config::Element>;
-    for (int offset = static_cast<int>(threadIdx.x) * 16; offset < kPanelBytes; offset += kThreads * 16) {
-      reinterpret_cast<uint4&>(bytes_[kEarlyOnes * kPanelBytes + offset]) = {kPair, kPair, kPair, kPair};
-      reinterpret_cast<uint4&>(bytes_[kLateOnes * kPanelBytes + offset]) = {kPair, kPair, kPair, kPair};
-    }
-  }
-
- private:
-  static constexpr int kEarlyOnes = 2;
-  static constexpr int kLateOnes = 13;
-
-  std::byte bytes_[(kLateOnes + 1) * kPanelBytes];
+// How far the scheduler has come. It has too few registers for this, and its first lane tells the others through it.
+struct SchedulerState {
+  int source;
+  int jobs;
+  int job;  // kNoJob before a source's first
+  // Of the job.
+  int chunks;
+  Walk walk;
+  ChunkRules::Head head;
+  int first_chunk;
+  int keys;
 };
 
 // The barriers of one pipeline, and the messages that they guard. forward.cu says who waits on which.
 template <typename Config>
 struct PipelineControl {
   SmemQueue<ScheduledTask, 1> scheduled_tasks;
-  SmemQueue<StageMask<Config::kStageChunks>, kScheduledStages> scheduled_stages;
+  SmemQueue<StageBatch<Config>, kScheduledBatches> scheduled_stages;
 
-  StageBarriers slots[SmemTiles<Config>::kSlots];
-  StageMask<Config::kStageChunks> masks[SmemTiles<Config>::kSlots];
+  StageBarriers slots[Config::Tiles::kSlots];
+  StageMask<Config::kStageChunks> masks[Config::Tiles::kSlots];
   // Hands over a task and its queries. A warp releases it when it has read those and stored the task before, so that
   // two tasks are in use at a time.
   StageBarriers task;
@@ -120,22 +84,22 @@ struct PipelineControl {
   KeyRange ranges[2];  // of the tasks
   int first_failed;
 
-  SchedulerState scheduler;  // only the scheduler's, who is short of registers
+  SchedulerState scheduler;
 };
 
 template <typename Config>
 struct ForwardMemory {
-  SmemTiles<Config> tiles[Config::kPipelines];
+  Config::Tiles tiles[Config::kPipelines];
   PipelineControl<Config> control[Config::kPipelines];
   int finished;
 
   // By all threads.
   BLOCKSIEVE_DEVICE void init() {
-    for (SmemTiles<Config>& own : tiles) own.fill_ones();
+    for (auto& own : tiles) own.fill_ones();
     if (threadIdx.x == 0) {
       for (PipelineControl<Config>& pipeline : control) {
         pipeline.scheduled_tasks.init();
-        pipeline.scheduled_stages.init();
+        pipeline.scheduled_stages.init(gpu::kWarp);
         for (StageBarriers& slot : pipeline.slots) slot.init(Config::kPipelineConsumers * kConsumerWarps);
         pipeline.task.init(Config::kPipelineConsumers * kConsumerWarps);
         pipeline.first_failed = kNoJob;
@@ -147,12 +111,70 @@ struct ForwardMemory {
   }
 };
 
-template <typename Element, int kDim, int kRows>
-struct ForwardConfig : Shape<Element, kDim, kRows> {
-  // A stage is the chunks of keys, adjacent or not, that go through one product: as many keys as a tile has rows.
-  static constexpr int kStageChunks = kRows / kChunk;
-  static constexpr int kStageKeys = kRows;
-  using SharedMemory = ForwardMemory<ForwardConfig>;
+// The producer's end of a pipeline.
+template <typename Config>
+class ProducerState {
+ public:
+  using Mask = StageMask<Config::kStageChunks>;
+
+  BLOCKSIEVE_DEVICE ProducerState(ForwardMemory<Config>& shared, int pipeline)
+      : tiles_(shared.tiles[pipeline]), control_(shared.control[pipeline]) {}
+
+  [[nodiscard]] BLOCKSIEVE_DEVICE Config::Tiles& tiles() const { return tiles_; }
+
+  // The scheduler's next task. It may be read until it is published.
+  BLOCKSIEVE_DEVICE const ScheduledTask& wait_task() { return control_.scheduled_tasks.wait_full(task_state_); }
+
+  // Waits until the consumers have released the task before, and gives which of the two places this one gets.
+  BLOCKSIEVE_DEVICE uint32_t acquire_task() {
+    control_.task.wait_empty(task_state_.phase);
+    return task_state_.phase;
+  }
+
+  // Hands the task to the consumers, and loads Q.
+  BLOCKSIEVE_DEVICE void publish(const Task& task, const KeyRange& range, const CUtensorMap& q) {
+    constexpr uint32_t kQueryBytes = Config::kPanels * Config::kRows * kPanelRowBytes;
+    control_.tasks[task_state_.phase] = task;
+    control_.ranges[task_state_.phase] = range;
+    uint64_t* const full = control_.task.expect_bytes(task.stages > 0 ? kQueryBytes : 0);
+    if (task.stages > 0) tiles_.rows().template start_loading_rows<Config::kPanels>(q, task.queries, full);
+    control_.scheduled_tasks.pop(task_state_);
+  }
+
+  // Calls `load(mask, slot)` for each of the task's stages, with a slot that is empty and has been given the mask.
+  template <typename Load>
+  BLOCKSIEVE_DEVICE void for_each_stage(int stages, const Load& load) {
+#pragma unroll 1
+    for (int left = stages; left > 0; left -= Config::kBatchStages) {
+      const StageBatch<Config>& batch = control_.scheduled_stages.wait_full(batch_state_);
+#pragma unroll 1
+      for (int stage = 0; stage < std::min(left, int{Config::kBatchStages}); ++stage) {
+        const Mask& mask = batch.masks[stage];
+        const uint32_t flags = mask.flags;
+        const int slot = acquire_slot();
+        control_.masks[slot].flags = flags;
+        if (flags != 0) control_.masks[slot] = mask;
+        load(mask, slot);
+      }
+      control_.scheduled_stages.pop(batch_state_);
+    }
+  }
+
+  BLOCKSIEVE_DEVICE int acquire_slot() {
+    const auto [slot, phase] = ring_.advance();
+    control_.slots[slot].wait_empty(phase);
+    return slot;
+  }
+  BLOCKSIEVE_DEVICE uint64_t* expect_bytes(int slot, uint32_t bytes) {
+    return control_.slots[slot].expect_bytes(bytes);
+  }
+
+ private:
+  Config::Tiles& tiles_;
+  PipelineControl<Config>& control_;
+  PipelineState<1> task_state_;
+  PipelineState<kScheduledBatches> batch_state_;
+  PipelineState<Config::Tiles::kSlots> ring_;
 };
 
 // A consumer warp's end of a pipeline.
@@ -169,12 +191,13 @@ class ConsumerState {
   [[nodiscard]] BLOCKSIEVE_DEVICE int consumer() const { return static_cast<int>(consumer_); }
   // The shuffle keeps ptxas from holding the addresses that follow from this in registers, across the main loop.
   [[nodiscard]] BLOCKSIEVE_DEVICE int warp_in_tile() const { return gpu::uniform(warp_); }
-  [[nodiscard]] BLOCKSIEVE_DEVICE Matrix rows() const { return shared_.tiles[pipeline_].rows(); }
+  [[nodiscard]] BLOCKSIEVE_DEVICE Config::Tiles& tiles() const { return shared_.tiles[pipeline_]; }
   [[nodiscard]] BLOCKSIEVE_DEVICE PipelineControl<Config>& control() const { return shared_.control[pipeline_]; }
 
   BLOCKSIEVE_DEVICE void wait_task() { control().task.wait_full(tasks_++ % 2); }
-  [[nodiscard]] BLOCKSIEVE_DEVICE const Task& task() const { return control().tasks[(tasks_ - 1) % 2]; }
-  [[nodiscard]] BLOCKSIEVE_DEVICE const KeyRange& range() const { return control().ranges[(tasks_ - 1) % 2]; }
+  [[nodiscard]] BLOCKSIEVE_DEVICE bool has_previous_task() const { return tasks_ > 1; }
+  [[nodiscard]] BLOCKSIEVE_DEVICE uint32_t task_place() const { return (tasks_ - 1) % 2; }
+  [[nodiscard]] BLOCKSIEVE_DEVICE const Task& task() const { return control().tasks[task_place()]; }
   [[nodiscard]] BLOCKSIEVE_DEVICE const Task& previous_task() const { return control().tasks[tasks_ % 2]; }
   BLOCKSIEVE_DEVICE void release_task() const { control().task.release(); }
 
@@ -183,18 +206,28 @@ class ConsumerState {
     control().slots[slot].wait_full(phase);
     return slot;
   }
-  [[nodiscard]] BLOCKSIEVE_DEVICE Matrix matrix(int slot) const { return shared_.tiles[pipeline_].slot(slot); }
   [[nodiscard]] BLOCKSIEVE_DEVICE const StageMask<Config::kStageChunks>& mask(int slot) const {
     return control().masks[slot];
   }
   BLOCKSIEVE_DEVICE void release_slot(int slot) const { control().slots[slot].release(); }
+
+  // Gives -inf to the scores that the task's range rules out.
+  BLOCKSIEVE_DEVICE void mask_edges(gpu::Accumulator<Config::kStageKeys>& scores,
+                                    const StageMask<Config::kStageChunks>& stage) const {
+    const int first_query = task().first_query + warp_in_tile() * gpu::kWarpRows;
+    const KeyRange range = control().ranges[task_place()];
+    gpu::mask_edge<kChunk>(scores, range, first_query, stage.chunks[0], -INFINITY);
+    if constexpr (Config::kStageChunks > 1) {
+      gpu::mask_edge<kChunk, kChunk>(scores, range, first_query, stage.chunks[1], -INFINITY);
+    }
+  }
 
  private:
   ForwardMemory<Config>& shared_;
   uint32_t consumer_;
   uint32_t pipeline_;
   int warp_;
-  PipelineState<SmemTiles<Config>::kSlots> ring_;
+  PipelineState<Config::Tiles::kSlots> ring_;
   uint32_t tasks_ = 0;  // received so far
 };
 

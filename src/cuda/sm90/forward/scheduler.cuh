@@ -1,9 +1,10 @@
-// The one thread that finds a pipeline's work: it draws jobs and walks their keys, some stages ahead of the producer.
+// The warp that finds a pipeline's work, in 16 bits and in 8: it draws jobs and lists their stages, a batch or two
+// ahead of the producer, because setting up a tile takes longer than the ring of keys and values lasts.
 //
-// From one job to the next it needs longer than the ring of keys and values lasts. It shares its issue slots with
-// two busy warps, so a hundred instructions for each chunk are already enough to hold up the tensor cores.
+// The first lane draws a job and sets it up. Then all lanes list its chunks, a lane for each.
 #pragma once
 
+#include "cuda/sm90/forward/chunk_list.cuh"
 #include "cuda/sm90/forward/forward.hpp"
 #include "cuda/sm90/forward/pipeline.cuh"
 
@@ -18,16 +19,20 @@ class TileScheduler {
   BLOCKSIEVE_DEVICE void run() {
     cudaGridDependencySynchronize();
     SchedulerState& at = control_.scheduler;
-    at.jobs = args_.plan.queue->jobs;
-    // One loop, so that `follow` is compiled once.
+    if (gpu::lane_index() == 0) {
+      at.jobs = args_.plan.queue->jobs;
+      at.source = kQueue;
+      at.job = kNoJob;
+    }
 #pragma unroll 1
-    for (at.source = kQueue; at.source <= kLongJobs; ++at.source) {
-      for (at.job = first_job(at.source); at.job != kNoJob && at.job < at.jobs; at.job = next_job(at.source, at.job)) {
-        if (at.source == kFailures || is_long(at.job) == (at.source == kLongJobs)) {
-          schedule(at.job, at.source == kFailures ? __ldcg(&args_.plan.failures[at.job].warps) : kAllWarps);
-        }
-      }
-      if (at.source != kFailures) end_pass();
+    for (;;) {
+      // The barriers order the first lane's writes between the others' reads.
+      __syncwarp();
+      if (gpu::lane_index() == 0) advance();
+      __syncwarp();
+      const int chunks = gpu::uniform(at.chunks);
+      if (chunks == kNoMoreJobs) return;
+      if (chunks > 0) list_stages(chunks);
     }
   }
 
@@ -35,11 +40,33 @@ class TileScheduler {
   // Where jobs come from: the first for the fast pass, and the others for the careful one.
   enum Source : uint8_t { kQueue, kFailures, kLongJobs };
 
+  using Mask = StageMask<Config::kStageChunks>;
   static constexpr int kStageChunks = Config::kStageChunks;
+  static constexpr int kBatchChunks = Config::kBatchStages * kStageChunks;
+  static_assert(kStageChunks <= 2 && kBatchChunks <= gpu::kWarp);
+  static constexpr int kLastSource = Config::kHasCarefulPass ? kLongJobs : kQueue;
+  static constexpr int kNoMoreJobs = -1;
   static constexpr uint32_t kAllWarps = ~0U;
   // In keys. The tensor cores round their running sums toward zero. That cancels only in part between the output and
   // its divisor; up to this length the rest stays under half a last place of the output.
   static constexpr int kLongestFastRow = gpu::kIsHalf<typename Config::Element> ? 81'920 : 655'360;
+
+  // Goes on to the next job of the source, or else to the next source. Leaves how many chunks are to be listed.
+  BLOCKSIEVE_DEVICE void advance() {
+    SchedulerState& at = control_.scheduler;
+    const int source = Config::kHasCarefulPass ? at.source : kQueue;
+    const int job = at.job == kNoJob ? first_job(source) : next_job(source, at.job);
+    at.chunks = 0;
+    if (job != kNoJob && job < at.jobs) {
+      at.job = job;
+      if (belongs_to(source, job)) push_task(source, job);
+      return;
+    }
+    if (source != kFailures) end_pass();
+    if (source == kLastSource) at.chunks = kNoMoreJobs;
+    at.source = source + 1;
+    at.job = kNoJob;
+  }
 
   BLOCKSIEVE_DEVICE int first_job(int source) {
     if (source == kQueue) return static_cast<int>(pipeline_ * gridDim.x + blockIdx.x);
@@ -56,17 +83,18 @@ class TileScheduler {
     return atomicAdd(source == kQueue ? &args_.plan.queue->next : &args_.plan.queue->next_careful, 1);
   }
 
-  [[nodiscard]] BLOCKSIEVE_DEVICE bool is_long(int job) const {
-    return args_.plan.jobs[job].chunks() > kLongestFastRow / kChunk;
+  [[nodiscard]] BLOCKSIEVE_DEVICE bool belongs_to(int source, int job) const {
+    if (!Config::kHasCarefulPass || source == kFailures) return true;
+    return (args_.plan.jobs[job].chunks() > kLongestFastRow / kChunk) == (source == kLongJobs);
   }
 
-  BLOCKSIEVE_DEVICE void schedule(int job_index, uint32_t warps) {
+  // Tells the producer of the job, and sets up its walk.
+  BLOCKSIEVE_DEVICE void push_task(int source, int job_index) {
     const Job job = args_.plan.jobs[job_index];
+    const uint32_t warps = source == kFailures ? __ldcg(&args_.plan.failures[job_index].warps) : kAllWarps;
     // Each part is stored as soon as it is known, to spare registers.
-    auto& [task, range, all_keys] = control_.scheduled_tasks.wait_empty(task_state_);
-    int& left = control_.scheduler.chunks_left;
-    left = job.chunks();
-    task.stages = ceil_div(job.chunks(), kStageChunks);
+    auto& [task, range, all_keys, sequence] = control_.scheduled_tasks.wait_empty(task_state_);
+    SchedulerState& at = control_.scheduler;
     task.job = job_index;
     task.warps = warps;
     const gpu::Sweep& sweep = args_.plan.sweep;
@@ -74,47 +102,57 @@ class TileScheduler {
     const int skipped = job.part() == Part::kSecondHalf ? kConsumerRows : 0;
     const int rows = job.part() == Part::kFirstHalf ? std::min(tile.rows, int{kConsumerRows}) : tile.rows - skipped;
     if (rows <= 0) return;
+    // The plan's count decides, whatever the walk finds: a caller's race on the mask must not hang the GPU.
+    at.chunks = job.chunks();
+    sequence = tile.batch;
     // A half walks as its whole tile would, so that the result does not depend on the plan.
     gpu::Route<Side::kQueries> route(sweep, tile);
 
     const gpu::Run keys = route.columns(0, kUnbounded);
+    if (keys.count == 0) at.chunks = 0;
+    task.stages = ceil_div(at.chunks, kStageChunks);
     task.queries = route.rows(tile.first + skipped, rows);
     task.first_query = tile.first + skipped;
     range = route.range();
     all_keys = keys;
-    const ChunkRules::Head& head = control_.scheduler.head = args_.chunks.head(keys.slab, keys.head);
+    at.keys = keys.count;
+    at.walk = route.walk();
+    at.head = args_.chunks.head(keys.slab, keys.head);
+    at.first_chunk = Config::kHasCarefulPass ? first_chunk(tile, range, at.walk) : 0;
     control_.scheduled_tasks.push(task_state_);
-
-    Walk& walk = route.walk();
-    walk.seek(first_chunk(tile, range, walk));
-    for (; left > 0; left -= kStageChunks) {
-      StageMask<kStageChunks>& mask = control_.scheduled_stages.wait_empty(stage_state_);
-      uint32_t flags = 0;
-#pragma unroll 1
-      for (int i = 0; i < kStageChunks; ++i) {
-        // The walk is not trusted to match the plan's count: a caller's race on the mask must not hang the GPU.
-        int chunk = i < left ? walk.next() : walk.end();
-        if (i < left && chunk == walk.end()) {
-          walk.seek(0);
-          chunk = walk.next();
-        }
-        const int first = chunk < walk.end() ? chunk * kChunk : keys.count;
-        const int padding = std::max(first + kChunk - keys.count, 0);
-        mask.chunks[i] = {first, padding};
-        if (walk.is_edge(chunk)) flags |= mask.kOnEdge;
-        // A stage's spare place has no chunk, and the range hides it.
-        if (first < keys.count && args_.chunks.apply_to(head, chunk) &&
-            mask.chunk_masks[i].set(args_.chunks, head, walk, chunk, padding)) {
-          flags |= 1U << i | (args_.chunks.is_pooled(chunk) ? mask.kAllPooled << i : 0);
-        }
-      }
-      mask.flags = flags;
-      control_.scheduled_stages.push(stage_state_);
-    }
   }
 
-  // A walk starts here, and wraps round. The fast pass needs all rows to see a key of the first stage, so under a
-  // window that is where the last row's keys begin.
+  BLOCKSIEVE_DEVICE void list_stages(int chunks) {
+    WarpChunkList list(control_.scheduler.walk, gpu::uniform(control_.scheduler.first_chunk));
+#pragma unroll 1
+    for (int left = chunks; left > 0; left -= kBatchChunks) push_batch(list.next(std::min(left, int{kBatchChunks})));
+  }
+
+  // Each lane writes its chunk's part of a stage's mask. A spare place has the walk's end, and the range hides it.
+  BLOCKSIEVE_DEVICE void push_batch(int chunk) {
+    const SchedulerState& task = control_.scheduler;
+    const int place = gpu::lane_index() % kStageChunks;
+    const int first = chunk < task.walk.end() ? chunk * kChunk : task.keys;
+    const int padding = Config::kPadsInFront ? std::max(first + kChunk - task.keys, 0) : 0;
+    uint32_t flags = task.walk.is_edge(chunk) ? Mask::kOnEdge : 0;
+    gpu::ChunkMask chunk_mask{.present = ~uint64_t{0}, .biases = nullptr};
+    if (first < task.keys && chunk_mask.set(args_.chunks, task.head, task.walk, chunk, padding)) {
+      flags |= (args_.chunks.is_pooled(chunk) ? Mask::kAllPooled | 1U : 1U) << place;
+    }
+    if constexpr (kStageChunks > 1) flags |= __shfl_xor_sync(gpu::kAllLanes, flags, 1);
+
+    StageBatch<Config>& batch = control_.scheduled_stages.wait_empty(batch_state_);
+    if (gpu::lane_index() < kBatchChunks) {
+      Mask& mask = batch.masks[gpu::lane_index() / kStageChunks];
+      if (place == 0) mask.flags = flags;
+      mask.chunks[place] = {first, padding};
+      mask.chunk_masks[place] = chunk_mask;
+    }
+    control_.scheduled_stages.push(batch_state_);
+  }
+
+  // In 16 bits a walk starts here, and wraps round. The fast pass needs all rows to see a key of the first stage, so
+  // under a window that is where the last row's keys begin.
   //
   // When a head's keys outgrow the L2 cache, all workers should be among the same keys at the same time. With tiles of
   // 128 rows they stay in step by themselves. Tiles of 64 are bound by loads and drift apart, until they start one
@@ -134,8 +172,8 @@ class TileScheduler {
   const Arguments& args_;
   PipelineControl<Config>& control_;
   int pipeline_;
-  PipelineState<1> task_state_;
-  PipelineState<kScheduledStages> stage_state_;
+  PipelineState<1> task_state_;  // only the first lane uses this one
+  PipelineState<kScheduledBatches> batch_state_;
 };
 
 }  // namespace blocksieve::sm90

@@ -5,14 +5,13 @@
 #pragma once
 
 #include "cuda/sm90/forward/epilogue.cuh"
-#include "cuda/sm90/forward_8bit/pipeline.cuh"
+#include "cuda/sm90/forward_8bit/config.cuh"
 #include "cuda/sm90/forward_8bit/products.cuh"
 
 namespace blocksieve::sm90::eight_bit {
 
 template <typename Config>
 class Consumer {
-  using Pipeline = eight_bit::Pipeline<Config>;
   using Weights = gpu::ByteWeights<Config::kStageKeys>;
   using Output = gpu::Accumulator<Config::kDim + gpu::kSumColumns>;
   static constexpr int kChunks = Config::kStageChunks;
@@ -20,9 +19,7 @@ class Consumer {
  public:
   // `warp` counts over both consumers.
   BLOCKSIEVE_DEVICE Consumer(const Arguments& arguments, Config::SharedMemory& shared, int warp)
-      : args_(arguments),
-        pipeline_(shared.pipelines[Config::kPipelines == 1 ? 0 : warp / kConsumerWarps]),
-        warp_(warp % (Config::kPipelineConsumers * kConsumerWarps)) {}
+      : args_(arguments), state_(shared, warp) {}
 
   BLOCKSIEVE_DEVICE void run() {
     gpu::Operand<typename Config::Element, Config::kDim> rows;
@@ -30,7 +27,8 @@ class Consumer {
     while (true) {
       // A task's rows go out through the buffer that the next one's queries have come in by.
       receive_task();
-      if (tasks_ > 1) store_rows(args_, previous_task().queries, warp_in_tile(), rows, totals, pipeline_.rows());
+      if (state_.has_previous_task())
+        store_rows(args_, state_.previous_task().queries, state_.warp_in_tile(), rows, totals, state_.tiles().rows());
       if (stages_ == Task::kEnd) break;
       Output out;
       out.clear();
@@ -49,20 +47,20 @@ class Consumer {
 
  private:
   BLOCKSIEVE_DEVICE void mainloop(Output& out, gpu::StageFactors& factors) {
-    int slot = wait_slot();
+    int slot = state_.wait_slot();
 #pragma unroll 1
     for (int stage = 0; stage < stages_; ++stage) {
       Weights weights;
       qk_and_softmax(slot, weights);
       // part = P V
       Output part;
-      start_gemm_nn(part, weights.bytes, pipeline_.slots[slot].values);
+      start_gemm_nn(part, weights.bytes, state_.tiles().slots[slot].values);
       if (stage == 0) release_task();
-      const int next = stage + 1 < stages_ ? wait_slot() : 0;
+      const int next = stage + 1 < stages_ ? state_.wait_slot() : 0;
       float factor[2];
       factors.update(weights.top, out, factor);
       wait_gemm<0>(part);
-      pipeline_.slot_barriers[slot].release();
+      state_.release_slot(slot);
       // O += exp2(max S - m) part
 #pragma unroll
       for (int i = 0; i < out.kSize; ++i) out.at[i] = fmaf(part.at[i], factor[out.side(i)], out.at[i]);
@@ -73,12 +71,12 @@ class Consumer {
   BLOCKSIEVE_DEVICE void qk_and_softmax(int slot, Weights& weights) {
     // S = Q K^T
     gpu::IntegerAccumulator<Config::kStageKeys> products;
-    start_gemm_nt(products, queries_, pipeline_.slots[slot].keys[0]);
-    const StageMask<kChunks>& mask = pipeline_.masks[slot];
+    start_gemm_nt(products, queries_, state_.tiles().slots[slot].keys[0]);
+    const StageMask<kChunks>& mask = state_.mask(slot);
     const bool on_edge = gpu::any_lane(mask.flags != 0);
     float key_steps[kChunks];
 #pragma unroll
-    for (int i = 0; i < kChunks; ++i) key_steps[i] = pipeline_.key_steps[slot][i][gpu::lane_index() % kKeyGroups];
+    for (int i = 0; i < kChunks; ++i) key_steps[i] = state_.tiles().key_steps[slot][i][gpu::lane_index() % kKeyGroups];
     // The wait comes behind the branch, or ptxas would hoist it above these loads.
     if (!on_edge) [[likely]] {
       wait_gemm_nt(products);
@@ -92,27 +90,23 @@ class Consumer {
     gpu::to_scores(scores, products, facts_.step, key_steps);
     mask.chunk_masks[0].apply(scores, 1);
     if constexpr (kChunks > 1) mask.chunk_masks[1].template apply<kChunk>(scores, 1);
-    if (gpu::any_lane((mask.flags & mask.kOnEdge) != 0)) {
-      const int first_query = task().first_query + warp_in_tile() * gpu::kWarpRows;
-      const KeyRange range = pipeline_.ranges[(tasks_ - 1) % 2];
-      gpu::mask_edge<kChunk>(scores, range, first_query, mask.chunks[0], -INFINITY);
-      if constexpr (kChunks > 1) gpu::mask_edge<kChunk, kChunk>(scores, range, first_query, mask.chunks[1], -INFINITY);
-    }
+    if (gpu::any_lane((mask.flags & mask.kOnEdge) != 0)) state_.mask_edges(scores, mask);
     weights.from_scores(scores);
   }
 
   BLOCKSIEVE_DEVICE void receive_task() {
-    pipeline_.task.wait_full(tasks_++ % 2);
-    stages_ = gpu::uniform(task().stages);
+    state_.wait_task();
+    stages_ = gpu::uniform(state_.task().stages);
     if (stages_ <= 0) return;
-    const int first_row = warp_in_tile() * gpu::kWarpRows + gpu::row_in_warp(0);
-    const int rows = task().queries.count;
+    const int first_row = state_.warp_in_tile() * gpu::kWarpRows + gpu::row_in_warp(0);
+    const int rows = state_.task().queries.count;
     // Rows past the tile may be another sequence's.
     const auto read = [&](int side, int channel) {
       const int row = first_row + side * 8;
       const int byte = channel % kPanelChannels * 2 ^ (first_row & 7) * gpu::kVectorBytes;
-      return row < rows ? *reinterpret_cast<const uint2*>(pipeline_.rows().at(channel / kPanelChannels, row) + byte)
-                        : uint2{};
+      return row < rows
+                 ? *reinterpret_cast<const uint2*>(state_.tiles().rows().at(channel / kPanelChannels, row) + byte)
+                 : uint2{};
     };
     facts_ =
         gpu::quantize_queries<typename Config::Element>(queries_, read, args_.scale, channels(), is_given(args_.lse));
@@ -121,28 +115,15 @@ class Consumer {
 
   BLOCKSIEVE_DEVICE void release_task() {
     wait_stored_rows();
-    pipeline_.task.release();
+    state_.release_task();
   }
 
-  BLOCKSIEVE_DEVICE int wait_slot() {
-    const auto [slot, phase] = ring_.advance();
-    pipeline_.slot_barriers[slot].wait_full(phase);
-    return slot;
-  }
-
-  // The shuffle keeps ptxas from holding the addresses that follow from this in registers, across the main loop.
-  [[nodiscard]] BLOCKSIEVE_DEVICE int warp_in_tile() const { return gpu::uniform(warp_); }
-  [[nodiscard]] BLOCKSIEVE_DEVICE const Task& task() const { return pipeline_.tasks[(tasks_ - 1) % 2]; }
-  [[nodiscard]] BLOCKSIEVE_DEVICE const Task& previous_task() const { return pipeline_.tasks[tasks_ % 2]; }
   [[nodiscard]] BLOCKSIEVE_DEVICE const ChannelFacts* channels() const {
-    return args_.quantized.facts + pipeline_.heads[(tasks_ - 1) % 2] * Config::kDim;
+    return args_.quantized.facts + state_.tiles().heads[state_.task_place()] * Config::kDim;
   }
 
   const Arguments& args_;
-  Pipeline& pipeline_;
-  int warp_;
-  PipelineState<Pipeline::kSlots> ring_;
-  uint32_t tasks_ = 0;  // received so far
+  ConsumerState<Config> state_;
 
   // Of the current task.
   int stages_ = 0;

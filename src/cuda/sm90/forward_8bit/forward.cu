@@ -1,24 +1,24 @@
-// The forward pass in 8 bits on Hopper. Jobs, tasks and stages are as in forward/forward.cu. For each stage j:
+// The forward pass in 8 bits on Hopper. Tasks, stages and barriers are as in forward/forward.cu. For each stage j:
 //
 //   Sj = Q Kj^T in int8      Pj = exp2(Sj - max Sj) in E4M3      [O | l] += exp2(max Sj - m) Pj [Vj | 1] in float
 //
 // Roles
-//   scheduler.cuh   one warp         draws jobs, loads Q by TMA, and lists the stages in batches
-//   producer.cuh    one thread       copies each stage's K, V and key steps into one slot of a ring
-//   consumer.cuh    two warpgroups   64 queries each; they quantise Q themselves
+//   forward/scheduler.cuh   one warp         the 16-bit kernel's, with one pass
+//   producer.cuh            one thread       loads Q, and each stage's K, V and key steps into one slot of a ring
+//   consumer.cuh            two warpgroups   64 queries each; they quantise Q themselves
 //
 // Schedule, where Oj is the product of Pj and Vj:
 //
-//   scheduler       Q batch          Q' batch' ...
-//   producer          KV0 KV1 KV2       KV0' ...
-//   each consumer     quantise Q, S0 P0 O0, S1 P1 O1, S2 P2 O2, quantise Q', store out, S0' ...
+//   scheduler       task 0 1 2   task' 0' 1' 2' ...
+//   producer             Q KV0 KV1 KV2   Q' KV0' ...
+//   each consumer          quantise Q, S0 P0 O0, S1 P1 O1, S2 P2 O2, quantise Q', store out, S0' ...
 //
 // A slot is full when all of its stage has landed, and empty when Oj has ended. Each stage has its own maximum, so
 // nothing goes out of range, and there is no careful pass.
 #include "cuda/runtime/launch.cuh"
+#include "cuda/sm90/forward/scheduler.cuh"
 #include "cuda/sm90/forward_8bit/consumer.cuh"
 #include "cuda/sm90/forward_8bit/producer.cuh"
-#include "cuda/sm90/forward_8bit/scheduler.cuh"
 
 namespace blocksieve::sm90::eight_bit {
 namespace {
@@ -29,17 +29,16 @@ template <typename Config>
 __global__ void __launch_bounds__(kThreads, 1) sm90_forward_8bit(const __grid_constant__ Arguments arguments) {
   extern __shared__ __align__(1024) std::byte memory[];
   auto& shared = *reinterpret_cast<Config::SharedMemory*>(memory);
-  for (auto& pipeline : shared.pipelines) pipeline.init();
-  ptx::fence_proxy_async(ptx::space_shared);
-  __syncthreads();
+  static_assert(sizeof shared <= kMostSharedBytes);
+  shared.init();
   const int warp = gpu::warp_index();
   if (warp < kConsumerWarps) {
     Budget::shrink();
-    if (const int pipeline = Config::kPipelines == 1 ? 0 : warp % 2; warp < Config::kPipelines) {
-      TileScheduler<Config>(arguments, shared.pipelines[pipeline])
-          .run(static_cast<int>(pipeline * gridDim.x + blockIdx.x));
-    } else if (warp < 2 * Config::kPipelines && is_elected()) {
-      produce(arguments.quantized, shared.pipelines[pipeline]);
+    const int pipeline = Config::kPipelines == 1 ? 0 : warp % Config::kPipelines;
+    if (warp < Config::kPipelines) {
+      TileScheduler<Config>(arguments, shared, pipeline).run();
+    } else if (warp < 2 * Config::kPipelines) {
+      if (is_elected()) Producer<Config>(arguments, shared, pipeline).run();
     }
   } else {
     Budget::grow();
