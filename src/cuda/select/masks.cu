@@ -1,12 +1,5 @@
-// Converts between a mask's bits and its other forms.
-#include "cuda/common/launch.cuh"
-#include "cuda/common/quantize.hpp"
-#include "cuda/select/moments.hpp"
-#include "cuda/select/operations.hpp"
-#include "cuda/select/order.hpp"
-#include "cuda/select/regroup.hpp"
-#include "cuda/select/select.hpp"
-#include "cuda/select/vote.hpp"
+#include "cuda/runtime/launch.cuh"
+#include "cuda/select/masks.hpp"
 
 namespace blocksieve::gpu {
 namespace {
@@ -62,15 +55,15 @@ class WordRun {
   uint32_t* own_word_;  // null past the row's end
 };
 
-__global__ void pack_blocks(const Tensor blocks, const Mask mask) {
+__global__ void mask_from_dense(const Tensor blocks, const Mask mask) {
   for_each_warp(all_runs(mask), [&](int64_t index) { WordRun(blocks, mask, index).pack(); });
 }
 
-__global__ void unpack_blocks(const Mask mask, const Tensor blocks) {
+__global__ void mask_to_dense(const Mask mask, const Tensor blocks) {
   for_each_warp(all_runs(mask), [&](int64_t index) { WordRun(blocks, mask, index).unpack(); });
 }
 
-__global__ void set_listed_blocks(const Tensor indices, const Tensor counts, const Mask mask) {
+__global__ void mask_from_indices(const Tensor indices, const Tensor counts, const Mask mask) {
   for_each_warp(mask_rows(mask), [&](int64_t flat) {
     uint32_t* row = mask.bits + flat * mask_words(mask);
     for (int word = lane_index(); word < mask_words(mask); word += kWarp) row[word] = 0;
@@ -80,43 +73,21 @@ __global__ void set_listed_blocks(const Tensor indices, const Tensor counts, con
   });
 }
 
-__global__ void write_tail(const __grid_constant__ Tail tail) {
-  for_each_thread(tail.items(), [&](int64_t item) { tail.write(item); });
-}
-
-void list_tail(const Tail& tail, const Context& context) {
-  const DeviceScope scope(tail.walked.device);
-  launch(write_tail, Grid::covering(tail.items()), context, tail);
-}
+}  // namespace
 
 void from_dense(const Tensor& blocks, const Mask& mask, const Context& context) {
   const DeviceScope scope(mask.device);
-  launch(pack_blocks, Grid::covering(all_runs(mask) * kWarp), context, blocks, mask);
+  launch(mask_from_dense, Grid::covering(all_runs(mask) * kWarp), context, blocks, mask);
 }
 
 void to_dense(const Mask& mask, const Tensor& blocks, const Context& context) {
   const DeviceScope scope(mask.device);
-  launch(unpack_blocks, Grid::covering(all_runs(mask) * kWarp), context, mask, blocks);
+  launch(mask_to_dense, Grid::covering(all_runs(mask) * kWarp), context, mask, blocks);
 }
 
 void from_indices(const Tensor& indices, const Tensor& counts, const Mask& mask, const Context& context) {
   const DeviceScope scope(mask.device);
-  launch(set_listed_blocks, Grid::covering(mask_rows(mask) * kWarp), context, indices, counts, mask);
-}
-
-}  // namespace
-
-const MaskOperations& mask_operations() {
-  static const MaskOperations operations{select_workspace_bytes, select,    from_dense,           to_dense,
-                                         from_indices,           list_tail, vote_workspace_bytes, vote};
-  return operations;
-}
-
-const TokenOperations& token_operations() {
-  static const TokenOperations operations{
-      order_workspace_bytes, order, gather,       pool, scatter, moments_workspace_bytes, find_moments,
-      tilt_workspace_bytes,  tilt,  measure_video};
-  return operations;
+  launch(mask_from_indices, Grid::covering(mask_rows(mask) * kWarp), context, indices, counts, mask);
 }
 
 }  // namespace blocksieve::gpu

@@ -1,7 +1,7 @@
 // Finds the value that sorting would put at a given place, one digit at a time, from the highest.
 #pragma once
 
-#include "cuda/common/warp.cuh"
+#include "cuda/warp/warp.cuh"
 
 namespace blocksieve::gpu {
 
@@ -61,6 +61,7 @@ class Search {
  private:
   static constexpr int kLaneDigits = kDigits / kWarp;
 
+  // Cooperative groups' exclusive_scan compiles to more instructions.
   static BLOCKSIEVE_DEVICE int sum_of_earlier_lanes(int own) {
     int sum = own;
 #pragma unroll

@@ -1,0 +1,97 @@
+// dk and dv for one tile of keys, in one sweep over the queries of each head that shares them.
+#pragma once
+
+class alignas(kCacheLine) KeyPanel {
+ public:
+  void begin(const Backward& pass, const Tokens& keys, ChunkBuffer& buffer) {
+    tokens_ = keys;
+    gain_ = Scale(pass.scale).gain_in_base_two;
+    operands_.read(pass, pass.k, pass.v, keys, buffer);
+  }
+
+  void begin_sum(const Backward& pass, float unit) {
+    unit_ = unit;
+    dk_.clear(pass);
+    dv_.clear(pass);
+  }
+
+  // Takes in the chunk whose q and d_out the buffer holds.
+  void add_chunk(const EdgeMask& edge, const Modifier& modifier, const ChunkBuffer& buffer,
+                 const RowStatistics* statistics, Pairing& pairing, Prefetcher& prefetcher) {
+    if (edge.is_empty()) return;
+    // S^T = K Q^T, dP^T = V dO^T
+    operands_.find_scores_and_d_weights(edge, modifier, buffer, pairing, prefetcher);
+    ChunkLines& weights = pairing.scores;
+    ChunkLines& d_scores = pairing.d_weights;
+    const float gain = gain_;
+    const float unit = unit_;
+    // P = exp2(scale (S - m)) / l, dS = P (dP - delta)
+    for (int query = edge.begin(), end = edge.end(); query < end; ++query) {
+      const RowStatistics& row = statistics[query];
+      const Softmax softmax{.row_max = broadcast(row.row_max),
+                            .max_weight = broadcast(row.max_weight * unit),
+                            .mean = broadcast(row.mean),
+                            .offset = broadcast(row.offset)};
+      BLOCKSIEVE_UNROLL
+      for (int vector = 0; vector < kPanelVectors; ++vector) {
+        weights[query][vector] = softmax.weight_of(pairing.scores[query][vector], gain);
+        d_scores[query][vector] = softmax.d_score(weights[query][vector], pairing.d_weights[query][vector]);
+      }
+    }
+    modifier.drop(edge, weights);
+    // Hidden last, so that an unseen key gets zeros whatever it or the statistics hold.
+    edge.hide(weights, 0);
+    edge.hide(d_scores, 0);
+    // dV += P^T dO, dK += dS^T Q
+    dv_.add(edge, weights, buffer.second, prefetcher);
+    dk_.add(edge, d_scores, buffer.first, prefetcher);
+  }
+
+  bool write(const Backward& pass, ChunkBuffer& buffer) const {
+    const bool dk_is_finite = dk_.write(pass.dk, tokens_, unit_, pass.scale, buffer);
+    return dv_.write(pass.dv, tokens_, unit_, 1, buffer) && dk_is_finite;
+  }
+
+  [[nodiscard]] const Tokens& rows() const { return tokens_; }
+
+ private:
+  Operands operands_;
+  GradientSum dk_;
+  GradientSum dv_;
+  Tokens tokens_;
+  float gain_;
+  float unit_;
+};
+
+struct KeyGradientMemory {
+  ChunkBuffer buffer;
+  Pairing pairing;
+  std::array<KeyPanel, kTilePanels> panels;
+};
+
+void sum_queries(const Backward& pass, const KeyRoute& route, const RowStatistics* statistics,
+                 std::span<KeyPanel> panels, KeyGradientMemory& memory) {
+  for_each_chunk(route, pass.q, pass.d_out, [&](int chunk, Prefetcher& prefetcher) {
+    const Tokens queries = route.columns(chunk);
+    memory.buffer.read(pass.q, pass.d_out, queries);
+    for (KeyPanel& panel : panels) {
+      const Modifier modifier(pass, route.place(panel.rows(), chunk));
+      panel.add_chunk(EdgeMask(route, panel.rows(), chunk), modifier, memory.buffer,
+                      statistics + query_index(pass, queries), memory.pairing, prefetcher);
+    }
+  });
+}
+
+void key_gradients(const Backward& pass, const Mask& transposed, const Tile& tile, const RowStatistics* statistics) {
+  auto& memory = scratch_for<KeyGradientMemory>();
+  const std::span panels(memory.panels.data(), ceil_div(tile.rows.count, kPanel));
+  for (int offset = 0; offset < tile.rows.count; offset += kPanel) {
+    panels[offset / kPanel].begin(pass, tile.rows.part(offset, kPanel), memory.buffer);
+  }
+  write_gradients(pass, panels, memory.buffer, [&](std::span<KeyPanel> some, float unit) {
+    for (KeyPanel& panel : some) panel.begin_sum(pass, unit);
+    for_query_heads(pass, tile.rows.head, [&](int64_t head) {
+      sum_queries(pass, KeyRoute(pass, transposed, tile, head), statistics, some, memory);
+    });
+  });
+}

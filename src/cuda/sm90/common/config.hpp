@@ -1,0 +1,59 @@
+// The shape of the kernels.
+//
+// A CTA has a producer warpgroup, which loads, and two consumer warpgroups of 64 rows each, which compute. With tiles
+// of 128 rows the consumers share one pipeline of loads; with tiles of 64 each has its own.
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
+#include <type_traits>
+
+#include "core/mask.hpp"
+
+namespace blocksieve::sm90 {
+
+inline constexpr int kWarpgroup = 128;
+inline constexpr int kConsumers = 2;
+inline constexpr int kConsumerWarps = 4;
+inline constexpr int kConsumerRows = 64;
+inline constexpr int kThreads = (1 + kConsumers) * kWarpgroup;
+
+inline constexpr int kMostSharedBytes = 227 * 1024;
+
+inline constexpr int kWidestKernel = 128;
+// Older drivers cannot capture in a CUDA graph a kernel that starts before the one ahead of it ends.
+inline constexpr int kFirstDriverForEarlyStart = 12030;
+
+// Shared memory holds a matrix as panels of 64 channels, the widest that the 128-byte swizzle allows.
+inline constexpr int kPanelChannels = 64;
+inline constexpr int kPanelRowBytes = 128;
+
+constexpr int pipelines_for(int tile_rows) { return kConsumers * kConsumerRows / tile_rows; }
+
+template <typename ElementType, int kHeadDim, int kTileRows>
+struct Shape {
+  using Element = ElementType;
+  static constexpr int kDim = kHeadDim;
+  static constexpr int kPanels = kDim / kPanelChannels;
+  static constexpr int kRows = kTileRows;
+  static constexpr int kPipelines = pipelines_for(kRows);
+  static constexpr int kPipelineConsumers = kConsumers / kPipelines;
+  static constexpr int kThreads = sm90::kThreads;
+};
+
+// Gives `make(std::type_identity<Config<element, head size, rows>>{})`.
+template <template <typename, int, int> typename Config, typename Make>
+auto with_shape(int32_t dtype, int dim, int rows, const Make& make) {
+  const auto with_element = [&]<typename Element>(Element /*unused*/) {
+    if (dim <= 64) {
+      return rows == 64 ? make(std::type_identity<Config<Element, 64, 64>>{})
+                        : make(std::type_identity<Config<Element, 64, 128>>{});
+    }
+    return rows == 64 ? make(std::type_identity<Config<Element, 128, 64>>{})
+                      : make(std::type_identity<Config<Element, 128, 128>>{});
+  };
+  return dtype == BLOCKSIEVE_FLOAT16 ? with_element(__half{}) : with_element(__nv_bfloat16{});
+}
+
+}  // namespace blocksieve::sm90

@@ -1,0 +1,232 @@
+// The warpgroup that attends 64 queries of each task. forward.cu has the schedule.
+#pragma once
+
+#include "cuda/sm90/common/wgmma.cuh"
+#include "cuda/sm90/forward/config.cuh"
+#include "cuda/sm90/forward/epilogue.cuh"
+
+namespace blocksieve::sm90 {
+
+// Runs through the tasks up to the end of a pass. The first pass is fast. The second is careful, and nearly always
+// empty: it has the tasks that failed in the first, and those that are too long for it.
+template <typename Config, bool kFast>
+class Consumer {
+  using Queries = gpu::Operand<typename Config::Element, Config::kDim>;
+  using Scores = gpu::Accumulator<Config::kStageKeys>;
+  using Weights = gpu::Operand<typename Config::Element, Config::kStageKeys>;
+  using Output = gpu::Accumulator<Config::kDim + gpu::kSumColumns>;
+
+ public:
+  BLOCKSIEVE_DEVICE Consumer(const Arguments& arguments, ConsumerState<Config>& state)
+      : args_(arguments), state_(state), ping_pong_(state.consumer()) {}
+
+  BLOCKSIEVE_DEVICE void run() {
+    Queries queries;
+    receive_task(queries);
+    while (stages_ != Task::kEnd) {
+      if (Config::kPipelineConsumers > 1 &&
+          gpu::any_lane(state_.task().queries.count <= state_.consumer() * kConsumerRows)) {
+        skip_task();
+        receive_task(queries);
+      } else if (stages_ == 0) {
+        // The tile sees no key.
+        release_task();
+        receive_task(queries);
+        Output zeros;
+        zeros.clear();
+        epilogue(zeros, {.in_range = true});
+      } else if constexpr (kFast) {
+        mainloop(queries);
+      } else {
+        careful_mainloop(queries);
+      }
+    }
+    release_task();
+  }
+
+ private:
+  // Attends the current task and all that are chained to it. With each stage's scores it starts the product of the
+  // stage before, so that the tensor cores get both in one turn.
+  BLOCKSIEVE_DEVICE void mainloop(Queries& queries) {
+    // S0 = Q K0^T
+    Scores scores;
+    qk<0>(state_.wait_slot(), scores, queries, [] {});
+    bool chained = false;
+    do {
+      gpu::FixedMaxSoftmax<typename Config::Element> softmax(args_.scale.magnitude);
+      Weights weights;
+      Output out;
+      int values = 0;
+      const auto start_pv = [&] {
+        values = state_.wait_slot();
+        start_gemm_nn(out, weights, state_.tiles().slot(values));
+      };
+      const auto finish_pv = [&] {
+        wait_gemm<0>(out);
+        state_.release_slot(values);
+      };
+
+      // m = max S0, P0 = exp2(scale S0 - m)
+      softmax.start(scores);
+      out.clear();
+      softmax.round_weights(scores, weights, out, counted_);
+      release_task();
+#pragma unroll 1
+      for (int stage = 1; stage < stages_; ++stage) {
+        // Sj = Q Kj^T, and behind it O += P(j-1) V(j-1)
+        qk<1>(state_.wait_slot(), scores, queries, start_pv);
+        // Pj = exp2(scale Sj - m), in floats until that product has let go of the weights
+        softmax.update(scores);
+        wgmma::pin(scores);
+        finish_pv();
+        softmax.round_weights(scores, weights, out, counted_);
+      }
+      receive_task(queries);
+      chained = gpu::any_lane(state_.task().chained);
+      // O += P V for the last stage, with the next task's S0 = Q K0^T if that is chained
+      if (chained) {
+        qk<1>(state_.wait_slot(), scores, queries, start_pv);
+        finish_pv();
+      } else {
+        start_pv();
+        finish_pv();
+      }
+      // out = O / l
+      epilogue(out, softmax.finish(out));
+    } while (chained);
+  }
+
+  // One product at a time, and each stage's apart from the output: see kLongestFastRow.
+  BLOCKSIEVE_DEVICE void careful_mainloop(Queries& queries) {
+    int keys = state_.wait_slot();
+    bool chained = false;
+    do {
+      gpu::OnlineSoftmax<typename Config::Element> softmax;
+      Output out;
+      out.clear();
+#pragma unroll 1
+      for (int stage = 0, last = stages_ - 1; stage <= last; ++stage) {
+        Scores scores;
+        Weights weights;
+        // S = Q K^T
+        scores.clear();
+        qk<0>(keys, scores, queries, [] {});
+        // m = max(m, max S), P = exp2(scale (S - m)), O *= exp2(scale (m before - m))
+        float factor[2];
+        softmax.update(scores, args_.scale.magnitude, weights, factor, counted_);
+        out.scale_rows(factor);
+        if (stage == 0) release_task();
+        if (stage == last) {
+          receive_task(queries);
+          chained = gpu::any_lane(state_.task().chained);
+        }
+        if (stage < last || chained) keys = state_.wait_slot();
+        // O += P V
+        const int values = state_.wait_slot();
+        Output part;
+        part.clear();
+        start_gemm_nn(part, weights, state_.tiles().slot(values));
+        wait_gemm<0>(part);
+        state_.release_slot(values);
+        out.add(part);
+      }
+      // out = O / l
+      epilogue(out, softmax.finish(out, args_.scale.magnitude));
+    } while (chained);
+  }
+
+  // S = Q K^T for the keys in a slot, with -inf where one is hidden. `start_later` starts `kLater` more products in the
+  // same turn, which are left running.
+  template <int kLater, typename Start>
+  BLOCKSIEVE_DEVICE void qk(int keys, Scores& scores, const Queries& queries, const Start& start_later) {
+    const bool on_edge = state_.mask(keys).flags != 0;
+    if constexpr (kFast) ping_pong_.wait_turn();
+    start_gemm_nt(scores, queries, state_.tiles().slot(keys));
+    start_later();
+    if constexpr (kFast) ping_pong_.pass_turn();
+    wait_gemm<kLater>(scores);
+    counted_ = is_given(args_.lse) ? gpu::Counted::kAll : gpu::Counted::kNone;
+    if (gpu::any_lane(on_edge)) [[unlikely]] {
+      const auto& mask = state_.mask(keys);
+      if (gpu::any_lane((mask.flags & mask.kLastPooled) != 0)) counted_ = gpu::Counted::kLast;
+      if (gpu::any_lane((mask.flags & mask.kAllPooled) != 0)) counted_ = gpu::Counted::kAll;
+      if (gpu::any_lane((mask.flags & 1) != 0)) mask.chunk_masks[0].apply(scores, args_.scale.inverse);
+      if constexpr (Config::kStageChunks > 1) {
+        if (gpu::any_lane((mask.flags & 2) != 0))
+          mask.chunk_masks[1].template apply<kChunk>(scores, args_.scale.inverse);
+      }
+      if (gpu::any_lane((mask.flags & mask.kOnEdge) != 0)) state_.mask_edges(scores, mask);
+    }
+    state_.release_slot(keys);
+  }
+
+  // A task of 64 rows or fewer has none for the second consumer, which only keeps the ring and the turns going.
+  BLOCKSIEVE_DEVICE void skip_task() {
+    release_task();
+#pragma unroll 1
+    for (int stage = 0; stage < stages_; ++stage) {
+      state_.release_slot(state_.wait_slot());
+      if constexpr (kFast) {
+        ping_pong_.wait_turn();
+        ping_pong_.pass_turn();
+      }
+      state_.release_slot(state_.wait_slot());
+    }
+  }
+
+  // Stores the task before the current one.
+  BLOCKSIEVE_DEVICE void epilogue(Output& out, const gpu::RowTotals& totals) {
+    const Task& done = state_.previous_task();
+    const int warp = state_.warp_in_tile();
+    Queries rows;
+    totals.normalise(out, rows);
+    if (kFast && gpu::any_lane(!totals.in_range || !rows.is_finite())) [[unlikely]] {
+      record_failure(args_.plan, done.job, warp, state_.control().first_failed);
+    } else if (gpu::any_lane((done.warps >> warp & 1) != 0)) {
+      store_rows(args_, done.queries, warp, rows, totals, state_.tiles().rows());
+    }
+  }
+
+  // Takes the queries out of their buffer at once, because the task before is about to be stored through it.
+  BLOCKSIEVE_DEVICE void receive_task(Queries& queries) {
+    state_.wait_task();
+    stages_ = gpu::uniform(state_.task().stages);
+    state_.tiles().rows().read(state_.warp_in_tile() * gpu::kWarpRows, queries);
+    if (args_.scale.sign <= 0) [[unlikely]] {
+      constexpr uint32_t kSignBits = 0x80008000;
+#pragma unroll
+      for (int i = 0; i < Queries::kSize; ++i) queries.at[i] = args_.scale.sign == 0 ? 0 : queries.at[i] ^ kSignBits;
+    }
+    // Rows past the tile may be another sequence's, and must not send this one to the careful pass.
+    if (const int rows = state_.task().queries.count - state_.warp_in_tile() * gpu::kWarpRows;
+        gpu::any_lane(rows < gpu::kWarpRows)) [[unlikely]] {
+#pragma unroll
+      for (int i = 0; i < Queries::kSize; ++i) queries.at[i] = gpu::row_in_warp(i % 2) < rows ? queries.at[i] : 0;
+    }
+    wgmma::pin(queries);
+  }
+
+  BLOCKSIEVE_DEVICE void release_task() {
+    wait_stored_rows();
+    state_.release_task();
+  }
+
+  const Arguments& args_;
+  ConsumerState<Config>& state_;
+  PingPong ping_pong_;
+  int stages_ = 0;                              // of the current task
+  gpu::Counted counted_ = gpu::Counted::kNone;  // of the latest scores
+};
+
+template <typename Config>
+BLOCKSIEVE_DEVICE void consume(const Arguments& arguments, ForwardMemory<Config>& shared, int warp) {
+  ConsumerState<Config> state(shared, warp);
+  const PingPong ping_pong(state.consumer());
+  // Consumer 0 has the first turn.
+  if (state.consumer() == 1) ping_pong.pass_turn();
+  Consumer<Config, true>(arguments, state).run();
+  if constexpr (Config::kPipelines > 1) ping_pong.finish(shared.finished);
+  Consumer<Config, false>(arguments, state).run();
+}
+
+}  // namespace blocksieve::sm90
