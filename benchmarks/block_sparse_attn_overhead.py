@@ -17,12 +17,12 @@ from torch import Tensor
 
 import blocksieve
 from block_sparse_attn import block_sparse_attn_func
-from blocksieve.cli import terminal
-from blocksieve.cli.benchmark.masks import Pattern, make_blocks
-from blocksieve.cli.benchmark.torch_platform import TorchDevice
-from blocksieve.cli.benchmark.workloads import FLASHVSR, LLM_PREFILL, Workload
-from blocksieve.cli.devices import Cpu, Device, Gpu, device_text
-from blocksieve.cli.timing import BURSTS, Contender, time_bursts
+from blocksieve.cli.bench.masks import Pattern, make_blocks
+from blocksieve.cli.bench.torch_platform import TorchDevice
+from blocksieve.cli.common import terminal
+from blocksieve.cli.common.devices import Cpu, Device, Gpu, device_text
+from blocksieve.cli.common.timing import BURSTS, Contender, time_bursts
+from blocksieve.cli.common.workloads import FLASHVSR, LLM_PREFILL, Workload
 
 BLOCK = (128, 128)
 CASES = (

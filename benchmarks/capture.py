@@ -21,7 +21,7 @@ import transformers
 from numpy.typing import NDArray
 from torch.overrides import TorchFunctionMode
 
-from blocksieve.cli import outputs, terminal
+from blocksieve.cli.common import outputs, terminal
 
 # ImageNet's, which both models were trained with.
 MEAN, DEVIATION = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)

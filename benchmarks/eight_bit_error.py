@@ -18,8 +18,9 @@ from rich import box
 from rich.table import Column, Table
 
 import blocksieve
-from blocksieve.cli import inputs, placement, terminal
-from blocksieve.cli.benchmark.torch_platform import TorchDevice
+from blocksieve.cli.bench.torch_platform import TorchDevice
+from blocksieve.cli.common import terminal
+from blocksieve.cli.run import inputs, placement
 
 ROWS = 2048
 DENSITY = 0.17

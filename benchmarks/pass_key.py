@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 import transformers
 
-from blocksieve.cli import terminal
+from blocksieve.cli.common import terminal
 from blocksieve.integrations.transformers import register
 
 NEEDLE = "\n\nThe pass key is {0}. Remember it. {0} is the pass key.\n\n"

@@ -9,7 +9,7 @@ from statistics import fmean
 import torch
 import transformers
 
-from blocksieve.cli import terminal
+from blocksieve.cli.common import terminal
 from blocksieve.integrations.transformers import register
 
 

@@ -9,8 +9,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from blocksieve.cli import outputs, terminal
-from blocksieve.cli.benchmark.cases import Kernel
+from blocksieve.cli.bench.cases import Kernel
+from blocksieve.cli.common import outputs, terminal
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

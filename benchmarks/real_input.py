@@ -20,14 +20,15 @@ from rich import box
 from rich.table import Column, Table
 
 import blocksieve
-from blocksieve.cli import inputs, outputs, pairs, placement, terminal
-from blocksieve.cli.bench import find_platform
-from blocksieve.cli.benchmark.cases import Kernel
-from blocksieve.cli.benchmark.masks import keep_lowest
-from blocksieve.cli.benchmark.platform import UnavailableError
-from blocksieve.cli.devices import Gpu, device_text
-from blocksieve.cli.timing import BURSTS, Contender, add_burst_argument, time_bursts
-from blocksieve.cli.trial import relative_errors
+from blocksieve.cli.bench.cases import Kernel
+from blocksieve.cli.bench.command import find_platform
+from blocksieve.cli.bench.masks import keep_lowest
+from blocksieve.cli.bench.platform import UnavailableError
+from blocksieve.cli.common import outputs, pairs, terminal
+from blocksieve.cli.common.devices import Gpu, device_text
+from blocksieve.cli.common.timing import BURSTS, Contender, add_burst_argument, time_bursts
+from blocksieve.cli.run import inputs, placement
+from blocksieve.cli.run.trial import relative_errors
 
 COLUMNS = {
     "density": ("density", ".1%"),

@@ -15,10 +15,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from blocksieve.cli import terminal
-from blocksieve.cli.benchmark.torch_platform import TorchPlatform
-from blocksieve.cli.devices import Cpu, Device, Gpu, device_text
-from blocksieve.cli.timing import BURSTS, Contender, add_burst_argument, time_bursts
+from blocksieve.cli.bench.torch_platform import TorchPlatform
+from blocksieve.cli.common import terminal
+from blocksieve.cli.common.devices import Cpu, Device, Gpu, device_text
+from blocksieve.cli.common.timing import BURSTS, Contender, add_burst_argument, time_bursts
 from spade.core import SparseHeadConfig
 from spade.engine import SparseAttnEngine, SparseExecutorTable
 

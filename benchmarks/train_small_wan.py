@@ -21,7 +21,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from blocksieve.cli import outputs, terminal
+from blocksieve.cli.common import outputs, terminal
 
 
 class Stage(NamedTuple):

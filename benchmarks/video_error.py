@@ -20,10 +20,11 @@ from torch import Tensor
 
 import blocksieve
 from blocksieve._video_options import BLOCK
-from blocksieve.cli import inputs, outputs, placement, terminal
-from blocksieve.cli.benchmark.torch_platform import TorchDevice, TorchPlatform
-from blocksieve.cli.devices import device_text
-from blocksieve.cli.trial import relative_errors
+from blocksieve.cli.bench.torch_platform import TorchDevice, TorchPlatform
+from blocksieve.cli.common import outputs, terminal
+from blocksieve.cli.common.devices import device_text
+from blocksieve.cli.run import inputs, placement
+from blocksieve.cli.run.trial import relative_errors
 from spade._blocking import block_tokens
 from spade._budget import Budget
 from spade._groups import Group, checked_scheme

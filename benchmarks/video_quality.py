@@ -28,10 +28,10 @@ from small_wan import Attention, Grid, Weights
 from torch import Tensor
 
 import blocksieve
-from blocksieve.cli import outputs, terminal
-from blocksieve.cli.benchmark.torch_platform import TorchPlatform
-from blocksieve.cli.devices import Cpu, Gpu, device_text
-from blocksieve.cli.timing import Contender, add_burst_argument, time_bursts
+from blocksieve.cli.bench.torch_platform import TorchPlatform
+from blocksieve.cli.common import outputs, terminal
+from blocksieve.cli.common.devices import Cpu, Gpu, device_text
+from blocksieve.cli.common.timing import Contender, add_burst_argument, time_bursts
 
 DENSITIES = 0.02, 0.04, 0.08, 0.17, 0.3, 0.5
 TARGET_DB = 35

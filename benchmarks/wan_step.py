@@ -17,9 +17,9 @@ from diffusers.models.transformers.transformer_wan import WanTransformer3DModel
 from torch import Tensor
 
 import blocksieve as bs
-from blocksieve.cli import terminal
-from blocksieve.cli.devices import Cpu, Gpu, device_text
-from blocksieve.cli.timing import Contender, time_bursts
+from blocksieve.cli.common import terminal
+from blocksieve.cli.common.devices import Cpu, Gpu, device_text
+from blocksieve.cli.common.timing import Contender, time_bursts
 
 # The model's sizes, and the latents' frames, rows and columns.
 WAN = {"num_attention_heads": 12, "attention_head_dim": 128, "ffn_dim": 8960, "num_layers": 30}, (21, 90, 160)

@@ -53,7 +53,7 @@ def run_on_small_pipeline(tmp_path, monkeypatch, capsys):
 
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(ROOT / "examples")
-    monkeypatch.setitem(sys.modules, "blocksieve.cli.comparison.perceptual", None)  # It would download AlexNet.
+    monkeypatch.setitem(sys.modules, "blocksieve.cli.compare.perceptual", None)  # It would download AlexNet.
     return printed
 
 

@@ -9,7 +9,7 @@ import safetensors.numpy
 import torch
 import transformers
 
-from blocksieve.cli import inputs
+from blocksieve.cli.run import inputs
 from support.checkout import script
 
 SMALL = "--frames", "3", "--step", "2", "--size", "28", "42", "--layers", "0", "1"

@@ -11,11 +11,12 @@ import torch
 import blocksieve as bs
 from blocksieve import _native, cli
 from blocksieve._video_calls import Staged
-from blocksieve.cli import bench, pairs, timing
-from blocksieve.cli.benchmark import cases, runner, torch_platform, workloads
-from blocksieve.cli.benchmark.cases import Case, Kernel, Measure
-from blocksieve.cli.benchmark.masks import Pattern, make_blocks, real_density
-from blocksieve.cli.benchmark.workloads import Workload
+from blocksieve.cli.bench import cases, runner, torch_platform
+from blocksieve.cli.bench import command as bench
+from blocksieve.cli.bench.cases import Case, Kernel, Measure
+from blocksieve.cli.bench.masks import Pattern, make_blocks, real_density
+from blocksieve.cli.common import pairs, timing, workloads
+from blocksieve.cli.common.workloads import Workload
 from support.checkout import script
 
 TINY = Workload("tiny", 2, 1, 500, 500, dim=64, dtype="float32", on_gpu=False)
@@ -333,7 +334,7 @@ def test_a_failing_peer_loses_only_its_row(command, monkeypatch):
     def fail(*_):
         raise KeyError("no compiler")
 
-    monkeypatch.setattr("blocksieve.cli.benchmark.torch_platform._flex_call", fail)
+    monkeypatch.setattr("blocksieve.cli.bench.torch_platform._flex_call", fail)
     status, report, _ = command([Case(TINY, Pattern(0.25, (128, 128)), kernel=Kernel.FLEX), SPEEDUP], "--json")
     _, flex, ours = report["workloads"][0]["cases"]
     assert (status, flex["value"], flex["note"]) == (0, None, "FlexAttention: KeyError: 'no compiler'")

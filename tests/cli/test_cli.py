@@ -16,10 +16,12 @@ import torch
 
 import blocksieve as bs
 from blocksieve import _native, cli
-from blocksieve.cli import picture, placement, synthetic, terminal, trial
-from blocksieve.cli.devices import Cpu, rehearse
-from blocksieve.cli.inputs import Inputs
-from blocksieve.cli.method import Method, Video
+from blocksieve.cli.common import terminal
+from blocksieve.cli.common.devices import Cpu, rehearse
+from blocksieve.cli.demo import synthetic
+from blocksieve.cli.run import picture, placement, trial
+from blocksieve.cli.run.inputs import Inputs
+from blocksieve.cli.run.method import Method, Video
 from support.checkout import run_python
 
 SHAPE = 1, 2, 300, 64

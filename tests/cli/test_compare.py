@@ -15,7 +15,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from PIL import Image
 
 from blocksieve import cli
-from blocksieve.cli.comparison import pictures, videos
+from blocksieve.cli.compare import pictures, videos
 from cli.synthetic_videos import clip, save, save_random_alexnet
 from support.checkout import run_python
 
@@ -234,7 +234,7 @@ def test_an_obstacle_to_lpips_is_a_note_unless_it_was_asked_for(compare, refusal
     save_random_alexnet(tmp_path).write_bytes(b"damaged")
     if "pip" in cause:
         monkeypatch.setitem(sys.modules, "lpips", None)
-        monkeypatch.delitem(sys.modules, "blocksieve.cli.comparison.perceptual", raising=False)
+        monkeypatch.delitem(sys.modules, "blocksieve.cli.compare.perceptual", raising=False)
     video = save("a.mkv", clip(height=30 if "31" in cause else 32))
     report = compare(video, video, lpips=())
     assert report["lpips"] is None

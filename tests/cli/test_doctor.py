@@ -15,7 +15,7 @@ import torch
 
 import blocksieve as bs
 from blocksieve import _native, cli
-from blocksieve.cli.checkup import isolation, owners, probes
+from blocksieve.cli.doctor import isolation, owners, probes
 from support.checkout import ROOT, run, run_python
 from support.wheels import make_wheel
 

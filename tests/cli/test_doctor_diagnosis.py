@@ -5,9 +5,10 @@ import json
 
 import pytest
 
-from blocksieve.cli import doctor
-from blocksieve.cli.checkup import choice, diagnosis, driver, probes
-from blocksieve.cli.checkup.facts import Facts
+from blocksieve.cli.common import driver
+from blocksieve.cli.doctor import choice, diagnosis, probes
+from blocksieve.cli.doctor import command as doctor
+from blocksieve.cli.doctor.facts import Facts
 
 ON_CPU = {"sm90": "the tensors are on the CPU", "sm80": "the tensors are on the CPU", "cpu": ""}
 NOT_HOPPER = {"sm90": "not 9.0", "sm80": "", "cpu": "no"}

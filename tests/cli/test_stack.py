@@ -9,7 +9,7 @@ import subprocess
 import pytest
 
 from blocksieve import cli
-from blocksieve.cli.checkup import driver
+from blocksieve.cli.common import driver
 from support.checkout import ROOT
 
 SAMPLE = ROOT / "tests" / "cli" / "gpu_profiles.json"

@@ -1,11 +1,20 @@
-"""The `blocksieve` command. Each command's module has `add_arguments(parser)` and `execute(options)`."""
+"""The `blocksieve` command. Each of its commands is a folder, and a row in `_COMMANDS`.
+
+A folder's `command` has `add_arguments(parser)` and `execute(options)`, and its docstring is the command's help.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 
 from blocksieve import __version__
-from blocksieve.cli import bench, compare, demo, doctor, run, stack, terminal
+from blocksieve.cli.bench import command as bench
+from blocksieve.cli.common import terminal
+from blocksieve.cli.compare import command as compare
+from blocksieve.cli.demo import command as demo
+from blocksieve.cli.doctor import command as doctor
+from blocksieve.cli.run import command as run
+from blocksieve.cli.stack import command as stack
 
 _COMMANDS = {"demo": demo, "run": run, "bench": bench, "compare": compare, "doctor": doctor, "stack": stack}
 

@@ -1,0 +1,155 @@
+"""Checked calls on one workload's tensors, ready to be timed."""
+
+from __future__ import annotations
+
+import time
+from dataclasses import dataclass, replace
+from enum import Enum
+from functools import partial
+from typing import Callable, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+import blocksieve
+from blocksieve._video_calls import Staged
+from blocksieve.arrays import Array
+from blocksieve.cli.bench.cases import Kernel
+from blocksieve.cli.bench.masks import Pattern, make_blocks, real_density
+from blocksieve.cli.bench.platform import Platform
+from blocksieve.cli.bench.video_reference import VideoReference
+from blocksieve.cli.common.grids import Sizes
+from blocksieve.cli.common.reference import GradientReference, Reference
+from blocksieve.cli.common.timing import Contender
+from blocksieve.cli.common.workloads import Workload
+
+# Few enough that the GPU's queue of launches does not fill and hold the host back.
+_HOST_REPEATS = 100
+# Selection is a small part of a call, and does not need a whole burst.
+_SELECT_REPEATS = 20
+# Nor do the stages of video_attention, but for the one that attends.
+_STAGE_REPEATS = 8
+ATTENDING_STAGE = "attend"
+
+
+class Watch(Enum):
+    QUEUED = "queued"  # the device's time, with launches queued
+    WALL = "wall"  # the wall clock, with the mask built and the device waited for in each call
+    HOST = "host"  # the wall clock until the call returns
+
+
+class Entry(NamedTuple):
+    """One thing that is timed. Cases that name the same entry share its timing."""
+
+    kernel: Kernel
+    pattern: Pattern | None = None
+    watch: Watch = Watch.QUEUED
+    stage: str | None = None
+
+
+@dataclass(frozen=True)
+class Prepared:
+    contender: Contender
+    density: float
+    error: float | None  # against float64; select has none
+
+
+class Bench:
+    """A workload's tensors on a device."""
+
+    def __init__(self, workload: Workload, platform: Platform) -> None:
+        self.workload = workload
+        self.platform = platform
+        self.device = platform.device
+        self.inputs = workload.inputs(self.device)
+        self.reference = Reference(self.device, *self.inputs, causal=workload.causal)
+        if workload.backward:
+            self._gradients = GradientReference(self.reference, workload)
+            self._d_out = self.device.normal(workload.q_shape, workload.dtype, seed=len(self.inputs))
+            for tensor in self.inputs:
+                tensor.requires_grad_()
+        self._blocks: dict[Pattern, NDArray[np.bool_]] = {}
+        self._video_reference = VideoReference(self.reference, workload.dtype)
+        self._staged: dict[Pattern, tuple[Staged, float, float]] = {}  # with its density and its error
+
+    def blocks(self, pattern: Pattern) -> NDArray[np.bool_]:
+        if pattern not in self._blocks:
+            self._blocks[pattern] = make_blocks(self.workload, pattern)
+        return self._blocks[pattern]
+
+    def prepare(self, entry: Entry) -> Prepared:
+        """Raises WrongResultError or UnavailableError."""
+        pattern = entry.pattern
+        if pattern and self.workload.grid and entry.kernel.twin is Kernel.VIDEO:
+            if entry.stage:
+                return self._video_stage(self.workload.grid, pattern, entry.stage)
+            return self._video(self.workload.grid, pattern, entry.kernel.precision)
+        if pattern and entry.kernel is Kernel.SELECT:
+            select = partial(blocksieve.select, *self.inputs[:2], pattern.density, pattern.block, self.workload.causal)
+            density = real_density(self.workload, pattern, self.device.download(select().to_dense()))
+            return Prepared(Contender(select, self.device.seconds, repeats=_SELECT_REPEATS), density, None)
+        mask = None if pattern is None else (self.blocks(pattern), pattern.block)
+        density = 1.0 if pattern is None else real_density(self.workload, pattern, self.blocks(pattern))
+        contender = self._attention(entry)
+        out = contender.result()
+        error = self.reference.check(out, mask, entry.kernel.precision)
+        if self.workload.backward:
+            error = self._gradients.check(
+                self.platform.backward(out, self.inputs, self._gradients.d_out).result(), mask
+            )
+            contender = self.platform.backward(out, self.inputs, self._d_out)
+        return Prepared(self._watched(contender, entry.watch), density, error)
+
+    def _video(self, grid: Sizes, pattern: Pattern, precision: str) -> Prepared:
+        attend = partial(blocksieve.video_attention, *self.inputs, grid, pattern.density, precision=precision)
+        out, choice = attend(return_choice=True)
+        error = self._video_reference.check(out, choice, precision)
+        return Prepared(Contender(attend, self.device.seconds), choice.density(), error)
+
+    def _video_stage(self, grid: Sizes, pattern: Pattern, stage: str) -> Prepared:
+        if pattern not in self._staged:
+            staged = Staged(*self.inputs, grid, pattern.density)
+            error = self._video_reference.check(staged.out, staged.chosen)
+            self._staged[pattern] = staged, blocksieve.VideoChoice(*staged.chosen, grid, 0).density(), error
+        staged, density, error = self._staged[pattern]
+        repeats = None if stage == ATTENDING_STAGE else _STAGE_REPEATS
+        return Prepared(Contender(partial(staged.run, stage), self.device.seconds, repeats=repeats), density, error)
+
+    def _attention(self, entry: Entry) -> Contender:
+        blocks = None if entry.pattern is None else self.device.upload(self.blocks(entry.pattern))
+        if not entry.kernel.is_our_attention:
+            return self.platform.peer(entry.kernel, self.inputs, self.workload.causal, blocks)
+        attend = partial(
+            blocksieve.attention,
+            *self.inputs,
+            causal=self.workload.causal,
+            precision=entry.kernel.precision,
+            backend=entry.kernel.backend,
+            deterministic=entry.kernel is Kernel.DETERMINISTIC,
+        )
+        if entry.pattern is None:
+            return Contender(attend, self.device.seconds)
+        make_mask = partial(blocksieve.BlockMask.from_dense, blocks, entry.pattern.block)
+        if entry.watch is Watch.WALL:
+            return Contender(lambda: attend(make_mask()), self.device.seconds)
+        return Contender(partial(attend, make_mask()), self.device.seconds)
+
+    def _watched(self, contender: Contender, watch: Watch) -> Contender:
+        def call_and_wait() -> Array:
+            out = contender.call()
+            self.device.wait()
+            return out
+
+        if watch is Watch.WALL:
+            return replace(contender, call=call_and_wait, clock=self._host_seconds)
+        if watch is Watch.HOST:
+            return replace(contender, clock=self._host_seconds, repeats=_HOST_REPEATS)
+        return contender
+
+    def _host_seconds(self, work: Callable[[], object]) -> float:
+        self.device.wait()
+        start = time.perf_counter()
+        work()
+        seconds = time.perf_counter() - start
+        self.device.wait()
+        return seconds

@@ -1,0 +1,119 @@
+"""The benchmark on torch tensors, beside the attention kernels that come with torch."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any, Callable
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from blocksieve.arrays import Array
+from blocksieve.cli.bench.cases import Kernel
+from blocksieve.cli.bench.platform import Platform, UnavailableError
+from blocksieve.cli.common.devices import DTYPES, Device, Gpu
+from blocksieve.cli.common.timing import Contender
+
+_FORCED_BACKENDS = {
+    Kernel.CUDNN: SDPBackend.CUDNN_ATTENTION,
+    Kernel.FLASH2: SDPBackend.FLASH_ATTENTION,
+    Kernel.EFFICIENT: SDPBackend.EFFICIENT_ATTENTION,
+}
+
+
+class TorchDevice(Device):
+    """The same device as `plain`, holding torch tensors. Both work on the default stream."""
+
+    def __init__(self, plain: Device) -> None:
+        self._plain = plain
+        self.on_gpu = isinstance(plain, Gpu)
+        self._where = torch.device("cuda:0" if self.on_gpu else "cpu")
+
+    def upload(self, values: NDArray[Any]) -> Array:
+        # As bytes, since torch does not know NumPy's bfloat16.
+        raw = torch.from_numpy(np.ascontiguousarray(values).view(np.uint8))
+        return raw.view(getattr(torch, values.dtype.name)).to(self._where)
+
+    def download(self, array: Array) -> NDArray[Any]:
+        if array.dtype is torch.bfloat16:
+            return np.asarray(array.view(torch.int16).numpy(force=True).view(DTYPES["bfloat16"]))
+        return np.asarray(array.numpy(force=True))
+
+    def download_head(self, array: Array, head: int) -> NDArray[Any]:
+        return self.download(array[0, head])
+
+    def normal(self, shape: tuple[int, ...], dtype: str, seed: int) -> Array:
+        generator = torch.Generator(self._where).manual_seed(seed)
+        return torch.randn(shape, generator=generator, dtype=getattr(torch, dtype), device=self._where)
+
+    def seconds(self, work: Callable[[], object]) -> float:
+        return self._plain.seconds(work)
+
+    def wait(self) -> None:
+        if self.on_gpu:
+            torch.cuda.synchronize()
+
+    def describe(self) -> dict[str, Any]:
+        description = self._plain.describe()
+        description["versions"]["torch"] = str(torch.__version__)
+        if self.on_gpu:
+            description["versions"]["cuDNN"] = str(torch.backends.cudnn.version())  # type: ignore[no-untyped-call]
+        else:
+            description["threads"] = torch.get_num_threads()  # Blocksieve follows it on torch tensors
+        return description
+
+
+class TorchPlatform(Platform):
+    def __init__(self, plain: Device) -> None:
+        device = TorchDevice(plain)
+        super().__init__(device)
+        self.dense_kernel = Kernel.CUDNN if device.on_gpu else Kernel.TORCH
+
+    @staticmethod
+    def can_use(device: Device) -> bool:
+        return not isinstance(device, Gpu) or torch.cuda.is_available()
+
+    def peer(
+        self, kernel: Kernel, inputs: Sequence[Array], causal: bool = False, blocks: Array | None = None
+    ) -> Contender:
+        q, k, v = inputs
+        try:
+            call = _flex_call(q, k, v, blocks) if kernel is Kernel.FLEX else _dense_call(q, k, v, causal)
+            contender = Contender(call, self.device.seconds)
+            if kernel in _FORCED_BACKENDS:
+                contender = replace(contender, setting=partial(sdpa_kernel, _FORCED_BACKENDS[kernel]))
+            contender.result()
+        except Exception as error:  # a peer's compiler can fail in any way, and the other figures are still wanted
+            reason = str(error).strip().partition("\n")[0]
+            raise UnavailableError(f"{type(error).__name__}: {reason}") from error
+        return contender
+
+    def backward(self, out: Array, inputs: Sequence[Array], d_out: Array) -> Contender:
+        return Contender(partial(torch.autograd.grad, out, inputs, d_out, retain_graph=True), self.device.seconds)
+
+    def extra_bytes(self, call: Callable[[], Array]) -> int:
+        # The library itself never allocates. Requested bytes leave out the allocator's rounding.
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_stats()["requested_bytes.all.current"]
+        result = call()
+        return int(torch.cuda.memory_stats()["requested_bytes.all.peak"] - before - result.nbytes)
+
+
+def _dense_call(q: Array, k: Array, v: Array, causal: bool) -> Callable[[], Array]:
+    attend = torch.nn.functional.scaled_dot_product_attention
+    return partial(attend, q, k, v, is_causal=causal, enable_gqa=q.shape[1] != k.shape[1])
+
+
+def _flex_call(q: Array, k: Array, v: Array, blocks: Array) -> Callable[[], Array]:
+    from torch.nn.attention.flex_attention import BlockMask, flex_attention
+
+    counts = blocks.sum(-1, dtype=torch.int32)
+    indices = blocks.int().argsort(dim=-1, descending=True, stable=True).int()
+    # Every block is declared full, which is FlexAttention's fast path: it calls no mask function.
+    no_partial_blocks = torch.zeros_like(counts), torch.zeros_like(indices)
+    mask = BlockMask.from_kv_blocks(*no_partial_blocks, counts, indices, seq_lengths=(q.shape[2], k.shape[2]))
+    return partial(torch.compile(flex_attention, dynamic=False), q, k, v, block_mask=mask)

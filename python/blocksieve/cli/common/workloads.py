@@ -1,0 +1,68 @@
+"""The shapes that are measured."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from blocksieve.arrays import Array
+from blocksieve.cli.common.devices import DTYPES, Device
+from blocksieve.cli.common.grids import Sizes
+from blocksieve.cli.common.pairs import dense_flops
+
+# Five products of a block's size, where the forward pass has two.
+_BACKWARD_FLOPS = 2.5
+
+
+@dataclass(frozen=True)
+class Workload:
+    """One sequence: the batch is 1."""
+
+    name: str
+    heads: int
+    kv_heads: int
+    q_tokens: int
+    kv_tokens: int
+    dim: int = 128
+    dtype: str = "bfloat16"
+    causal: bool = False
+    text_tokens: int = 0  # the last tokens, whose rows and columns are dense
+    on_gpu: bool = True
+    backward: bool = False  # the backward call alone is timed
+    grid: Sizes | None = None  # video_attention is timed, on these first tokens
+
+    @property
+    def pass_name(self) -> str:
+        return "video" if self.grid else "backward" if self.backward else "forward"
+
+    @property
+    def title(self) -> str:
+        return f"{self.name}, {self.dtype}, dim {self.dim}" + (
+            "" if self.pass_name == "forward" else f", {self.pass_name}"
+        )
+
+    @property
+    def q_shape(self) -> tuple[int, int, int, int]:
+        return 1, self.heads, self.q_tokens, self.dim
+
+    @property
+    def q_bytes(self) -> int:
+        return self.heads * self.q_tokens * self.dim * DTYPES[self.dtype].itemsize
+
+    @property
+    def dense_flops(self) -> float:
+        return dense_flops(self.q_shape, self.kv_tokens, self.causal) * (_BACKWARD_FLOPS if self.backward else 1)
+
+    def inputs(self, device: Device) -> tuple[Array, Array, Array]:
+        """q, k and v, of normal random values: zeros would draw less power, and run faster."""
+        kv_shape = 1, self.kv_heads, self.kv_tokens, self.dim
+        q, k, v = (device.normal(shape, self.dtype, seed) for seed, shape in enumerate((self.q_shape, *[kv_shape] * 2)))
+        return q, k, v
+
+
+WAN_480P = Workload("wan-480p", 12, 12, 32_760, 32_760)
+WAN_720P = Workload("wan-720p", 40, 40, 75_600, 75_600)
+HUNYUAN_720P = Workload("hunyuan-720p", 24, 24, 119_056, 119_056, text_tokens=256)
+FLASHVSR = Workload("flashvsr", 12, 12, 7_680, 30_720)
+LLM_PREFILL = Workload("llm-prefill", 32, 8, 32_768, 32_768, causal=True)
+SMALL = Workload("small", 24, 24, 6_656, 6_656)
+CPU = Workload("cpu", 4, 4, 8_192, 8_192, dtype="float32", on_gpu=False)

@@ -1,1 +1,0 @@
-"""The parts of `blocksieve compare`. They import the extra's libraries, so are themselves imported on demand."""

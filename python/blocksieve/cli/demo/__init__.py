@@ -1,0 +1,1 @@
+"""`blocksieve demo`: the trial of `run`, on a synthetic clip."""

@@ -1,1 +1,0 @@
-"""GPU-profile files, for `blocksieve stack`."""
