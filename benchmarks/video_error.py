@@ -19,7 +19,7 @@ from spade_call import BAND, BLOCKS, EXTREMES, SINK, estimate
 from torch import Tensor
 
 import blocksieve
-from blocksieve._video_options import BLOCK
+from blocksieve._types.video import BLOCK
 from blocksieve.cli.bench.torch_platform import TorchDevice, TorchPlatform
 from blocksieve.cli.common import outputs, terminal
 from blocksieve.cli.common.devices import device_text

@@ -19,7 +19,9 @@ import torch
 from hypothesis import HealthCheck, settings
 
 import blocksieve as bs
-from blocksieve import _gpu, _native, _repeats
+from blocksieve._abi import gpu
+from blocksieve._abi import library as _native
+from blocksieve._backends.native import args_cache
 from support.backend_table import BACKENDS
 
 settings.register_profile(
@@ -59,7 +61,7 @@ def pytest_generate_tests(metafunc):
 @functools.cache
 def why_no_gpu(backend_name: str | None) -> str | None:
     try:
-        name = _gpu.describe().name.decode()
+        name = gpu.describe().name.decode()
     except _native.UnsupportedError as error:
         return str(error)
     if not torch.cuda.is_available():
@@ -110,7 +112,7 @@ def pytest_runtest_setup(item):
 def _same_start(monkeypatch):
     """No test depends on which ran before it, or on the caller's BLOCKSIEVE_CHECK."""
     torch.manual_seed(0)
-    _repeats._kept.clear()
+    args_cache._kept.clear()
     monkeypatch.delenv("BLOCKSIEVE_CHECK", raising=False)
 
 

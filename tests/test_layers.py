@@ -141,7 +141,7 @@ def test_spade_uses_only_public_names_the_stages_and_torch():
     standard.add("warnings")
     assert {name.partition(".")[0] for name in imported} - standard == {"spade", "spade_utils", "blocksieve", "torch"}
     inner = {name for name in imported if name.startswith("blocksieve.")}
-    assert inner == {"blocksieve._stages", "blocksieve.arrays.wants_gradient"}
+    assert inner == {"blocksieve._api.stages", "blocksieve.arrays.wants_gradient"}
 
 
 def test_importing_spade_and_building_an_engine_are_silent_and_leave_the_gpu_alone():

@@ -45,7 +45,7 @@ def _explain(error: Exception, arguments: list[str]) -> None:
 
 def _remedy(error: Exception) -> str:
     modules = [frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__)]
-    if "blocksieve._native" not in modules:
+    if "blocksieve._abi.library" not in modules:
         return "Run `pip check`, and install again the package that it or this message names."
     if os.environ.get("BLOCKSIEVE_LIBRARY"):
         return "Unset BLOCKSIEVE_LIBRARY, or make it name a build of this version of Blocksieve."

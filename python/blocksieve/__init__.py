@@ -1,14 +1,14 @@
 """Block-sparse attention whose skipped blocks are free."""
 
-from blocksieve import _native
-from blocksieve._apply import Handle, apply
-from blocksieve._attention import attention, backends, varlen_attention
-from blocksieve._mask import BlockMask
-from blocksieve._modifiers import Dropout
-from blocksieve._options import Streaming
-from blocksieve._select import select
-from blocksieve._video import video_attention
-from blocksieve._video_choice import VideoChoice
+from blocksieve._abi import library as _native
+from blocksieve._api.attention import attention, backends, varlen_attention
+from blocksieve._api.dropout import Dropout
+from blocksieve._api.mask import BlockMask
+from blocksieve._api.select import select
+from blocksieve._api.video import video_attention
+from blocksieve._api.video_choice import VideoChoice
+from blocksieve._types.options import Streaming
+from blocksieve.integrations.apply import Handle, apply
 
 __all__ = [
     "BlockMask",

@@ -7,13 +7,15 @@ from __future__ import annotations
 
 import warnings
 
-from blocksieve import _calls, _native, _video_calls
-from blocksieve._arguments import Q_AXES
-from blocksieve._mask import BlockMask
-from blocksieve._native import UnsupportedError
-from blocksieve._options import TORCH, Choice, Options
-from blocksieve._video_calls import Chosen
-from blocksieve._video_options import VideoOptions
+from blocksieve._abi import library as _native
+from blocksieve._abi.library import UnsupportedError
+from blocksieve._api.mask import BlockMask
+from blocksieve._arguments.scalars import Q_AXES
+from blocksieve._backends.native import attention as _calls
+from blocksieve._backends.native import video as _video_calls
+from blocksieve._backends.native.video import Chosen
+from blocksieve._types.options import TORCH, Choice, Options
+from blocksieve._types.video import VideoOptions
 from blocksieve.arrays import Array, describe, is_tensor, kind_of, type_text
 
 _NOT_IN_TORCH = "the back end 'torch' has no 8-bit kernel"
@@ -34,7 +36,7 @@ def forward(q: Array, k: Array, v: Array, options: Options, with_lse: bool) -> t
         warn_of_full_precision(reason or _NOT_IN_TORCH)
         return results
     _need_tensor(q)
-    from blocksieve import _fallback
+    from blocksieve._backends.torch import backend as _fallback
 
     results = _fallback.forward(q, k, v, options, with_lse)
     _warn_of_torch(reason)
@@ -51,7 +53,7 @@ def backward(
         except UnsupportedError:
             if options.backend is not None:
                 raise
-    from blocksieve import _fallback
+    from blocksieve._backends.torch import backend as _fallback
 
     return _fallback.backward(q, k, v, out, lse, d_out, d_lse, options)
 
@@ -63,7 +65,7 @@ def select(q: Array, k: Array, choice: Choice, options: Options) -> BlockMask:
         except UnsupportedError:
             if not is_tensor(q):
                 raise
-    from blocksieve import _fallback
+    from blocksieve._backends.torch import backend as _fallback
 
     return _fallback.select(q, k, choice, options)
 
@@ -82,7 +84,7 @@ def video(q: Array, k: Array, v: Array, options: VideoOptions, with_choice: bool
         warn_of_full_precision(reason or _NOT_IN_TORCH)
         return results
     _need_tensor(q)
-    from blocksieve import _video_composed
+    from blocksieve._backends.torch.video import forward as _video_composed
 
     results = _video_composed.forward(q, k, v, options)
     _warn_of_torch(reason)
@@ -91,9 +93,9 @@ def video(q: Array, k: Array, v: Array, options: VideoOptions, with_choice: bool
 
 def backends(q: Array) -> list[str]:
     if kind_of(q, "q").needs_torch(q):
-        from blocksieve import _stand_ins
+        from blocksieve._backends.native import validation
 
-        backends(_stand_ins.stand_in(q, "q"))  # raises for a tensor that no back end takes
+        backends(validation.stand_in(q, "q"))  # raises for a tensor that no back end takes
         return [TORCH]
     _, dtype, device, *sizes = _native.TENSOR.unpack(describe(q, "q", Q_AXES))
     native = [name for name in _native.BACKENDS if not _native.objection(dtype, device, sizes[3], name)]

@@ -11,8 +11,9 @@ import torch
 import torch.distributed as dist
 
 import blocksieve as bs
-from blocksieve import _arguments, _torch_ops
-from blocksieve._video_options import checked_exact, checked_grid, checked_share
+from blocksieve import _torch_ops
+from blocksieve._arguments import scalars
+from blocksieve._types.video import checked_exact, checked_grid, checked_share
 from blocksieve.arrays import check_axes, type_text
 from blocksieve.arrays.torch_memory import check_plain
 
@@ -65,8 +66,8 @@ def video_attention(
     rank, ranks = _place_in(group)
     with _together(group) as calls:
         q, k, v = _checked_tensors(q, k, v)
-        shared_tokens = _arguments.integer(shared_tokens, "shared_tokens", 0, min(q.shape[2], k.shape[2]))
-        own_cache = _arguments.flag(own_cache, "own_cache")
+        shared_tokens = scalars.integer(shared_tokens, "shared_tokens", 0, min(q.shape[2], k.shape[2]))
+        own_cache = scalars.flag(own_cache, "own_cache")
         if own_cache and k.shape[2] < q.shape[2]:
             raise ValueError(f"k has {k.shape[2]} tokens, expected at least the {q.shape[2]} of q, with own_cache")
         grid, grid_start = checked_grid(grid, grid_start)
@@ -138,7 +139,7 @@ def _checked_tensors(*tensors: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor
         if not isinstance(tensor, torch.Tensor):
             raise TypeError(f"{name} is {type_text(type(tensor))}, expected a torch tensor")
         check_plain(tensor, name)
-        check_axes(tensor, name, _arguments.Q_AXES if name == "q" else _arguments.KV_AXES)
+        check_axes(tensor, name, scalars.Q_AXES if name == "q" else scalars.KV_AXES)
     q, k, v = map(_torch_ops.checked_autocast, tensors, "qkv")
     wanted = [q.shape[0], *k.shape[1:3], q.shape[3]]
     for tensor, name in (k, "k"), (v, "v"):

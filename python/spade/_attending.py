@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 import blocksieve as bs
-from blocksieve import _stages
+from blocksieve._api import stages
 from spade._blocking import Blocked
 from spade._groups import Group
 
@@ -29,19 +29,19 @@ def attend_blocks(blocked: Blocked, groups: Sequence[Group], masks: Sequence[bs.
     block = math.gcd(*(mask.block[0] for mask in masks)), math.gcd(*(mask.block[1] for mask in masks))
     _, heads, q_slots, _ = blocked.q.shape
     shape = 1, heads, q_slots // block[0], blocked.k.shape[2] // block[1]
-    joined = blocked.q.new_zeros(_stages.words_shape(shape), dtype=torch.int32)
+    joined = blocked.q.new_zeros(stages.words_shape(shape), dtype=torch.int32)
     for group, own in zip(groups, masks):
-        words = _stages.words_of(own if own.block == block else _in_smaller_blocks(own, block))
+        words = stages.words_of(own if own.block == block else _in_smaller_blocks(own, block))
         joined[:, :, : words.shape[2], : words.shape[3]].index_copy_(1, group.heads, words)
-    mask = _stages.mask_of(joined, shape[3], block)
-    out: Tensor = _stages.attention(blocked.q, blocked.k, blocked.v, mask, blocked.chunk_lengths)
+    mask = stages.mask_of(joined, shape[3], block)
+    out: Tensor = stages.attention(blocked.q, blocked.k, blocked.v, mask, blocked.chunk_lengths)
     return out
 
 
 def unblock(slots: Tensor, order: Tensor, tokens: int) -> Tensor:
     """To [1, tokens, heads, dim]. The order holds the prompt's padding too, so every token is written."""
     out = slots.new_empty((1, tokens, slots.shape[1], slots.shape[3]))
-    _stages.scatter(slots, order, out.transpose(1, 2))
+    stages.scatter(slots, order, out.transpose(1, 2))
     return out
 
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from blocksieve import _stages
+from blocksieve._api import stages
 from spade._groups import CHUNK, Group, Side
 from spade._similarity import mean_cosines
 from spade._tiling import EMPTY, Tiling, ceil_div, packed_order, real_slots
@@ -40,7 +40,7 @@ def block_tokens(q: Tensor, k: Tensor, v: Tensor, groups: Sequence[Group], real_
     has_intra = any(group.budget.threshold is not None for group in groups)
     q_slots, q_summaries = _gather(q, q_order, queries, {"cosines"} if has_intra else set())
     k_slots, k_summaries = _gather(k, k_order, keys, set())
-    v_slots = _stages.gather(v, k_order, CHUNK, ["slots"])["slots"]
+    v_slots = stages.gather(v, k_order, CHUNK, ["slots"])["slots"]
     chunk_lengths = real_slots(k_order, real_tokens, CHUNK)
     return Blocked(q_slots, k_slots, v_slots, q_order, chunk_lengths, q_summaries, k_summaries)
 
@@ -66,7 +66,7 @@ def _gather(tokens: Tensor, order: Tensor, sides: Sequence[Side], others: set[st
         wanted[side.tiling.volume].update(side.summaries.values())
     first = sides[0].tiling.volume
     wanted[first].add("slots")
-    summaries = {volume: _stages.gather(tokens, order, volume, names) for volume, names in wanted.items()}
+    summaries = {volume: stages.gather(tokens, order, volume, names) for volume, names in wanted.items()}
     slots = summaries[first].pop("slots")
     for volume, found in summaries.items():
         _translate(found, real_slots(order, tokens.shape[2], volume), volume, tokens.dtype)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 import blocksieve as bs
-from blocksieve import _stages
+from blocksieve._api import stages
 from spade._blocking import Blocked, summary_of
 from spade._groups import Group
 from spade._tiling import CACHED_TABLES, Tiling
@@ -38,7 +38,7 @@ def choose_blocks(blocked: Blocked, group: Group, real_tokens: int) -> bs.BlockM
     if threshold is not None:
         is_uniform = summary_of(blocked.q_summaries, "MeanSim", queries, group.heads).float() > threshold
         words.masked_fill_(is_uniform[..., None], 0)
-    return _stages.mask_of(words.bitwise_or_(fixed), shape[3], (queries.tiling.volume, keys.tiling.volume))
+    return stages.mask_of(words.bitwise_or_(fixed), shape[3], (queries.tiling.volume, keys.tiling.volume))
 
 
 def band_blocks(blocks: Tensor, width: int | Tensor) -> Tensor:
@@ -49,7 +49,7 @@ def band_blocks(blocks: Tensor, width: int | Tensor) -> Tensor:
 
 def sparsity(mask: bs.BlockMask) -> Tensor:
     """The share of blocks that are off, as a float32 on their device."""
-    words = _stages.words_of(mask)
+    words = stages.words_of(mask)
     kept = _bit_counts(words.device).index_select(0, words.view(torch.uint8).flatten().int()).sum(dtype=torch.float32)
     return 1 - kept / math.prod(mask.shape)
 
@@ -76,7 +76,7 @@ def _fixed_words(
         blocks[..., real_columns:] = False
         blocks[:, :, real_rows:] = False
         blocks[:, :, real_rows:, 0] = True
-    words: Tensor = _stages.words_of(bs.BlockMask.from_dense(blocks))
+    words: Tensor = stages.words_of(bs.BlockMask.from_dense(blocks))
     return words
 
 
@@ -103,12 +103,12 @@ def _best_words(scores: Tensor, budget: int | float | Tensor) -> Tensor | None:
     columns = scores.shape[3]
     words: Tensor | None = None
     if isinstance(budget, Tensor):
-        ranked = _stages.rank(scores.float(), (budget.float() / columns).clamp_(1 / columns, 1))
-        words = _stages.words_of(ranked).masked_fill_((budget <= 0)[:, None, None], 0)
+        ranked = stages.rank(scores.float(), (budget.float() / columns).clamp_(1 / columns, 1))
+        words = stages.words_of(ranked).masked_fill_((budget <= 0)[:, None, None], 0)
     elif isinstance(budget, float):
-        words = _stages.words_of(_stages.rank(scores.float(), budget, by_top_p=True))
+        words = stages.words_of(stages.rank(scores.float(), budget, by_top_p=True))
     elif budget > 0:
-        words = _stages.words_of(_stages.rank(scores.float(), min(budget / columns, 1)))
+        words = stages.words_of(stages.rank(scores.float(), min(budget / columns, 1)))
     return words
 
 

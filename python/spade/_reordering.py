@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from blocksieve import _stages
+from blocksieve._api import stages
 from spade._tiling import Tiling, block_counts, real_slots, slot_table
 from spade._uploads import upload
 
@@ -44,5 +44,5 @@ def reorder(tokens: Tensor, heads: Tensor, tiling: Tiling, real_tokens: int, wan
     """From [batch, tokens, heads, dim]. Tokens from `real_tokens` on count as padding."""
     order = slot_table(tiling).flatten().to(tokens.device)
     chosen = tokens[:, :real_tokens].index_select(2, heads).transpose(1, 2)
-    results = _stages.gather(chosen, order[None, None], tiling.volume, wanted)
+    results = stages.gather(chosen, order[None, None], tiling.volume, wanted)
     return Reordered(results, real_slots(order, real_tokens, tiling.volume), order)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from blocksieve import _stages
+from blocksieve._api import stages
 from spade._tiling import CACHED_TABLES, EMPTY, Tiling, real_slots, slot_table
 
 _PAIRS_FLOOR = 1e-8
@@ -34,7 +34,7 @@ def similarities(tokens: Tensor, tilings: Sequence[Tiling]) -> Tensor:
         # One launch serves them all, and a tiling that is given twice gets the same bits twice.
         alike = tuple(dict.fromkeys(tiling for tiling in tilings if tiling.volume == volume))
         order, pairs = _joined_orders(alike, tokens.device)
-        cosines = _stages.gather(tokens, order, volume, ["cosines"])["cosines"]
+        cosines = stages.gather(tokens, order, volume, ["cosines"])["cosines"]
         found.update(zip(alike, (cosines.unflatten(2, (len(alike), -1)).sum(3) / pairs).unbind(2)))
     return torch.stack([found[tiling] for tiling in tilings], 2)
 

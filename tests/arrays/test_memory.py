@@ -10,7 +10,7 @@ from torch.distributed._functional_collectives import AsyncCollectiveTensor
 
 import blocksieve as bs
 from block_sparse_attn import flash_attn_func
-from blocksieve import _stages
+from blocksieve._api import stages
 from support.foreign import on_foreign_device
 from support.layouts import LAYOUTS
 from support.problems import assert_same, each_modifying_backend, random_qkv, to_numpy
@@ -47,7 +47,7 @@ def good_arrays(device):
 
 
 def mask_of(bits):
-    return _stages.mask_of(bits, 2, (128, 128))
+    return stages.mask_of(bits, 2, (128, 128))
 
 
 def plain(backend, q, k, v, bits):
@@ -67,7 +67,7 @@ def video(backend, q, k, v, density, lengths):
 
 
 def scatter(backend, slots, order, tokens):
-    _stages.scatter(slots, order, tokens, backend)
+    stages.scatter(slots, order, tokens, backend)
     return tokens.clone()
 
 
@@ -81,10 +81,10 @@ CALLS = {
     "from_dense": (lambda _, blocks: bs.BlockMask.from_dense(blocks).to_dense(), "blocks"),
     "from_indices": (lambda _, *lists: bs.BlockMask.from_indices(*lists, 2).to_dense(), "indices", "counts"),
     "to_dense": (lambda _, bits: mask_of(bits).to_dense(), "mask"),
-    "gather": (lambda backend, *arrays: _stages.gather(*arrays, 64, ["slots"], backend)["slots"], "tokens", "order"),
+    "gather": (lambda backend, *arrays: stages.gather(*arrays, 64, ["slots"], backend)["slots"], "tokens", "order"),
     "scatter": (scatter, "slots", "order", "tokens"),
-    "rank": (lambda backend, *arrays: _stages.rank(*arrays, backend=backend).to_dense(), "scores", "head_shares"),
-    "chunks": (lambda backend, *x: _stages.attention(*x[:3], None, x[3], backend), "q", "k", "v", "chunk_lengths"),
+    "rank": (lambda backend, *arrays: stages.rank(*arrays, backend=backend).to_dense(), "scores", "head_shares"),
+    "chunks": (lambda backend, *x: stages.attention(*x[:3], None, x[3], backend), "q", "k", "v", "chunk_lengths"),
 }
 each_call = pytest.mark.parametrize("call", CALLS)
 each_loss = pytest.mark.parametrize("lose", [freed, shrunk])

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import blocksieve as bs
-from blocksieve import _native
+from blocksieve._abi import library as _native
 from support.checkout import run_python
 
 BLOCK = 64

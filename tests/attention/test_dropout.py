@@ -9,7 +9,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 import blocksieve as bs
-from blocksieve.torch_backend import dropout as torch_dropout
+from blocksieve._backends.torch.attention import dropout as torch_dropout
 from formulas.dropout import kept_pairs
 from support.problems import (
     assert_same,

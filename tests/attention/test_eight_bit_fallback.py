@@ -5,9 +5,10 @@ import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import blocksieve as bs
-from blocksieve import _dispatch, _native
-from blocksieve._native import UnsupportedError
-from blocksieve._video_calls import Staged
+from blocksieve import _dispatch
+from blocksieve._abi import library as _native
+from blocksieve._abi.library import UnsupportedError
+from blocksieve._backends.native.video import Staged
 from support.fallback_warnings import warnings_of
 from support.problems import assert_same, random_qkv, random_slopes
 

@@ -6,7 +6,8 @@ import pytest
 import torch
 
 import blocksieve as bs
-from blocksieve import _dispatch, _native
+from blocksieve import _dispatch
+from blocksieve._abi import library as _native
 from blocksieve.arrays import torch_kind
 from support.checkout import run_python
 from support.fallback_warnings import FALLING, warnings_of

@@ -6,7 +6,8 @@ import pytest
 import torch
 
 import blocksieve as bs
-from blocksieve import _calls, _repeats
+from blocksieve._backends.native import args_cache
+from blocksieve._backends.native import attention as _calls
 from formulas.attention import assert_accurate
 from support.layouts import LAYOUTS
 from support.problems import assert_same, random_blocks, random_qkv
@@ -45,7 +46,7 @@ def test_calls_that_differ_in_one_thing_are_told_apart(device):
     ]
     in_a_row = [bs.attention(*tensors, **options) for tensors, options in calls]
     for (tensors, options), found in zip(calls, in_a_row):
-        _repeats._kept.clear()
+        args_cache._kept.clear()
         assert_same(found, bs.attention(*tensors, **options))
 
 
@@ -71,14 +72,14 @@ def test_a_bad_tensor_is_refused_after_a_good_one(index, change, message):
 def test_a_workspace_that_has_become_too_small_is_replaced():
     inputs = [LAYOUTS["unaligned"](x) for x in random_qkv("cuda")]
     expected = bs.attention(*inputs)
-    ((signature, kept),) = _repeats._kept.items()
-    _repeats._kept[signature] = *kept[:-1], 1
+    ((signature, kept),) = args_cache._kept.items()
+    args_cache._kept[signature] = *kept[:-1], 1
     assert_same(bs.attention(*inputs), expected)
-    assert _repeats._kept[signature][-1] == kept[-1] > 1
+    assert args_cache._kept[signature][-1] == kept[-1] > 1
 
 
 def test_ever_new_shapes_take_no_more_memory():
     q, k, v = random_qkv("cpu", heads=1, queries=1, keys=600, dim=1)
     for keys in range(600):
         bs.attention(q, k[:, :, :keys], v[:, :, :keys])
-    assert 0 < len(_repeats._kept) <= 256
+    assert 0 < len(args_cache._kept) <= 256

@@ -8,9 +8,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import blocksieve as bs
-from blocksieve import torch_backend
-from blocksieve.torch_backend import Rules, formula, fused, problem, tiling, walk
-from blocksieve.torch_backend.batch import Batch
+from blocksieve._backends import torch as torch_backend
+from blocksieve._backends.torch import Rules
+from blocksieve._backends.torch.attention import formula, fused, problem, walk
+from blocksieve._backends.torch.attention.batch import Batch
+from blocksieve._backends.torch.common import tiling
 from support.backend_table import BACKENDS
 from support.problems import (
     assert_same,

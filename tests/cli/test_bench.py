@@ -9,8 +9,9 @@ import pytest
 import torch
 
 import blocksieve as bs
-from blocksieve import _native, cli
-from blocksieve._video_calls import Staged
+from blocksieve import cli
+from blocksieve._abi import library as _native
+from blocksieve._backends.native.video import Staged
 from blocksieve.cli.bench import cases, runner, torch_platform
 from blocksieve.cli.bench import command as bench
 from blocksieve.cli.bench.cases import Case, Kernel, Measure
@@ -357,7 +358,7 @@ def test_gpu_workloads_without_a_gpu(command, monkeypatch):
     def no_gpu():
         raise _native.UnsupportedError("no driver")
 
-    monkeypatch.setattr("blocksieve._gpu.describe", no_gpu)
+    monkeypatch.setattr("blocksieve._abi.gpu.describe", no_gpu)
     chosen = [Case(workloads.SMALL, None), SPEEDUP]
     assert command(chosen, "small") == (2, "", ["blocksieve: error: small needs a GPU: no driver"])
     assert [group["name"] for group in command(chosen, "--json")[1]["workloads"]] == ["tiny"]

@@ -15,7 +15,8 @@ import safetensors.torch
 import torch
 
 import blocksieve as bs
-from blocksieve import _native, cli
+from blocksieve import cli
+from blocksieve._abi import library as _native
 from blocksieve.cli.common import terminal
 from blocksieve.cli.common.devices import Cpu, rehearse
 from blocksieve.cli.demo import synthetic
@@ -645,7 +646,7 @@ def test_a_gpu_that_cannot_be_used(run, refusal, tensors, monkeypatch):
     def no_gpu():
         raise _native.UnsupportedError("no driver")
 
-    monkeypatch.setattr("blocksieve._gpu.describe", no_gpu)
+    monkeypatch.setattr("blocksieve._abi.gpu.describe", no_gpu)
     assert run(save(tensors), device="auto")["notes"] == ["Ran on the CPU: no driver."]
     assert "cannot run on a GPU: no driver" in refusal(save(tensors), "--device", "cuda")
 

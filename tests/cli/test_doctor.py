@@ -14,7 +14,8 @@ import pytest
 import torch
 
 import blocksieve as bs
-from blocksieve import _native, cli
+from blocksieve import cli
+from blocksieve._abi import library as _native
 from blocksieve.cli.doctor import isolation, owners, probes
 from support.checkout import ROOT, run, run_python
 from support.wheels import make_wheel

@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from blocksieve import _native
+from blocksieve._abi import library as _native
 from support.checkout import HEADER, ROOT, run
 
 pytestmark = pytest.mark.skipif(shutil.which("cc") is None, reason="needs a C compiler")

@@ -10,7 +10,7 @@ import sys
 import pytest
 
 import blocksieve as bs
-from blocksieve import _native
+from blocksieve._abi import library as _native
 from support.checkout import HEADER, ROOT
 
 

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import blocksieve as bs
-from blocksieve import _native
+from blocksieve._abi import library as _native
 from support.backend_table import BACKENDS
 from support.problems import (
     assert_same,

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import blocksieve as bs
-from blocksieve import _stages
+from blocksieve._api import stages
 from formulas import eight_bit as eight_bit_reference
 from formulas.eight_bit import on_each_kernel
 from formulas.video import relative_error
@@ -128,9 +128,9 @@ def test_select_and_masks(budget):
     assert_same(bs.BlockMask.from_indices(*lists, blocks.shape[3], (128, 64)).to_dense().cpu(), blocks)
 
 
-@pytest.mark.parametrize("wanted", [_stages.RESULTS, ["cosines"]], ids=["all", "cosines"])
+@pytest.mark.parametrize("wanted", [stages.RESULTS, ["cosines"]], ids=["all", "cosines"])
 def test_gather(wanted):
     tokens, order = random_qkv("cpu")[0], torch.randperm(320).int()[None, None]
-    found = _stages.gather(tokens.cuda(), order.cuda(), 64, wanted)
-    expected = _stages.gather(tokens, order, 64, wanted)
+    found = stages.gather(tokens.cuda(), order.cuda(), 64, wanted)
+    expected = stages.gather(tokens, order, 64, wanted)
     torch.testing.assert_close(found, expected, rtol=0.01, atol=0.2, check_device=False)

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import pytest
 
-from blocksieve import _native
+from blocksieve._abi import library as _native
 from support.checkout import run
 
 KIB = 1024

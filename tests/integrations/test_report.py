@@ -148,7 +148,7 @@ def test_plot(tmp_path):
 
 
 def test_plot_says_how_to_get_matplotlib(monkeypatch):
-    for name in "blocksieve._plot", "blocksieve.integrations.report_plot":
+    for name in "blocksieve._api.plot", "blocksieve.integrations.report.plot":
         monkeypatch.delitem(sys.modules, name, raising=False)
     monkeypatch.setitem(sys.modules, "matplotlib.axes", None)
     with pytest.raises(ImportError, match=r"pip install 'blocksieve\[plot\]'"):

@@ -16,7 +16,7 @@ import pytest
 from packaging.requirements import Requirement
 
 import blocksieve as bs
-from blocksieve import _native
+from blocksieve._abi import library as _native
 from support.checkout import HEADER, ROOT, run, run_python
 from support.wheels import pip_install
 

@@ -9,8 +9,9 @@ import pytest
 import torch
 
 import blocksieve as bs
-from blocksieve import _dispatch, _stages
-from blocksieve._options import Options
+from blocksieve import _dispatch
+from blocksieve._api import stages
+from blocksieve._types.options import Options
 from formulas.attention import assert_accurate
 from support.foreign import on_foreign_device
 from support.layouts import LAYOUTS
@@ -47,9 +48,9 @@ def gathered_by_formula(tokens, order, block):
     return results
 
 
-def check_gather(backend, tokens, order, block, wanted=_stages.RESULTS):
+def check_gather(backend, tokens, order, block, wanted=stages.RESULTS):
     soil_free_memory(tokens)
-    results = _stages.gather(tokens, order, block, wanted, backend.name)
+    results = stages.gather(tokens, order, block, wanted, backend.name)
     exact = gathered_by_formula(tokens, order, block)
     assert set(results) == set(wanted)
     # A mean is rounded once, after a sum in float32. Cosines are a difference of two sums of about `block` each.
@@ -66,7 +67,7 @@ def check_scatter(backend, slots, order, tokens):
     for head in itertools.product(*map(range, tokens.shape[:2])):
         is_full = (orders[head] >= 0) & (orders[head] < tokens.shape[2])
         wanted[head][orders[head][is_full]] = slots[head].cpu()[is_full]
-    _stages.scatter(slots, order, tokens, backend.name)
+    stages.scatter(slots, order, tokens, backend.name)
     assert_same(tokens.cpu(), wanted)
 
 
@@ -94,7 +95,7 @@ def test_strides(backend, layout):
     check_scatter(backend, slots, order, tokens)
 
 
-@pytest.mark.parametrize("wanted", _stages.RESULTS)
+@pytest.mark.parametrize("wanted", stages.RESULTS)
 def test_each_result_alone(backend, wanted):
     tokens = random_values((1, 2, 300, 128), torch.bfloat16, backend.device)
     check_gather(backend, tokens, random_order((1, 2), 300, 320, backend.device), 64, [wanted])
@@ -132,7 +133,7 @@ def ranked_by_formula(scores, shares, by_top_p):
 
 
 def check_rank(backend, scores, share, by_top_p):
-    blocks = _stages.rank(scores, share, by_top_p, backend.name).to_dense()
+    blocks = stages.rank(scores, share, by_top_p, backend.name).to_dense()
     assert blocks.device == scores.device
     assert_same(blocks.cpu(), ranked_by_formula(scores, share, by_top_p))
 
@@ -160,7 +161,7 @@ def test_scores_of_any_strides(backend, layout):
 def test_every_count_can_be_asked_for_as_a_share(backend):
     counts = torch.arange(1, 961, device=backend.device)
     scores = random_values((1, 960, 1, 960), torch.float32, backend.device)
-    blocks = _stages.rank(scores, (counts / 960).clamp(max=1), backend=backend.name).to_dense()
+    blocks = stages.rank(scores, (counts / 960).clamp(max=1), backend=backend.name).to_dense()
     assert_same(blocks.sum(3).flatten(), counts)
 
 
@@ -168,13 +169,13 @@ def test_every_count_can_be_asked_for_as_a_share(backend):
 def test_long_rows_of_scores_that_differ_in_their_last_bits(backend, columns):
     scores = 1 + torch.randint(600, (1, 2, 11, columns)) * torch.finfo(torch.float32).eps
     places = scores.argsort(dim=3, descending=True, stable=True).argsort(3)
-    blocks = _stages.rank(scores.to(backend.device), 0.3, backend=backend.name).to_dense()
+    blocks = stages.rank(scores.to(backend.device), 0.3, backend=backend.name).to_dense()
     assert_same(blocks.cpu(), places < columns * 3 // 10)
 
 
 def test_scores_that_are_not_finite(backend):
     scores = torch.tensor([[[[math.nan, 1, math.inf, -math.inf, 2, -5]]]], device=backend.device)
-    blocks = _stages.rank(scores, 4 / 6, backend=backend.name).to_dense()
+    blocks = stages.rank(scores, 4 / 6, backend=backend.name).to_dense()
     assert blocks.flatten().tolist() == [False, True, True, False, True, True]
 
 
@@ -192,7 +193,7 @@ def check_chunks(backend, q, k, v, lengths, blocks=None, block=(128, 128)):
         visible = visible & blocks[..., keys // block[1]]
     soil_free_memory(q)
     mask = None if blocks is None else bs.BlockMask.from_dense(blocks, block)
-    out = _stages.attention(q, k, v, mask, lengths, backend.name)
+    out = stages.attention(q, k, v, mask, lengths, backend.name)
     assert_accurate(out, q, k, v, blocks=visible, block=(q.shape[2] if blocks is None else block[0], 1))
 
 
@@ -230,18 +231,18 @@ def test_the_backward_pass_refuses_chunk_lengths(backend):
 
 def test_float32_tokens_run_on_any_device(device):
     tokens, order = random_values((1, 2, 70, 64), torch.float32, device), torch.randperm(70).int().to(device)
-    slots = _stages.gather(tokens, order[None, None], 64, ["slots"])["slots"]
+    slots = stages.gather(tokens, order[None, None], 64, ["slots"])["slots"]
     assert_same(slots, tokens[:, :, order.long()])
-    _stages.scatter(slots, order[None, None], back := torch.zeros_like(tokens))
+    stages.scatter(slots, order[None, None], back := torch.zeros_like(tokens))
     assert_same(back, tokens)
 
 
 def test_a_device_without_native_code():
     def every_stage(tokens, order, shares, lengths):
-        results = _stages.gather(tokens, order, 64, _stages.RESULTS)
-        _stages.scatter(results["slots"], order, back := torch.zeros_like(tokens))
-        blocks = _stages.rank(tokens, shares).to_dense()
-        out = _stages.attention(tokens, tokens, tokens, None, lengths)
+        results = stages.gather(tokens, order, 64, stages.RESULTS)
+        stages.scatter(results["slots"], order, back := torch.zeros_like(tokens))
+        blocks = stages.rank(tokens, shares).to_dense()
+        out = stages.attention(tokens, tokens, tokens, None, lengths)
         return [tensor.cpu() for tensor in (*results.values(), back, blocks, out)]
 
     tokens = torch.randn(1, 2, 100, 16)
@@ -253,11 +254,11 @@ def test_a_device_without_native_code():
 
 def test_numpy_arrays():
     tokens, order = np.arange(8, dtype=np.float32).reshape(1, 1, 4, 2), np.array([[[3, -1, 0]]], np.int32)
-    results = _stages.gather(tokens, order, 2, ["slots", "mean"])
+    results = stages.gather(tokens, order, 2, ["slots", "mean"])
     assert results["mean"].tolist() == [[[[6, 7], [0, 1]]]]
-    _stages.scatter(results["slots"] + 10, order, tokens)
+    stages.scatter(results["slots"] + 10, order, tokens)
     assert tokens.flatten().tolist() == [10, 11, 2, 3, 4, 5, 16, 17]
-    assert _stages.rank(tokens, 0.5).to_dense().tolist() == [[[[False, True]] * 4]]
+    assert stages.rank(tokens, 0.5).to_dense().tolist() == [[[[False, True]] * 4]]
 
 
 X, ORDER = torch.ones(2, 3, 70, 8), torch.zeros(1, 1, 70, dtype=torch.int32)
@@ -295,4 +296,4 @@ LENGTHS, LEARNT = ORDER[..., :2], X.clone().requires_grad_()
 )
 def test_bad_input(name, stage, arguments, error, message):
     with pytest.raises(error, match=message):
-        getattr(_stages, stage)(*arguments, backend=name)
+        getattr(stages, stage)(*arguments, backend=name)

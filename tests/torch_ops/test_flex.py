@@ -189,7 +189,7 @@ def test_on_a_gpu_only_the_first_call_waits():
 
 @pytest.mark.parametrize("inference", [False, True], ids=["plain", "inference"])
 def test_a_mask_is_checked_again_only_when_it_has_changed(device, inference):
-    from blocksieve._flex import calling
+    from blocksieve._api.flex import calling
 
     with torch.inference_mode(inference), mock.patch.object(calling, "translate", wraps=calling.translate) as translate:
         q, k, v = random_qkv(device, queries=256)
@@ -238,7 +238,7 @@ def test_the_check_never_holds_all_pairs():
                 self.size = max(self.size, result.untyped_storage().nbytes())
             return result
 
-    from blocksieve._flex.translation import translate
+    from blocksieve._api.flex.translation import translate
 
     rows = torch.arange(512, dtype=torch.int32)
     lists = torch.ones_like(rows), rows[:, None].repeat(1, 512), rows, rows.repeat(512, 1)

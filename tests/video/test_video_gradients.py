@@ -6,7 +6,7 @@ from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
 import blocksieve as bs
-from blocksieve.torch_backend import video_tail
+from blocksieve._backends.torch.video import tail as video_tail
 from formulas import attention as reference
 from support.layouts import LAYOUTS
 from support.problems import assert_same, hide_past, random_values

@@ -6,7 +6,7 @@ import torch
 
 import blocksieve as bs
 from blocksieve import _dispatch
-from blocksieve._video_calls import Staged
+from blocksieve._backends.native.video import Staged
 from blocksieve.arrays.gpu_array import GpuArray
 from support.checkout import run_python
 from support.fallback_warnings import FALLING, warnings_of

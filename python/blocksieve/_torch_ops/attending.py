@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 
 from blocksieve import _dispatch
-from blocksieve._arguments import KV_AXES, Q_AXES
-from blocksieve._options import Options
+from blocksieve._arguments.scalars import KV_AXES, Q_AXES
 from blocksieve._torch_ops.common import (
     check_tensors,
     checked_autocast,
@@ -22,6 +21,7 @@ from blocksieve._torch_ops.common import (
 )
 from blocksieve._torch_ops.schema import SCHEMA, TENSORS, Flat, flatten, unflatten
 from blocksieve._torch_ops.wrappers import on_wrappers
+from blocksieve._types.options import Options
 from blocksieve.arrays import Array, WrapperError, is_traced
 
 

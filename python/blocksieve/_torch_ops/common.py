@@ -10,8 +10,9 @@ from torch import Tensor
 from torch.amp import autocast_mode
 from torch.autograd import forward_ad
 
-from blocksieve import _arguments, _dispatch
-from blocksieve._mask import BlockMask, bits_shape
+from blocksieve import _dispatch
+from blocksieve._api.mask import BlockMask, bits_shape
+from blocksieve._arguments import scalars
 from blocksieve.arrays import Array, check_axes, kind_of
 from blocksieve.arrays.torch_kind import check_device
 from blocksieve.arrays.torch_memory import check_plain
@@ -117,7 +118,7 @@ def check_tensors(*arguments: tuple[object, str, tuple[str, ...]]) -> None:
 def split_lengths(key_lengths: Any, q: Tensor, k: Tensor) -> tuple[Tensor | None, list[int] | None]:
     """As a tensor or as a list. A list stays one, so that its values are checked on the host."""
     if isinstance(key_lengths, (list, tuple)):
-        return None, _arguments.length_list(key_lengths, k)
+        return None, scalars.length_list(key_lengths, k)
     return None if key_lengths is None else check_tensor(key_lengths, "key_lengths", q), None
 
 

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from blocksieve._backends.torch.attention import dropout
 from blocksieve._torch_ops.common import define
-from blocksieve.torch_backend import dropout
 
 
 def dropout_kept(seed: Tensor, probability: float, shape: Sequence[int]) -> Any:

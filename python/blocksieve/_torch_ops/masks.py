@@ -8,11 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from blocksieve import _arguments, _dispatch
-from blocksieve._arguments import KV_AXES, Q_AXES
-from blocksieve._mask import BLOCK_AXES, LIST_AXES, ROW_AXES, BlockMask, bits_shape, mask_shape
-from blocksieve._options import Choice, Options
+from blocksieve import _dispatch
+from blocksieve._api.mask import BLOCK_AXES, LIST_AXES, ROW_AXES, BlockMask, bits_shape, mask_shape
+from blocksieve._arguments import scalars
+from blocksieve._arguments.scalars import KV_AXES, Q_AXES
 from blocksieve._torch_ops.common import check_tensors, define, either, follow_autocast, join_mask, split_lengths
+from blocksieve._types.options import Choice, Options
 
 
 def select(q: Tensor, k: Tensor, choice: Choice, options: Options) -> BlockMask:
@@ -30,7 +31,7 @@ def mask_from_dense(blocks: Tensor, block: tuple[int, int]) -> BlockMask:
 def mask_from_indices(indices: Tensor, counts: Tensor, kv_blocks: int, block: tuple[int, int]) -> BlockMask:
     check_tensors((indices, "indices", LIST_AXES), (counts, "counts", ROW_AXES))
     if not isinstance(kv_blocks, (torch.SymInt, Tensor)):  # A traced size, which the kernel checks.
-        kv_blocks = _arguments.block_count(kv_blocks)
+        kv_blocks = scalars.block_count(kv_blocks)
     return BlockMask(torch.ops.blocksieve.mask_from_indices(indices, counts, kv_blocks, block), kv_blocks, block)
 
 
@@ -41,7 +42,7 @@ def mask_to_dense(mask: BlockMask) -> Any:
 
 def _run_select(q: Tensor, k: Tensor, budget: float, by_top_p: bool, spread: bool, block: list[int], *rest: Any) -> Any:
     sink, local, dense_queries, causal, scale, *lengths = rest
-    choice = Choice(budget, by_top_p, spread, _arguments.block_size(block), sink, local, dense_queries)
+    choice = Choice(budget, by_top_p, spread, scalars.block_size(block), sink, local, dense_queries)
     return _dispatch.select(q, k, choice, Options(None, causal, scale, either(*lengths)))._bits
 
 

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from blocksieve._arguments import is_array
-from blocksieve._modifiers import SEED, Dropout, Modifiers
-from blocksieve._options import Options, Packing, Streaming, checked_backend
+from blocksieve._api.dropout import SEED, Dropout, Modifiers
+from blocksieve._arguments.scalars import is_array
 from blocksieve._torch_ops.common import check_tensor, either, join_mask, split_lengths
+from blocksieve._types.options import Options, Packing, Streaming, checked_backend
 
 SCHEMA = (
     "Tensor? bits, Tensor? key_lengths, Tensor? head_sinks, Tensor? head_locals, Tensor? cu_seqlens_q,"

@@ -7,10 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from blocksieve import _dispatch, _video_composed
-from blocksieve._arguments import KV_AXES, Q_AXES
-from blocksieve._mask import BlockMask, bits_shape, mask_shape
-from blocksieve._options import Options, checked_backend
+from blocksieve import _dispatch
+from blocksieve._api.mask import BlockMask, bits_shape, mask_shape
+from blocksieve._arguments.scalars import KV_AXES, Q_AXES
+from blocksieve._backends.native.video import Chosen, choice_forms
+from blocksieve._backends.torch.video import forward as _video_composed
 from blocksieve._torch_ops.common import (
     check_tensor,
     check_tensors,
@@ -24,8 +25,8 @@ from blocksieve._torch_ops.common import (
     split_lengths,
     warn_if_differentiated,
 )
-from blocksieve._video_calls import Chosen, choice_forms
-from blocksieve._video_options import BLOCK, VideoOptions, checked_grid
+from blocksieve._types.options import Options, checked_backend
+from blocksieve._types.video import BLOCK, VideoOptions, checked_grid
 from blocksieve.arrays import Array
 from blocksieve.arrays.torch_memory import check_plain
 

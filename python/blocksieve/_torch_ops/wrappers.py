@@ -13,7 +13,7 @@ from typing import Any, Callable
 import torch
 from torch import Tensor
 
-from blocksieve._options import Options
+from blocksieve._types.options import Options
 from blocksieve.arrays import Array, WrapperError
 from blocksieve.arrays.torch_memory import is_dtensor
 

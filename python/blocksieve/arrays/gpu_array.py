@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from blocksieve import _native
+from blocksieve._abi import library as _native
 from blocksieve.arrays.kind import Array
 from blocksieve.arrays.numpy_kind import ByteStridedKind
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from blocksieve import _native
+from blocksieve._abi import library as _native
 
 Array = Any  # a torch tensor, a NumPy array or a CuPy array; naming them would import them
 

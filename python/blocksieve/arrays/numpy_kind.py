@@ -9,7 +9,7 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
-from blocksieve import _native
+from blocksieve._abi import library as _native
 from blocksieve.arrays.kind import Array, Kind, beyond_its_memory, pack_tensor, unknown_dtype
 
 NUMPY_DTYPES: dict[str, np.dtype[Any]] = {

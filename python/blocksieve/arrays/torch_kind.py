@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from blocksieve import _native
+from blocksieve._abi import library as _native
 from blocksieve.arrays.kind import SEED_END, Array, Kind, pack_tensor, unknown_dtype
 from blocksieve.arrays.torch_memory import check_plain, held_address, span
 

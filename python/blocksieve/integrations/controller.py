@@ -34,7 +34,7 @@ from typing import Any, Callable, NoReturn
 import torch
 from torch import Tensor
 
-from blocksieve._video import video_attention
+from blocksieve._api.video import video_attention
 from blocksieve.integrations.recording import Log, Record, Stopwatch, density_on_device
 from blocksieve.integrations.report import Report
 from blocksieve.integrations.schedule import Position, next_position

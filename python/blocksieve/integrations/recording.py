@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from blocksieve._video_choice import VideoChoice, exact_share
+from blocksieve._api.video_choice import VideoChoice, exact_share
 from blocksieve.integrations.report import Call
 
 MOST_CALLS = 32_768  # 50 guided steps of 60 layers are 6,000. Only a loop that never starts a new video gets here.

@@ -7,7 +7,7 @@ import numbers
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from blocksieve import _arguments
+from blocksieve._arguments import scalars
 
 EARLY_STEP = "early step"
 FIRST_LAYER = "first layer"
@@ -45,7 +45,7 @@ class Schedule:
 
     @classmethod
     def checked(cls, dense_steps: object, dense_layers: object) -> Schedule:
-        return cls(_checked_steps(dense_steps), _arguments.reach(dense_layers, "dense_layers"))
+        return cls(_checked_steps(dense_steps), scalars.reach(dense_layers, "dense_layers"))
 
     def check_without_step_count(self) -> None:
         """Raises if the schedule cannot be followed on a host that does not tell the number of steps."""
@@ -74,7 +74,7 @@ def _checked_steps(dense_steps: object) -> int | float | None:
     if dense_steps is None:
         return None
     if isinstance(dense_steps, numbers.Integral) or not isinstance(dense_steps, numbers.Real):
-        return _arguments.reach(dense_steps, "dense_steps", ", or a share below 1")
+        return scalars.reach(dense_steps, "dense_steps", ", or a share below 1")
     share = float(dense_steps)
     if not 0 <= share < 1:  # 1.0 could mean one step or all of them.
         raise ValueError(f"dense_steps is {share}, expected an integer, or a share from 0 to below 1")

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from blocksieve import _arguments
-from blocksieve._options import checked_options
-from blocksieve._select import DEFAULT_DENSITY
-from blocksieve._video_options import checked_share
+from blocksieve._api.select import DEFAULT_DENSITY
+from blocksieve._arguments import scalars
+from blocksieve._types.options import checked_options
+from blocksieve._types.video import checked_share
 from blocksieve.integrations.schedule import Schedule
 
 
@@ -26,5 +26,5 @@ class Settings:
         precision: str = "full",
     ) -> Settings:
         checked_options(None, False, None, None, precision)
-        density = checked_share(_arguments.real(density, "density"), "density")
+        density = checked_share(scalars.real(density, "density"), "density")
         return cls(density, Schedule.checked(dense_steps, dense_layers), precision)

@@ -8,7 +8,7 @@ from unittest import mock
 import spade_model
 import torch
 
-from blocksieve import _stages
+from blocksieve._api import stages
 from formulas.attention import assert_accurate
 from spade.core.lower.config import SparseHeadConfig
 from spade.engine.engine import SparseAttnEngine, SparseExecutorTable
@@ -125,7 +125,7 @@ def check_sparse_call(engine, q, k, v, prompt=None):
     text, table = engine.context_length or 0, engine.exec_table
     real_tokens = q.shape[1] - text + (prompt or 0)
     starts = cu_seqlens(q, prompt, text) if text else None
-    with mock.patch.object(_stages, "attention", wraps=_stages.attention) as attention:
+    with mock.patch.object(stages, "attention", wraps=stages.attention) as attention:
         out = engine(q, k, v, starts, starts, q.shape[1], q.shape[1]) if text else engine(q=q, k=k, v=v)
     (call,) = attention.call_args_list
     mask = call.args[3]

@@ -10,7 +10,7 @@ import torch
 from spade_problems import assert_attends, cu_seqlens, make_config, make_configs, make_engine, make_inputs
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from blocksieve import _stages
+from blocksieve._api import stages
 from spade._reordering import checked_heads
 from spade.engine import SparseAttnEngine, SparseExecutorTable
 from support.uploads import OnlyCudaCopiesWithoutWaiting
@@ -155,7 +155,7 @@ def test_the_work_of_a_call_does_not_grow_with_its_heads(monkeypatch):
         return lambda *args, **kwargs: counts.update([name]) or stage(*args, **kwargs)
 
     for name in "gather", "rank", "attention", "scatter":
-        monkeypatch.setattr(_stages, name, counted(name, getattr(_stages, name)))
+        monkeypatch.setattr(stages, name, counted(name, getattr(stages, name)))
     configs, totals = make_configs(), []
     for heads in 3, 3, 12:  # The first call fills the caches.
         engine, inputs, counts = make_engine(configs, heads=heads), make_inputs(configs, "cpu", heads), Counter()

@@ -16,7 +16,7 @@ from spade_problems import (
     make_inputs,
 )
 
-from blocksieve import _stages
+from blocksieve._api import stages
 
 
 def check(device, configs, policy, prompt=None, **inputs):
@@ -145,5 +145,5 @@ def test_heads_that_are_all_zero_take_the_first_scheme(device):
 
 def test_every_stage_in_plain_pytorch(device, monkeypatch):
     for stage in "gather", "scatter", "rank", "attention":
-        monkeypatch.setattr(_stages, stage, partial(getattr(_stages, stage), backend="torch"))
+        monkeypatch.setattr(stages, stage, partial(getattr(stages, stage), backend="torch"))
     check(device, make_configs(text=128), lambda sim_val, **_: (per_head(3, 0)(sim_val), 0.7, 1), prompt=30)

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 import blocksieve
-from blocksieve._video_calls import Staged
+from blocksieve._backends.native.video import Staged
 from blocksieve.arrays import Array
 from blocksieve.cli.bench.cases import Kernel
 from blocksieve.cli.bench.masks import Pattern, make_blocks, real_density

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from blocksieve._video_calls import Chosen
-from blocksieve._video_choice import VideoChoice
-from blocksieve._video_options import BLOCK
+from blocksieve._api.video_choice import VideoChoice
+from blocksieve._backends.native.video import Chosen
+from blocksieve._types.video import BLOCK
 from blocksieve.arrays import Array
 from blocksieve.cli.common.devices import DTYPES
 from blocksieve.cli.common.reference import Floats, Reference, SampledHead, WrongResultError, worst_error

@@ -13,7 +13,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 import blocksieve
-from blocksieve import _gpu, _native
+from blocksieve._abi import gpu
+from blocksieve._abi import library as _native
 from blocksieve.arrays import Array
 from blocksieve.arrays.gpu_array import GpuArray
 from blocksieve.arrays.numpy_kind import NUMPY_DTYPES
@@ -75,10 +76,10 @@ class Gpu(Device):
     """The first GPU. Raises UnsupportedError, with the reason, where there is none."""
 
     def __init__(self) -> None:
-        self._info = _gpu.describe()
+        self._info = gpu.describe()
 
     def upload(self, values: NDArray[Any]) -> Array:
-        return GpuArray.from_numpy(values, _gpu.DEVICE)
+        return GpuArray.from_numpy(values, gpu.DEVICE)
 
     def download(self, array: Array) -> NDArray[Any]:
         return np.asarray(array.to_numpy())
@@ -90,7 +91,7 @@ class Gpu(Device):
         return values
 
     def seconds(self, work: Callable[[], object]) -> float:
-        return _gpu.seconds(work)
+        return gpu.seconds(work)
 
     def describe(self) -> dict[str, Any]:
         cuda = {"CUDA runtime": self._info.runtime_version, "CUDA driver": self._info.driver_version}

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import blocksieve
-from blocksieve import _native
+from blocksieve._abi import library as _native
 from blocksieve.cli.common import driver
 from blocksieve.cli.common.terminal import Progress
 from blocksieve.cli.doctor import owners, probes

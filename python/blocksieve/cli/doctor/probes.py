@@ -11,8 +11,9 @@ from numpy.typing import NDArray
 
 import blocksieve
 from _blocksieve_launcher import error_text
-from blocksieve import _dispatch, _native
-from blocksieve._options import Options
+from blocksieve import _dispatch
+from blocksieve._abi import library as _native
+from blocksieve._types.options import Options
 from blocksieve.arrays import Array
 from blocksieve.arrays.gpu_array import GpuArray
 from blocksieve.cli.common import driver

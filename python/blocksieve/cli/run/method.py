@@ -6,8 +6,8 @@ import argparse
 from dataclasses import dataclass
 from itertools import chain
 
-from blocksieve._select import DEFAULT_DENSITY
-from blocksieve._video_options import BLOCK, LEAST_SPARSE_KEYS
+from blocksieve._api.select import DEFAULT_DENSITY
+from blocksieve._types.video import BLOCK, LEAST_SPARSE_KEYS
 from blocksieve.cli.common.grids import ALL, OFF, Grid, Sizes, sizes_text
 from blocksieve.cli.run import ranges
 from blocksieve.cli.run.inputs import Inputs

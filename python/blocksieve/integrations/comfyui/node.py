@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from blocksieve._options import PRECISIONS
-from blocksieve._select import DEFAULT_DENSITY
+from blocksieve._api.select import DEFAULT_DENSITY
+from blocksieve._types.options import PRECISIONS
 from blocksieve.integrations.comfyui.layout import check_supported
 from blocksieve.integrations.comfyui.sampling import Sampling, StepRange
 from blocksieve.integrations.schedule import DEFAULT_DENSE_SHARE

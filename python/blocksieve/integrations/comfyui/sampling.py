@@ -8,7 +8,7 @@ from typing import Any, Callable, NamedTuple
 
 from torch import Tensor
 
-from blocksieve import _arguments
+from blocksieve._arguments import scalars
 from blocksieve.integrations.comfyui.layout import layout_of
 from blocksieve.integrations.comfyui.override import ForwardPass
 from blocksieve.integrations.controller import Controller
@@ -28,7 +28,7 @@ class StepRange(NamedTuple):
 
     @classmethod
     def checked(cls, start_percent: float, end_percent: float) -> StepRange:
-        start, end = _arguments.real(start_percent, "start_percent"), _arguments.real(end_percent, "end_percent")
+        start, end = scalars.real(start_percent, "start_percent"), scalars.real(end_percent, "end_percent")
         if not 0 <= start < end <= 1:
             raise ValueError(
                 f"start_percent is {start} and end_percent is {end}, expected 0 <= start_percent < end_percent <= 1"

@@ -12,7 +12,7 @@ from typing import Any, Callable
 import torch
 from torch import Tensor, nn
 
-from blocksieve._attention import attention
+from blocksieve._api.attention import attention
 from blocksieve.integrations.controller import Controller
 from blocksieve.integrations.original.layers import Video, read_call
 from blocksieve.integrations.original.redirection import redirect, replace_within, source_files, wrap_method

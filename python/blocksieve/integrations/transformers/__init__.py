@@ -5,8 +5,9 @@ from __future__ import annotations
 import inspect
 from typing import Any
 
-from blocksieve import _arguments, _native
-from blocksieve._video_options import checked_share
+from blocksieve._abi import library as _native
+from blocksieve._arguments import scalars
+from blocksieve._types.video import checked_share
 
 try:
     import transformers
@@ -42,12 +43,12 @@ def register(
         local: each block of queries keeps so many keys before it, on top of the density.
         dense_queries: the last so many queries of a prompt, from which the answer starts, are attended exactly.
     """
-    density = checked_share(_arguments.real(density, "density"), "density")
-    min_tokens = _arguments.integer(min_tokens, "min_tokens", 0, _native.MAX_TOKENS)
+    density = checked_share(scalars.real(density, "density"), "density")
+    min_tokens = scalars.integer(min_tokens, "min_tokens", 0, _native.MAX_TOKENS)
     # transformers reads meanings into other names, and those of its own implementations must stay theirs.
     if not (isinstance(name, str) and name.startswith("blocksieve") and name.isidentifier()):
         raise ValueError(f"name is {name!r}, expected 'blocksieve', then only letters, digits and underscores")
-    pins = _arguments.reach(local, "local"), _arguments.reach(dense_queries, "dense_queries")
+    pins = scalars.reach(local, "local"), scalars.reach(dense_queries, "dense_queries")
     attention = Attention(Settings(density, min_tokens, *pins))
 
     def mask(**request: Any) -> object:

@@ -11,7 +11,7 @@ from typing import Any
 
 from torch import Tensor
 
-from blocksieve import _stages
+from blocksieve._api import stages
 from spade._groups import check_real_tokens
 from spade._reordering import check_block_counts, check_tokens, checked_heads, reorder
 from spade._tiling import EMPTY, Tiling, slot_table
@@ -47,7 +47,7 @@ def ReorderBackTensorBNSH(
 ) -> None:
     heads, tiling = _checked(blocked, tokens, head_ids, grid, block, block_counts)
     chosen = blocked.new_empty((len(tokens), len(heads), tiling.tokens, tokens.shape[3]))
-    _stages.scatter(blocked.flatten(2, 3), slot_table(tiling).view(1, 1, -1).to(tokens.device), chosen)
+    stages.scatter(blocked.flatten(2, 3), slot_table(tiling).view(1, 1, -1).to(tokens.device), chosen)
     tokens[:, :, heads] = chosen.transpose(1, 2).to(tokens.dtype)
 
 

@@ -1,0 +1,1 @@
+"""include/blocksieve.h for Python: its numbers and structs, and the loaded library."""

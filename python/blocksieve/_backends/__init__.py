@@ -1,0 +1,1 @@
+"""The two back ends, `native` and `torch`, and the interface that both have."""

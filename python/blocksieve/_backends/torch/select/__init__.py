@@ -1,0 +1,1 @@
+"""Choosing blocks, by the rules of the native select."""
