@@ -71,19 +71,34 @@ typedef struct blocksieve_mask {
   int64_t block[2]; /* queries and keys in a block: multiples of 64 */
 } blocksieve_mask;
 
+/* A call that only validates refuses the arguments that a real one would, and so lets a program with kernels of its own
+ * share these checks. It asks no back end, needs no workspace, and writes nothing. Where it reads no elements, `data`
+ * need only be aligned and not null. */
+typedef enum blocksieve_validation {
+  BLOCKSIEVE_VALIDATE_AND_RUN = 0,
+  BLOCKSIEVE_VALIDATE_SHAPES = 1, /* shapes, dtypes, devices and numbers. It reads no tensor's elements. */
+  BLOCKSIEVE_VALIDATE_VALUES = 2  /* also the lengths, indices and shares in tensors, where a real call checks them */
+} blocksieve_validation;
+
 /* Where a call runs. A null pointer stands for the defaults. */
 typedef struct blocksieve_context {
   size_t size;
   void* stream;    /* a cudaStream_t of the tensors' device */
   void* workspace; /* on the tensors' device, of any content; in use until the call's work has finished */
   size_t workspace_bytes;
-  int64_t threads; /* on the CPU; 0 is every core that the process may use */
+  int64_t threads;    /* on the CPU; 0 is every core that the process may use */
+  int32_t validation; /* a blocksieve_validation */
+  int32_t reserved;
 } blocksieve_context;
 
 BLOCKSIEVE_API const char* blocksieve_version(void);
 
 /* Why this thread's last failed call failed. Valid until its next failure. */
 BLOCKSIEVE_API const char* blocksieve_last_error(void);
+
+/* If that call failed because back ends declined it: the reason of blocksieve_backend_name(index). Null if that back
+ * end gave none. Valid as long as the last error. */
+BLOCKSIEVE_API const char* blocksieve_last_objection(int32_t index);
 
 /* ---- Attention ----
  *
@@ -324,6 +339,15 @@ BLOCKSIEVE_API blocksieve_status blocksieve_gather(const blocksieve_gather_args*
                                                    const blocksieve_context* context);
 BLOCKSIEVE_API blocksieve_status blocksieve_scatter(const blocksieve_tensor* slots, const blocksieve_tensor* order,
                                                     const blocksieve_tensor* tokens, const blocksieve_context* context);
+
+typedef struct blocksieve_constant {
+  const char* name;
+  double value;
+} blocksieve_constant;
+
+/* The numbers that blocksieve_select and blocksieve_video are tuned with, up to an entry whose name is null. Any
+ * release may change, add or drop one. */
+BLOCKSIEVE_API const blocksieve_constant* blocksieve_tuning(void);
 
 /* ---- The machine, and a GPU for programs that have no CUDA runtime of their own. These may wait. ---- */
 

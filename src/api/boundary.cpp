@@ -2,16 +2,25 @@
 
 #include <array>
 #include <new>
+#include <string>
 #include <string_view>
 
 namespace blocksieve::api {
 namespace {
 
-// A fixed buffer, so that running out of memory can be reported too.
-thread_local std::array<char, 1024> last_error{};
+// Fixed buffers, so that running out of memory can be reported too.
+using Message = std::array<char, 1024>;
+thread_local Message last_error{};
+thread_local std::array<Message, kMostBackends> last_objections{};
 
-blocksieve_status report(blocksieve_status status, std::string_view message) {
-  last_error[message.copy(last_error.data(), last_error.size() - 1)] = '\0';
+void keep(std::string_view message, Message& buffer) { buffer[message.copy(buffer.data(), buffer.size() - 1)] = '\0'; }
+
+blocksieve_status report(blocksieve_status status, std::string_view message,
+                         std::span<const std::string> objections = {}) {
+  keep(message, last_error);
+  for (size_t index = 0; index < kMostBackends; ++index) {
+    keep(index < objections.size() ? std::string_view(objections[index]) : "", last_objections[index]);
+  }
   return status;
 }
 
@@ -20,6 +29,8 @@ blocksieve_status report(blocksieve_status status, std::string_view message) {
 blocksieve_status report_current_exception() noexcept {
   try {
     throw;
+  } catch (const Refusal& refusal) {
+    return report(refusal.status(), refusal.what(), refusal.objections());
   } catch (const Error& error) {
     return report(error.status(), error.what());
   } catch (const std::bad_alloc&) {
@@ -31,12 +42,18 @@ blocksieve_status report_current_exception() noexcept {
   }
 }
 
-Context read_context(const blocksieve_context* given, size_t workspace_bytes) {
+Context read_context(const blocksieve_context* given) {
   const Context context = given == nullptr ? Context{} : read_versioned("context", given);
   if (context.threads < 0) bad_value("threads is ", context.threads, ", expected 0 or more");
-  const size_t offered = context.workspace == nullptr ? 0 : context.workspace_bytes;
-  if (offered < workspace_bytes) bad_value("workspace has ", offered, " bytes, expected at least ", workspace_bytes);
+  if (context.validation < BLOCKSIEVE_VALIDATE_AND_RUN || context.validation > BLOCKSIEVE_VALIDATE_VALUES) {
+    bad_value("validation is ", context.validation, ", expected a blocksieve_validation");
+  }
   return context;
+}
+
+void check_workspace(const Context& context, size_t bytes) {
+  const size_t offered = context.workspace == nullptr ? 0 : context.workspace_bytes;
+  if (offered < bytes) bad_value("workspace has ", offered, " bytes, expected at least ", bytes);
 }
 
 }  // namespace blocksieve::api
@@ -44,3 +61,9 @@ Context read_context(const blocksieve_context* given, size_t workspace_bytes) {
 const char* blocksieve_version() { return BLOCKSIEVE_VERSION; }
 
 const char* blocksieve_last_error() { return blocksieve::api::last_error.data(); }
+
+const char* blocksieve_last_objection(int32_t index) {
+  const auto& objections = blocksieve::api::last_objections;
+  const bool exists = index >= 0 && index < std::ssize(objections) && objections[index][0] != '\0';
+  return exists ? objections[index].data() : nullptr;
+}

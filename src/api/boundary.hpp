@@ -11,6 +11,9 @@
 
 namespace blocksieve::api {
 
+// So many back ends' objections are kept with the last error.
+inline constexpr size_t kMostBackends = 8;
+
 // Called inside a catch block.
 blocksieve_status report_current_exception() noexcept;
 
@@ -53,6 +56,11 @@ void write_versioned(const char* name, Struct* to, Struct value) {
   std::memcpy(to, &value, value.size);
 }
 
-Context read_context(const blocksieve_context* given, size_t workspace_bytes = 0);
+Context read_context(const blocksieve_context* given);
+
+// Whether the call goes on past its checks.
+inline bool runs(const Context& context) { return context.validation == BLOCKSIEVE_VALIDATE_AND_RUN; }
+
+void check_workspace(const Context& context, size_t bytes);
 
 }  // namespace blocksieve::api

@@ -5,6 +5,7 @@
 #include <list>
 #include <string_view>
 
+#include "api/boundary.hpp"
 #include "core/error.hpp"
 #include "core/rules.hpp"
 #include "cpu/cpu.hpp"
@@ -21,11 +22,21 @@ constexpr std::array kBackends{
     &sm90::kBackend, &sm80::kBackend,
 #endif
     &cpu::kBackend};
+static_assert(kBackends.size() <= kMostBackends);
 
 std::string objection_to_8_bits(const Backend& backend, const Problem& problem) {
   if (backend.quantizes == nullptr) return "it has no 8-bit kernel";
   if (problem.dim > kWidestQuantized) return text("it has no 8-bit kernel for a head size over ", kWidestQuantized);
   return problem.modifiers.any() ? "it has no 8-bit kernel with dropout or ALiBi" : "";
+}
+
+[[noreturn]] void refuse(std::span<const std::string> objections) {
+  std::string listed;
+  for (size_t index = 0; index < objections.size(); ++index) {
+    if (objections[index].empty()) continue;
+    listed += text(listed.empty() ? "" : "; ", kBackends[index]->name, ": ", objections[index]);
+  }
+  throw Refusal(text("no back end can run this (", listed, ")"), {objections.begin(), objections.end()});
 }
 
 }  // namespace
@@ -34,15 +45,16 @@ std::span<const Backend* const> backends() { return kBackends; }
 
 const Backend& choose_backend(const Problem& problem, const char* name) {
   if (problem.q.device != BLOCKSIEVE_CPU) gpu::device_count();
-  std::string objections;
-  for (const Backend* backend : kBackends) {
-    if (name != nullptr && std::string_view(name) != backend->name) continue;
-    std::string objection = backend->objection(problem);
-    if (objection.empty() && problem.eight_bit) objection = objection_to_8_bits(*backend, problem);
-    if (objection.empty()) return *backend;
-    objections += text(objections.empty() ? "" : "; ", backend->name, ": ", objection);
+  std::array<std::string, kBackends.size()> objections;
+  for (size_t index = 0; index < kBackends.size(); ++index) {
+    const Backend& backend = *kBackends[index];
+    if (name != nullptr && std::string_view(name) != backend.name) continue;
+    std::string& objection = objections[index];
+    objection = backend.objection(problem);
+    if (objection.empty() && problem.eight_bit) objection = objection_to_8_bits(backend, problem);
+    if (objection.empty()) return backend;
   }
-  if (!objections.empty()) throw Error(BLOCKSIEVE_UNSUPPORTED, text("no back end can run this (", objections, ")"));
+  if (!std::ranges::all_of(objections, [](const std::string& one) { return one.empty(); })) refuse(objections);
   std::string names;
   for (const Backend* backend : kBackends) names += text(names.empty() ? "" : ", ", backend->name);
   bad_value("backend is '", name, "', expected one of this build's: ", names);
@@ -60,7 +72,8 @@ const TokenOperations& token_operations(const Tensor& tokens) {
   return operations;
 }
 
-bool checks_values(int32_t device) {
+bool checks_values(int32_t device, const Context& context) {
+  if (context.validation == BLOCKSIEVE_VALIDATE_SHAPES) return false;
   if (device == BLOCKSIEVE_CPU) return true;
   const char* setting = std::getenv("BLOCKSIEVE_CHECK");
   return setting != nullptr && std::string_view(setting) == "1";
@@ -88,14 +101,14 @@ void check_rules(const Pairs& pairs, const Context& context) {
   for (Tensor* list : {&rules.key_lengths, &rules.q_packing.starts, &rules.kv_packing.starts,
                        &rules.streaming.head_sinks, &rules.streaming.head_locals}) {
     if (!is_given(*list)) continue;
-    if (!checks_values(list->device)) return;
+    if (!checks_values(list->device, context)) return;
     *list = copies.emplace_back(*list, 1, context).get();
   }
   check_rule_values(rules);
 }
 
 void check_budget_values(const Budget& budget, const Context& context) {
-  if (is_given(budget.head_shares) && checks_values(budget.head_shares.device)) {
+  if (is_given(budget.head_shares) && checks_values(budget.head_shares.device, context)) {
     check_shares(HostTensor(budget.head_shares, 1, context).get(), budget.by_top_p != 0);
   }
 }

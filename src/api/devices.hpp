@@ -13,15 +13,16 @@ namespace blocksieve::api {
 // Best first.
 std::span<const Backend* const> backends();
 
-// The first back end with no objection, or the one named. Throws with the objections if there is none.
+// The first back end with no objection, or the one named. Throws a Refusal if there is none.
 const Backend& choose_backend(const Problem& problem, const char* name);
 
 const MaskOperations& mask_operations(int32_t device);
 // Throws if no native code takes such tokens.
 const TokenOperations& token_operations(const Tensor& tokens);
 
-// Lengths and indices are checked where that is free, on the CPU, and on a GPU under BLOCKSIEVE_CHECK=1.
-bool checks_values(int32_t device);
+// Lengths and indices are checked where that is free, on the CPU, and on a GPU under BLOCKSIEVE_CHECK=1; but never by
+// a call that validates only shapes.
+bool checks_values(int32_t device, const Context& context);
 
 // A tensor of `rank` axes, readable on the host. For a GPU's tensor this waits for the stream and copies.
 class HostTensor {

@@ -8,6 +8,8 @@ namespace {
 
 bool has_blocks(const Mask& mask) { return mask_rows(mask) > 0 && mask.shape[3] > 0; }
 
+bool has_work(const Mask& mask, const Context& context) { return api::runs(context) && has_blocks(mask); }
+
 size_t select_workspace_bytes(const Selection& selection) {
   return has_blocks(selection.result) ? api::mask_operations(selection.result.device).select_workspace_bytes(selection)
                                       : 0;
@@ -25,10 +27,11 @@ template <typename Args>
 blocksieve_status choose(const Args* args, const blocksieve_context* context) {
   return api::guarded([&] {
     const Selection selection = make_selection(api::read_versioned("args", args));
-    const Context where = api::read_context(context, select_workspace_bytes(selection));
+    const Context where = api::read_context(context);
+    if (api::runs(where)) api::check_workspace(where, select_workspace_bytes(selection));
     api::check_rules(selection, where);
     api::check_budget_values(selection.budget, where);
-    if (has_blocks(selection.result)) api::mask_operations(selection.result.device).select(selection, where);
+    if (has_work(selection.result, where)) api::mask_operations(selection.result.device).select(selection, where);
   });
 }
 
@@ -54,7 +57,8 @@ blocksieve_status blocksieve_mask_from_dense(const blocksieve_tensor* blocks, co
                                              const blocksieve_context* context) {
   return api::guarded([&] {
     check_dense_blocks(api::required("blocks", blocks), api::required("mask", mask));
-    if (has_blocks(*mask)) api::mask_operations(mask->device).from_dense(*blocks, *mask, api::read_context(context));
+    const Context where = api::read_context(context);
+    if (has_work(*mask, where)) api::mask_operations(mask->device).from_dense(*blocks, *mask, where);
   });
 }
 
@@ -63,7 +67,8 @@ blocksieve_status blocksieve_mask_to_dense(const blocksieve_mask* mask, const bl
   return api::guarded([&] {
     check_dense_blocks(api::required("blocks", blocks), api::required("mask", mask));
     check_writable("blocks", *blocks, 4);
-    if (has_blocks(*mask)) api::mask_operations(mask->device).to_dense(*mask, *blocks, api::read_context(context));
+    const Context where = api::read_context(context);
+    if (has_work(*mask, where)) api::mask_operations(mask->device).to_dense(*mask, *blocks, where);
   });
 }
 
@@ -72,9 +77,9 @@ blocksieve_status blocksieve_mask_from_indices(const blocksieve_tensor* indices,
   return api::guarded([&] {
     check_index_lists(api::required("indices", indices), api::required("counts", counts), api::required("mask", mask));
     const Context where = api::read_context(context);
-    if (api::checks_values(mask->device)) {
+    if (api::checks_values(mask->device, where)) {
       check_index_values(api::HostTensor(*indices, 4, where).get(), api::HostTensor(*counts, 3, where).get(), *mask);
     }
-    if (has_blocks(*mask)) api::mask_operations(mask->device).from_indices(*indices, *counts, *mask, where);
+    if (has_work(*mask, where)) api::mask_operations(mask->device).from_indices(*indices, *counts, *mask, where);
   });
 }

@@ -1,4 +1,6 @@
-// The C ABI: video attention, and moving tokens between orders.
+// The C ABI: video attention, what it is tuned with, and moving tokens between orders.
+#include <array>
+
 #include "api/boundary.hpp"
 #include "api/devices.hpp"
 #include "video/engine.hpp"
@@ -7,44 +9,79 @@ using namespace blocksieve;
 
 namespace {
 
-struct VideoCall {
-  Video video;
+// What runs a video on its device.
+struct VideoWork {
   Engine engine;
   size_t workspace_bytes;
 
-  explicit VideoCall(const blocksieve_video_args& args)
-      : video(make_video(args)),
-        engine{api::choose_backend(video, args.backend), api::mask_operations(video.q.device),
+  VideoWork(const Video& video, const char* backend)
+      : engine{api::choose_backend(video, backend), api::mask_operations(video.q.device),
                api::token_operations(video.q)},
         workspace_bytes(video.has_work() ? engine.workspace_bytes(video) : 0) {}
 };
 
+void check_values(const Video& video, const Context& context) {
+  api::check_rules(video, context);
+  api::check_budget_values(video.budget, context);
+}
+
+// The Python package gives these to its back end `torch`, by these names: see blocksieve/_types/tuning.py.
+constexpr auto kTuning = std::to_array<blocksieve_constant>({
+    {"default_density", kDefaultDensity},
+    {"least_sparse_keys", kLeastSparseKeys},
+    {"samples", kSamples},
+    {"features", kFeatures},
+    {"power_steps", kPowerSteps},
+    {"least_novelty", kLeastNovelty},
+    {"largest_feature", kLargestFeature},
+    {"sampled_keys", kSampledKeys},
+    {"enough_blocks", kEnoughBlocks},
+    {"step_blocks", kStepBlocks},
+    {"voters", kVoters},
+    {"blocks_of_one_round", kBlocksOfOneRound},
+    {"most_rounds", kMostRounds},
+    {"own_weight", kOwnWeight},
+    {"group_members", kGroupMembers},
+    {nullptr, 0},
+});
+
 }  // namespace
+
+const blocksieve_constant* blocksieve_tuning() { return kTuning.data(); }
 
 blocksieve_status blocksieve_video_query(const blocksieve_video_args* args, const char** backend,
                                          size_t* workspace_bytes) {
   return api::guarded([&] {
-    const VideoCall call(api::read_versioned("args", args));
-    if (backend != nullptr) *backend = call.engine.backend.name;
-    if (workspace_bytes != nullptr) *workspace_bytes = call.workspace_bytes;
+    const blocksieve_video_args known = api::read_versioned("args", args);
+    const VideoWork work(make_video(known), known.backend);
+    if (backend != nullptr) *backend = work.engine.backend.name;
+    if (workspace_bytes != nullptr) *workspace_bytes = work.workspace_bytes;
   });
 }
 
 blocksieve_status blocksieve_video(const blocksieve_video_args* args, const blocksieve_context* context) {
   return api::guarded([&] {
-    const VideoCall call(api::read_versioned("args", args));
-    const Context where = api::read_context(context, call.workspace_bytes);
-    api::check_rules(call.video, where);
-    api::check_budget_values(call.video.budget, where);
-    if (call.video.has_work()) call.engine.run(call.video, where);
+    const blocksieve_video_args known = api::read_versioned("args", args);
+    const Video video = make_video(known);
+    const Context where = api::read_context(context);
+    if (!api::runs(where)) {
+      check_values(video, where);
+      return;
+    }
+    const VideoWork work(video, known.backend);
+    api::check_workspace(where, work.workspace_bytes);
+    check_values(video, where);
+    if (video.has_work()) work.engine.run(video, where);
   });
 }
 
 blocksieve_status blocksieve_gather(const blocksieve_gather_args* args, const blocksieve_context* context) {
   return api::guarded([&] {
     const Gathering gathering = make_gathering(api::read_versioned("args", args));
+    const Context where = api::read_context(context);
+    if (!api::runs(where)) return;
     const TokenOperations& operations = api::token_operations(gathering.tokens);
-    if (gathering.all_blocks() > 0) operations.gather(gathering, api::read_context(context));
+    if (gathering.all_blocks() > 0) operations.gather(gathering, where);
   });
 }
 
@@ -53,7 +90,9 @@ blocksieve_status blocksieve_scatter(const blocksieve_tensor* slots, const block
   return api::guarded([&] {
     const Regrouping scattering =
         make_scattering(api::required("slots", slots), api::required("order", order), api::required("tokens", tokens));
+    const Context where = api::read_context(context);
+    if (!api::runs(where)) return;
     const TokenOperations& operations = api::token_operations(*tokens);
-    if (row_count(*slots) > 0) operations.scatter(scattering, api::read_context(context));
+    if (row_count(*slots) > 0) operations.scatter(scattering, where);
   });
 }

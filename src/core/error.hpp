@@ -6,6 +6,8 @@
 #include <stdexcept>
 #include <string>
 #include <type_traits>
+#include <utility>
+#include <vector>
 
 #include "blocksieve.h"
 
@@ -18,6 +20,18 @@ class Error : public std::runtime_error {
 
  private:
   blocksieve_status status_;
+};
+
+// No back end takes a valid problem. `objections` has each one's reason, in the order of the build's back ends; it is
+// empty for one that was not asked.
+class Refusal : public Error {
+ public:
+  Refusal(const std::string& message, std::vector<std::string> objections)
+      : Error(BLOCKSIEVE_UNSUPPORTED, message), objections_(std::move(objections)) {}
+  [[nodiscard]] const std::vector<std::string>& objections() const { return objections_; }
+
+ private:
+  std::vector<std::string> objections_;
 };
 
 // Joins strings and numbers. std::format would rule out GCC 12 and older.

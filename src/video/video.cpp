@@ -10,9 +10,6 @@ namespace {
 
 // The tail's bias is divided by the scale.
 constexpr double kLeastScale = 1e-30;
-constexpr double kDefaultDensity = 0.15;
-// With fewer, choosing blocks takes about as long as it saves.
-constexpr int kLeastSparseKeys = 8192;
 constexpr int kAllStages = 2 * BLOCKSIEVE_VIDEO_SCATTER - 1;
 
 Problem dense_problem(const blocksieve_video_args& args) {

@@ -6,6 +6,10 @@
 
 namespace blocksieve {
 
+// For a call with no budget. With fewer keys, choosing blocks takes about as long as it saves.
+inline constexpr double kDefaultDensity = 0.15;
+inline constexpr int kLeastSparseKeys = 8192;
+
 struct Video : Problem {
   Layout layout{};
   bool is_dense = false;  // by default, for a short sequence. Its layout has no grid.

@@ -324,6 +324,72 @@ static void eight_bits_are_refused_where_they_have_no_kernel(void) {
   EXPECT(refused(blocksieve_video_query(&video, NULL, NULL), "precision is 8"));
 }
 
+static void objections_come_one_by_one(void) {
+  int32_t cpu = 0;
+  while (strcmp(blocksieve_backend_name(cpu), "cpu") != 0) ++cpu;
+  blocksieve_attention_args args = dense_args();
+  args.precision = BLOCKSIEVE_8_BITS;
+  args.backend = "cpu";
+  EXPECT(blocksieve_attention(&args, NULL) == BLOCKSIEVE_UNSUPPORTED);
+  EXPECT(strcmp(blocksieve_last_objection(cpu), "it has no 8-bit kernel") == 0);
+  EXPECT(blocksieve_last_objection(cpu - 1) == NULL && blocksieve_last_objection(cpu + 1) == NULL);
+  EXPECT(blocksieve_last_objection(1000) == NULL);
+  EXPECT(refused(blocksieve_attention(NULL, NULL), "args is null"));
+  EXPECT(blocksieve_last_objection(cpu) == NULL);
+}
+
+/* Reading or writing any of these tensors would crash. */
+static void validating_touches_no_tokens_and_asks_no_back_end(void) {
+  void* const nowhere = (void*)64;
+  const blocksieve_tensor tokens = one_head(nowhere, DIM);
+  const blocksieve_tensor order = {nowhere, BLOCKSIEVE_INT32, BLOCKSIEVE_CPU, {1, 1, TOKENS}, {0, 0, 1}};
+  const blocksieve_tensor blocks = {
+      nowhere, BLOCKSIEVE_BOOL, BLOCKSIEVE_CPU, {1, 1, BLOCKS, BLOCKS}, {0, 0, BLOCKS, 1}};
+  const blocksieve_mask mask = {.bits = nowhere, .shape = {1, 1, BLOCKS, BLOCKS}, .block = {BLOCK, BLOCK}};
+  int32_t too_long = TOKENS + 1;
+  const blocksieve_tensor lengths = list_of(&too_long, 1);
+  blocksieve_attention_args args = {.size = sizeof args, .q = tokens, .k = tokens, .v = tokens, .out = tokens};
+  blocksieve_video_args video = {.size = sizeof video, .q = tokens, .k = tokens, .v = tokens, .out = tokens};
+  blocksieve_select_args select = {.size = sizeof select, .q = tokens, .k = tokens, .mask = mask, .budget = 0.5};
+  const blocksieve_gather_args gather = {
+      .size = sizeof gather, .tokens = tokens, .order = order, .block = 1, .slots = tokens};
+  args.precision = video.precision = BLOCKSIEVE_8_BITS;
+  args.key_lengths = video.key_lengths = select.key_lengths = lengths;
+
+  blocksieve_context context = {.size = sizeof context, .validation = BLOCKSIEVE_VALIDATE_SHAPES};
+  EXPECT(blocksieve_attention(&args, &context) == BLOCKSIEVE_OK);
+  EXPECT(blocksieve_video(&video, &context) == BLOCKSIEVE_OK);
+  EXPECT(blocksieve_select(&select, &context) == BLOCKSIEVE_OK);
+  EXPECT(blocksieve_gather(&gather, &context) == BLOCKSIEVE_OK);
+  EXPECT(blocksieve_scatter(&tokens, &order, &tokens, &context) == BLOCKSIEVE_OK);
+  EXPECT(blocksieve_mask_from_dense(&blocks, &mask, &context) == BLOCKSIEVE_OK);
+  EXPECT(blocksieve_mask_to_dense(&mask, &blocks, &context) == BLOCKSIEVE_OK);
+
+  context.validation = BLOCKSIEVE_VALIDATE_VALUES;
+  EXPECT(refused(blocksieve_attention(&args, &context), "key_lengths[0] is 129"));
+  EXPECT(refused(blocksieve_video(&video, &context), "key_lengths[0] is 129"));
+  EXPECT(refused(blocksieve_select(&select, &context), "key_lengths[0] is 129"));
+  too_long = TOKENS;
+  EXPECT(blocksieve_attention(&args, &context) == BLOCKSIEVE_OK);
+  context.validation = 3;
+  EXPECT(refused(blocksieve_attention(&args, &context), "validation is 3"));
+}
+
+static void a_context_that_ends_before_validation_runs(void) {
+  const blocksieve_attention_args args = averaging_args();
+  const blocksieve_context context = {.size = offsetof(blocksieve_context, validation),
+                                      .validation = BLOCKSIEVE_VALIDATE_SHAPES};
+  out[0][0] = 7;
+  EXPECT(blocksieve_attention(&args, &context) == BLOCKSIEVE_OK);
+  EXPECT(near(out[0][0], (TOKENS - 1) / 2.0F));
+}
+
+static void the_tuning_names_the_default_density(void) {
+  const blocksieve_constant* constant = blocksieve_tuning();
+  while (constant->name != NULL && strcmp(constant->name, "default_density") != 0) ++constant;
+  EXPECT(constant->value == 0.15);
+}
+
 int main(void) {
   /* Each block of queries points at the other block's keys. */
   for (int token = 0; token < TOKENS; ++token) {
@@ -343,6 +409,10 @@ int main(void) {
   a_video_needs_no_results_but_out();
   a_video_needs_no_grid_and_no_budget();
   eight_bits_are_refused_where_they_have_no_kernel();
+  objections_come_one_by_one();
+  validating_touches_no_tokens_and_asks_no_back_end();
+  a_context_that_ends_before_validation_runs();
+  the_tuning_names_the_default_density();
   an_older_caller_gets_the_defaults();
   a_newer_caller_is_served_until_it_sets_a_new_field();
   return failures;
