@@ -19,7 +19,7 @@ from spade_call import BAND, BLOCKS, EXTREMES, SINK, estimate
 from torch import Tensor
 
 import blocksieve
-from blocksieve._types.video import BLOCK
+from blocksieve._abi.header import VIDEO_BLOCK
 from blocksieve.cli.bench.torch_platform import TorchDevice, TorchPlatform
 from blocksieve.cli.common import outputs, terminal
 from blocksieve.cli.common.devices import device_text
@@ -139,7 +139,7 @@ def measure(path: Path, options: argparse.Namespace) -> dict[str, Any]:
     if loaded.whole_grid is None:
         raise ValueError(f"the `grid` in the metadata of {path} is {loaded.grid}, expected one of {shape[2]} tokens")
     grid = loaded.whole_grid.sizes
-    where = placement.choose(loaded, options.device, BLOCK, video=True)
+    where = placement.choose(loaded, options.device, VIDEO_BLOCK, video=True)
     if not TorchPlatform.can_use(where.device):
         raise ValueError("`spade` runs on torch, and this torch cannot use the GPU: pass --device cpu")
     device = TorchDevice(where.device)

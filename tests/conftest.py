@@ -20,7 +20,7 @@ from hypothesis import HealthCheck, settings
 
 import blocksieve as bs
 from blocksieve._abi import gpu
-from blocksieve._abi import library as _native
+from blocksieve._abi.errors import UnsupportedError
 from blocksieve._backends.native import args_cache
 from support.backend_table import BACKENDS
 
@@ -62,7 +62,7 @@ def pytest_generate_tests(metafunc):
 def why_no_gpu(backend_name: str | None) -> str | None:
     try:
         name = gpu.describe().name.decode()
-    except _native.UnsupportedError as error:
+    except UnsupportedError as error:
         return str(error)
     if not torch.cuda.is_available():
         return f"torch {torch.__version__} cannot use the {name}"

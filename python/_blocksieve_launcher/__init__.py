@@ -1,6 +1,6 @@
 """Starts the `blocksieve` command. It lies outside the package, so that it can say why the package does not load.
 
-It imports only the standard library, so it also holds the words that it shares with `doctor`.
+It must work when nothing of the package does, so it repeats a few of the words of `doctor`.
 """
 
 from __future__ import annotations
@@ -11,7 +11,7 @@ import platform
 import sys
 import traceback
 
-REINSTALL = "`pip install --force-reinstall --no-deps` on the Blocksieve wheel or source that you installed"
+_REINSTALL = "`pip install --force-reinstall --no-deps` on the Blocksieve wheel or source that you installed"
 
 
 def main() -> int:
@@ -23,13 +23,13 @@ def main() -> int:
     return cli.main()
 
 
-def error_text(error: Exception) -> str:
+def _error_text(error: Exception) -> str:
     return f"{type(error).__name__}: {' '.join(str(error).split())}"
 
 
 def _explain(error: Exception, arguments: list[str]) -> None:
     """As `doctor` would, with nothing but the standard library."""
-    problem = f"Blocksieve does not load: {error_text(error)}"
+    problem = f"Blocksieve does not load: {_error_text(error)}"
     remedy = _remedy(error)
     python, system = platform.python_version(), platform.platform()
     if arguments[:1] != ["doctor"]:
@@ -51,4 +51,4 @@ def _remedy(error: Exception) -> str:
         return "Unset BLOCKSIEVE_LIBRARY, or make it name a build of this version of Blocksieve."
     if "GLIBC" in str(error) or "CXXABI" in str(error):
         return "The library was built for a newer system. Install the release wheel, or build from source here."
-    return f"The native library is missing, damaged or of another version. Run {REINSTALL}."
+    return f"The native library is missing, damaged or of another version. Run {_REINSTALL}."

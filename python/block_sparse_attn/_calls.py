@@ -16,12 +16,12 @@ import blocksieve as bs
 from block_sparse_attn._packing import Packing, spread
 from block_sparse_attn._rules import Rules
 from block_sparse_attn._s_dmask import make_s_dmask
+from blocksieve.arrays import may_autocast
 
 
 def without_autocast(q: Tensor) -> Any:
     """A context. Blocksieve and torch's own operators follow autocast, and this interface does not."""
-    # The first question is the cheapest to ask, but leaves out Apple's GPUs.
-    if torch._C._is_any_autocast_enabled() or q.is_mps:
+    if may_autocast(q):
         return torch.autocast(q.device.type, enabled=False)
     return nullcontext()
 

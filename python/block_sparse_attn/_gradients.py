@@ -16,11 +16,11 @@ import blocksieve as bs
 from block_sparse_attn._calls import options_of, without_autocast
 from block_sparse_attn._packing import Packing
 from block_sparse_attn._rules import Rules
-from blocksieve._abi.library import UnsupportedError
+from blocksieve._abi.errors import UnsupportedError
 from blocksieve._api.dropout import checked_modifiers
+from blocksieve._arguments.options import checked_options
 from blocksieve._torch_ops.schema import flatten
 from blocksieve._types.options import Packing as NativePacking
-from blocksieve._types.options import checked_options
 
 # These take each weight from the given lse. The others normalise over the keys that they see, which is more accurate.
 _READING_LSE = "sm90", "sm80"

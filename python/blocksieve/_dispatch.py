@@ -1,128 +1,154 @@
-"""Chooses between native code and the back end `torch`, which takes the torch tensors that native code declines.
+"""Runs an operation on the back end that can. `_choose` is the one place that decides, and that warns.
 
-A call that is declined in 8 bits is made again in full precision.
+Native code comes first. A call that it declines in 8 bits is made again in full precision. The back end `torch` takes
+the torch tensors that are still declined, once the core has validated them.
 """
 
 from __future__ import annotations
 
+import functools
 import warnings
+from collections.abc import Collection
+from typing import Callable, TypeVar
 
-from blocksieve._abi import library as _native
-from blocksieve._abi.library import UnsupportedError
-from blocksieve._api.mask import BlockMask
-from blocksieve._arguments.scalars import Q_AXES
-from blocksieve._backends.native import attention as _calls
-from blocksieve._backends.native import video as _video_calls
-from blocksieve._backends.native.video import Chosen
-from blocksieve._types.options import TORCH, Choice, Options
-from blocksieve._types.video import VideoOptions
-from blocksieve.arrays import Array, describe, is_tensor, kind_of, type_text
+from blocksieve._abi.errors import UnsupportedError
+from blocksieve._arguments.defaults import TUNING
+from blocksieve._backends.interface import Backend
+from blocksieve._backends.native import support
+from blocksieve._backends.native.backend import NativeBackend
+from blocksieve._types.mask import MaskBits
+from blocksieve._types.options import TORCH, Options, SelectOptions
+from blocksieve._types.video import ChoiceArrays, VideoOptions
+from blocksieve.arrays import Array, is_tensor, type_text
 
-_NOT_IN_TORCH = "the back end 'torch' has no 8-bit kernel"
+_Options = TypeVar("_Options", Options, VideoOptions)
+_Result = TypeVar("_Result")
+
+_NATIVE: Backend = NativeBackend()
+_ANY_BACKEND = Options()
 _warned: set[str] = set()
 
 
-def forward(q: Array, k: Array, v: Array, options: Options, with_lse: bool) -> tuple[Array, Array]:
+def _choose(
+    run: Callable[[Backend, _Options], _Result], first: Array, options: _Options, warns: bool = False
+) -> _Result:
+    """`first` is the call's first array.
+
+    Only forward passes warn of the back end `torch`. Whatever else is declined serves such a pass, and would repeat its
+    warning in other words.
+    """
     reason = None
     if options.backend != TORCH:
         try:
-            return _calls.forward(q, k, v, options, with_lse)
-        except UnsupportedError as error:
-            if not _may_fall_back(q, options):
+            return run(_NATIVE, options)
+        except UnsupportedError as refusal:
+            if not (options.eight_bit or (options.backend is None and is_tensor(first))):
                 raise
-            reason = str(error)
+            reason = _reason(refusal, options.eight_bit)
     if options.eight_bit:
-        results = forward(q, k, v, options._replace(eight_bit=False), with_lse)
-        warn_of_full_precision(reason or _NOT_IN_TORCH)
-        return results
-    _need_tensor(q)
-    from blocksieve._backends.torch import backend as _fallback
-
-    results = _fallback.forward(q, k, v, options, with_lse)
-    _warn_of_torch(reason)
-    return results
-
-
-def backward(
-    q: Array, k: Array, v: Array, out: Array, lse: Array, d_out: Array, d_lse: Array | None, options: Options
-) -> tuple[Array, Array, Array]:
-    """On torch tensors. It chooses as the forward pass did, which has given any warning."""
-    if options.backend != TORCH:
-        try:
-            return _calls.backward(q, k, v, out, lse, d_out, d_lse, options)
-        except UnsupportedError:
-            if options.backend is not None:
-                raise
-    from blocksieve._backends.torch import backend as _fallback
-
-    return _fallback.backward(q, k, v, out, lse, d_out, d_lse, options)
+        result = _choose(run, first, options.in_full_precision(), warns)
+        warn_of_full_precision(reason or "the back end 'torch' has no 8-bit kernel")
+        return result
+    if not is_tensor(first):
+        objection = f"q is {type_text(type(first))}, expected a torch tensor"
+        raise UnsupportedError(f"no back end can run this ({TORCH}: {objection})", {TORCH: objection})
+    validator, backend = _torch_backend()
+    run(validator, options)
+    result = run(backend, options)
+    if warns and reason is not None:
+        _warn_once(f"blocksieve is using its slower back end 'torch' because {reason}; backend='torch' silences this")
+    return result
 
 
-def select(q: Array, k: Array, choice: Choice, options: Options) -> BlockMask:
-    if not kind_of(q, "q").needs_torch(q):
-        try:
-            return _calls.select(q, k, choice, options)
-        except UnsupportedError:
-            if not is_tensor(q):
-                raise
-    from blocksieve._backends.torch import backend as _fallback
+@functools.cache
+def _torch_backend() -> tuple[Backend, Backend]:
+    """Its validator, and itself. Both import torch."""
+    from blocksieve._backends.native.validation import Validator
+    from blocksieve._backends.torch.backend import TorchBackend
 
-    return _fallback.select(q, k, choice, options)
+    return Validator(), TorchBackend(TUNING)
 
 
-def video(q: Array, k: Array, v: Array, options: VideoOptions, with_choice: bool) -> tuple[Array, Chosen | None]:
-    reason = None
-    if options.attention.backend != TORCH:
-        try:
-            return _video_calls.forward(q, k, v, options, with_choice)
-        except UnsupportedError as error:
-            if not _may_fall_back(q, options.attention):
-                raise
-            reason = str(error)
-    if options.attention.eight_bit:
-        results = video(q, k, v, options.in_full_precision(), with_choice)
-        warn_of_full_precision(reason or _NOT_IN_TORCH)
-        return results
-    _need_tensor(q)
-    from blocksieve._backends.torch.video import forward as _video_composed
-
-    results = _video_composed.forward(q, k, v, options)
-    _warn_of_torch(reason)
-    return results
-
-
-def backends(q: Array) -> list[str]:
-    if kind_of(q, "q").needs_torch(q):
-        from blocksieve._backends.native import validation
-
-        backends(validation.stand_in(q, "q"))  # raises for a tensor that no back end takes
-        return [TORCH]
-    _, dtype, device, *sizes = _native.TENSOR.unpack(describe(q, "q", Q_AXES))
-    native = [name for name in _native.BACKENDS if not _native.objection(dtype, device, sizes[3], name)]
-    return [*native, TORCH] if is_tensor(q) else native
-
-
-def _may_fall_back(q: Array, options: Options) -> bool:
-    return options.eight_bit or (options.backend is None and is_tensor(q))
-
-
-def _need_tensor(q: Array) -> None:
-    if not is_tensor(q):
-        raise UnsupportedError(f"no back end can run this (torch: q is {type_text(type(q))}, expected a torch tensor)")
+def _reason(refusal: UnsupportedError, eight_bit: bool) -> str:
+    if not refusal.objections:
+        return str(refusal)
+    objections = "; ".join(f"{name}: {objection}" for name, objection in refusal.objections.items())
+    summary = "no back end can run this in 8 bits" if eight_bit else "no native back end can run this"
+    return f"{summary} ({objections})"
 
 
 def warn_of_full_precision(reason: str) -> None:
-    reason = reason.replace("can run this", "can run this in 8 bits")
     _warn_once(f"blocksieve is computing in full precision because {reason}; precision='full' silences this")
-
-
-def _warn_of_torch(reason: str | None) -> None:
-    if reason is not None:
-        reason = reason.replace("no back end", "no native back end")
-        _warn_once(f"blocksieve is using its slower back end 'torch' because {reason}; backend='torch' silences this")
 
 
 def _warn_once(message: str) -> None:
     if message not in _warned:
         _warned.add(message)
         warnings.warn(message, stacklevel=4)
+
+
+def backends(q: Array) -> list[str]:
+    """Their names, in the order in which `_choose` would try them."""
+    if not support.lacks_kernels(q, "q"):
+        return [*support.backends(q), TORCH] if is_tensor(q) else support.backends(q)
+    from blocksieve._backends.native.validation import outline
+
+    support.backends(outline(q, "q"))  # raises for a tensor that no back end takes
+    return [TORCH]
+
+
+# The operations of a Backend.
+
+
+def attention(
+    q: Array, k: Array, v: Array, options: Options, with_lse: bool, warns: bool = True
+) -> tuple[Array, Array]:
+    return _choose(lambda backend, options: backend.attention(q, k, v, options, with_lse), q, options, warns)
+
+
+def packed_attention(q: Array, k: Array, v: Array, options: Options, with_lse: bool) -> tuple[Array, Array]:
+    return _choose(lambda backend, options: backend.packed_attention(q, k, v, options, with_lse), q, options, True)
+
+
+def attention_backward(
+    q: Array, k: Array, v: Array, out: Array, lse: Array, d_out: Array, d_lse: Array | None, options: Options
+) -> tuple[Array, Array, Array]:
+    return _choose(
+        lambda backend, options: backend.attention_backward(q, k, v, out, lse, d_out, d_lse, options), q, options
+    )
+
+
+def video_attention(
+    q: Array, k: Array, v: Array, options: VideoOptions, with_choice: bool
+) -> tuple[Array, ChoiceArrays | None]:
+    return _choose(lambda backend, options: backend.video_attention(q, k, v, options, with_choice), q, options, True)
+
+
+def select(q: Array, k: Array, selection: SelectOptions, options: Options) -> MaskBits:
+    return _choose(lambda backend, options: backend.select(q, k, selection, options), q, options)
+
+
+def mask_from_dense(blocks: Array, block: tuple[int, int]) -> MaskBits:
+    return _choose(lambda backend, _: backend.mask_from_dense(blocks, block), blocks, _ANY_BACKEND)
+
+
+def mask_from_indices(indices: Array, counts: Array, kv_blocks: int, block: tuple[int, int]) -> MaskBits:
+    return _choose(
+        lambda backend, _: backend.mask_from_indices(indices, counts, kv_blocks, block), indices, _ANY_BACKEND
+    )
+
+
+def mask_to_dense(mask: MaskBits) -> Array:
+    return _choose(lambda backend, _: backend.mask_to_dense(mask), mask._bits, _ANY_BACKEND)
+
+
+def gather(tokens: Array, order: Array, block: int, wanted: Collection[str], options: Options) -> dict[str, Array]:
+    return _choose(lambda backend, _: backend.gather(tokens, order, block, wanted), tokens, options)
+
+
+def scatter(slots: Array, order: Array, tokens: Array, options: Options) -> None:
+    _choose(lambda backend, _: backend.scatter(slots, order, tokens), slots, options)
+
+
+def rank(scores: Array, share: float | Array, by_top_p: bool, options: Options) -> MaskBits:
+    return _choose(lambda backend, _: backend.rank(scores, share, by_top_p), scores, options)

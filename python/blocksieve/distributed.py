@@ -13,7 +13,8 @@ import torch.distributed as dist
 import blocksieve as bs
 from blocksieve import _torch_ops
 from blocksieve._arguments import scalars
-from blocksieve._types.video import checked_exact, checked_grid, checked_share
+from blocksieve._arguments.video import checked_exact, checked_grid, checked_share
+from blocksieve._types.shapes import KV_AXES, Q_AXES
 from blocksieve.arrays import check_axes, type_text
 from blocksieve.arrays.torch_memory import check_plain
 
@@ -139,7 +140,7 @@ def _checked_tensors(*tensors: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor
         if not isinstance(tensor, torch.Tensor):
             raise TypeError(f"{name} is {type_text(type(tensor))}, expected a torch tensor")
         check_plain(tensor, name)
-        check_axes(tensor, name, scalars.Q_AXES if name == "q" else scalars.KV_AXES)
+        check_axes(tensor, name, Q_AXES if name == "q" else KV_AXES)
     q, k, v = map(_torch_ops.checked_autocast, tensors, "qkv")
     wanted = [q.shape[0], *k.shape[1:3], q.shape[3]]
     for tensor, name in (k, "k"), (v, "v"):

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import blocksieve as bs
-from blocksieve._abi import library as _native
+from blocksieve._abi import library
 from support.checkout import run_python
 
 BLOCK = 64
@@ -35,7 +35,7 @@ def assert_follows_the_formula(out, q, k, v, visible=True):
     weights /= weights.sum(-1, keepdims=True)
     expected, eps = weights @ v, float(ml_dtypes.finfo(out.dtype).eps)
     bound = eps * abs(expected) + 4e-6
-    if out.dtype == ml_dtypes.bfloat16 and _native.cpu_isa() in PAIRED_ISAS:
+    if out.dtype == ml_dtypes.bfloat16 and library.cpu_isa() in PAIRED_ISAS:
         # These also round each weight. That moves a mean by at most eps / 2 of the weighted deviation of its values.
         bound += eps / 2 * np.sqrt(abs(weights @ v**2 - expected**2))
     np.testing.assert_array_less(abs(out.astype(np.float64) - expected), bound)

@@ -6,9 +6,9 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import blocksieve as bs
 from blocksieve import _dispatch
-from blocksieve._abi import library as _native
-from blocksieve._abi.library import UnsupportedError
-from blocksieve._backends.native.video import Staged
+from blocksieve._abi import library
+from blocksieve._abi.errors import UnsupportedError
+from blocksieve._api.staged_video import Staged
 from support.fallback_warnings import warnings_of
 from support.problems import assert_same, random_qkv, random_slopes
 
@@ -102,7 +102,7 @@ def test_a_call_that_fails_does_not_warn():
         with pytest.raises(UnsupportedError, match="the tensors are on the CPU"):
             bs.attention(*random_qkv("cpu"), precision="8bit", backend="sm80")
 
-    if "sm80" not in _native.BACKENDS:
+    if "sm80" not in library.BACKENDS:
         pytest.skip("needs a build with CUDA")
     assert warnings_of(fail) == []
 

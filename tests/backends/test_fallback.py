@@ -1,5 +1,8 @@
 """Tensors that native code declines go to the back end `torch`, with one warning for each reason."""
 
+import gc
+import pickle
+import weakref
 from types import SimpleNamespace
 
 import pytest
@@ -7,7 +10,9 @@ import torch
 
 import blocksieve as bs
 from blocksieve import _dispatch
-from blocksieve._abi import library as _native
+from blocksieve._abi import header, library
+from blocksieve._abi.errors import UnsupportedError
+from blocksieve._backends.native import support
 from blocksieve.arrays import torch_kind
 from support.checkout import run_python
 from support.fallback_warnings import FALLING, warnings_of
@@ -20,13 +25,13 @@ def _nothing_warned(monkeypatch):
     monkeypatch.setattr(_dispatch, "_warned", set())
 
 
-def decline(monkeypatch, reason):
+def decline(monkeypatch, reason, objections=None):
     """Has native code refuse every call, as it does on an old GPU."""
 
     def refuse(*arguments):
-        raise _native.UnsupportedError(reason)
+        raise UnsupportedError(reason, objections)
 
-    monkeypatch.setattr(_dispatch, "_calls", SimpleNamespace(forward=refuse, backward=refuse))
+    monkeypatch.setattr(_dispatch, "_NATIVE", SimpleNamespace(attention=refuse, attention_backward=refuse))
 
 
 def both_passes(q, k, v, *mask, attention=bs.attention, **options):
@@ -79,6 +84,34 @@ def test_each_reason_warns_once(monkeypatch):
         decline(monkeypatch, reason)
         (message,) = warnings_of(lambda: [both_passes(*inputs) for _ in range(2)])
         assert reason in message
+
+
+def test_the_warning_is_made_of_the_objections(monkeypatch):
+    decline(monkeypatch, "words that may change", {"first": "too old", "second": "too wide"})
+    (message,) = warnings_of(lambda: both_passes(*random_qkv("cpu")))
+    assert f"{FALLING} no native back end can run this (first: too old; second: too wide);" in message
+
+
+def test_a_refusal_holds_each_objection():
+    refusal = support.refusal(header.DTYPES["float32"], header.CPU, 64, eight_bit=True)
+    assert list(refusal.objections) == list(library.BACKENDS)
+    assert refusal.objections["cpu"] == "it has no 8-bit kernel"
+    assert pickle.loads(pickle.dumps(refusal)).objections == refusal.objections
+
+
+def test_falling_back_keeps_no_tensor_alive(monkeypatch):
+    """An exception that a frame holds on to would keep that frame's tensors until the next collection."""
+    decline(monkeypatch, "the GPU is too old")
+    q, k, v = random_qkv("cpu")
+    warnings_of(lambda: bs.attention(k, k, v))  # The first call imports, which may hold frames too.
+    held = weakref.ref(q)
+    gc.disable()
+    try:
+        bs.attention(q, k, v)
+        del q
+        assert held() is None
+    finally:
+        gc.enable()
 
 
 def test_asking_for_it_does_not_warn():

@@ -6,8 +6,7 @@ import pytest
 import torch
 
 import blocksieve as bs
-from blocksieve._backends.native import args_cache
-from blocksieve._backends.native import attention as _calls
+from blocksieve._backends.native import args_cache, attention
 from formulas.attention import assert_accurate
 from support.layouts import LAYOUTS
 from support.problems import assert_same, random_blocks, random_qkv
@@ -22,7 +21,7 @@ def test_a_repeat_reads_its_own_tensors_and_mask(device, return_lse):
     first, (q, k, v) = random_qkv(device, kv_heads=1), random_qkv(device, kv_heads=1)
     _held = bs.attention(*first, mask_for(q, k), return_lse=return_lse)
     mask = mask_for(q, k)
-    with mock.patch.object(_calls, "attention_args", side_effect=AssertionError("the arguments were packed again")):
+    with mock.patch.object(attention, "attention_args", side_effect=AssertionError("the arguments were packed again")):
         results = bs.attention(q, k, v, mask, return_lse=return_lse)
     out, lse = results if return_lse else (results, None)
     assert_accurate(out, q, k, v, lse=lse, blocks=mask.to_dense(), block=mask.block)

@@ -8,11 +8,16 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import blocksieve as bs
-from blocksieve._backends import torch as torch_backend
-from blocksieve._backends.torch import Rules
+from blocksieve._arguments.defaults import TUNING
 from blocksieve._backends.torch.attention import formula, fused, problem, walk
+from blocksieve._backends.torch.attention.backward_pass import backward
 from blocksieve._backends.torch.attention.batch import Batch
+from blocksieve._backends.torch.attention.forward_pass import forward
+from blocksieve._backends.torch.attention.rules import Rules
 from blocksieve._backends.torch.common import tiling
+from blocksieve._backends.torch.common.bits import pack_blocks, pack_indices, unpack_blocks
+from blocksieve._backends.torch.select.selection import select
+from blocksieve._types.options import SelectOptions
 from support.backend_table import BACKENDS
 from support.problems import (
     assert_same,
@@ -64,12 +69,12 @@ class Results(TorchDispatchMode):
 
 
 def mask_rules(blocks, block=(128, 128), **others):
-    return Rules(bits=torch_backend.pack_blocks(blocks), kv_blocks=blocks.shape[3], block=block, **others)
+    return Rules(bits=pack_blocks(blocks), kv_blocks=blocks.shape[3], block=block, **others)
 
 
 def both_passes(q, k, v, rules):
-    out, lse = torch_backend.forward(q, k, v, rules)
-    return out, lse, *torch_backend.backward(q, k, v, out, lse, out, None, rules)
+    out, lse = forward(q, k, v, rules)
+    return out, lse, *backward(q, k, v, out, lse, out, None, rules)
 
 
 def batches(q, k, rules):
@@ -112,9 +117,9 @@ def test_deterministic_gradients_repeat_where_many_tiles_share_their_keys(plain)
 def test_out_is_the_same_without_lse(device, dtype):
     q, k, v = random_qkv(device, dtype)
     rules = mask_rules(random_blocks(q, k, (128, 128)), causal=True, scale=0.125)
-    out, lse = torch_backend.forward(q, k, v, rules, wants_lse=False)
+    out, lse = forward(q, k, v, rules, wants_lse=False)
     assert lse is None
-    assert_same(out, torch_backend.forward(q, k, v, rules)[0])
+    assert_same(out, forward(q, k, v, rules)[0])
 
 
 def test_ordinary_16_bit_input_needs_no_scores_and_no_token_mask(device, monkeypatch):
@@ -122,7 +127,7 @@ def test_ordinary_16_bit_input_needs_no_scores_and_no_token_mask(device, monkeyp
     rules = mask_rules(blocks_with_counts(q, k, (128, 128), [2]), scale=0.125)
     assert [batch.sight for batch in batches(q, k, rules)] == [None]
     monkeypatch.delattr(formula, "attend")
-    assert torch_backend.forward(q, k, v, rules, wants_lse=False)[0].any(3).all()
+    assert forward(q, k, v, rules, wants_lse=False)[0].any(3).all()
 
 
 def test_the_callers_autocast_and_choice_of_kernel_change_nothing(device):
@@ -213,32 +218,32 @@ def test_graph_capture_is_refused():
         pytest.raises(ValueError, match="cannot be captured in a CUDA graph"),
         torch.cuda.graph(torch.cuda.CUDAGraph()),
     ):
-        torch_backend.forward(q, k, v, Rules())
+        forward(q, k, v, Rules())
 
 
 @pytest.mark.parametrize("kv_blocks", [0, 1, 31, 32, 33, 100])
 def test_words_are_those_of_the_native_code(device, kv_blocks):
     blocks = (torch.rand(kv_blocks, 5, 3, 2) < 0.5).permute(3, 2, 1, 0)
-    bits = torch_backend.pack_blocks(blocks.to(device))
+    bits = pack_blocks(blocks.to(device))
     assert_same(bits.cpu(), bs.BlockMask.from_dense(blocks)._bits)
-    assert_same(torch_backend.unpack_blocks(bits, kv_blocks).cpu(), blocks)
+    assert_same(unpack_blocks(bits, kv_blocks).cpu(), blocks)
 
 
 @pytest.mark.usefixtures("_small_steps")
 def test_wrong_indices_are_ignored_and_wrong_counts_clamped(device):
     indices = torch.tensor([[39, 3, 3, 7], [-1, 40, 2**31 - 1, 5], [1, 2, 3, 4], [1, 2, 3, 4]], dtype=torch.int32)
     counts = torch.tensor([3, 99, 0, -2])
-    bits = torch_backend.pack_indices(indices[None, None].to(device), counts[None, None].to(device), 40)
-    assert torch_backend.unpack_blocks(bits, 40)[0, 0].nonzero().tolist() == [[0, 3], [0, 39], [1, 5]]
+    bits = pack_indices(indices[None, None].to(device), counts[None, None].to(device), 40)
+    assert unpack_blocks(bits, 40)[0, 0].nonzero().tolist() == [[0, 3], [0, 39], [1, 5]]
 
 
 def test_selection_ignores_the_default_dtype():
     q, k, _ = random_qkv("cpu", queries=1500, dim=16)
-    arguments = q, k, 0.3, False, True, (128, 64), False, None, None
-    expected = torch_backend.select(*arguments)
+    arguments = q, k, SelectOptions(0.3, False, True, (128, 64), None, 0, 0), Rules(scale=0.25), TUNING
+    expected = select(*arguments)
     torch.set_default_dtype(torch.float16)
     try:
-        assert_same(torch_backend.select(*arguments), expected)
+        assert_same(select(*arguments), expected)
     finally:
         torch.set_default_dtype(torch.float32)
 
@@ -258,5 +263,6 @@ def test_selection_is_that_of_the_native_code(device, choice, queries, keys, cau
     lengths = hide_past([keys, math.ceil(keys * 0.6), 0], k)
     expected = bs.select(q, k, block=(128, 64), causal=causal, key_lengths=lengths, **choice)
     budget = choice.get("density") or choice["top_p"]
-    options = budget, "top_p" in choice, choice.get("spread", True), (128, 64), causal, 0.25, lengths.to(device)
-    assert_same(torch_backend.select(q.to(device), k.to(device), *options).cpu(), expected._bits)
+    selection = SelectOptions(budget, "top_p" in choice, choice.get("spread", True), (128, 64), None, 0, 0)
+    rules = Rules(causal=causal, scale=0.25, key_lengths=lengths.to(device))
+    assert_same(select(q.to(device), k.to(device), selection, rules, TUNING).cpu(), expected._bits)

@@ -10,8 +10,8 @@ import torch
 
 import blocksieve as bs
 from blocksieve import cli
-from blocksieve._abi import library as _native
-from blocksieve._backends.native.video import Staged
+from blocksieve._abi.errors import UnsupportedError
+from blocksieve._api.staged_video import Staged
 from blocksieve.cli.bench import cases, runner, torch_platform
 from blocksieve.cli.bench import command as bench
 from blocksieve.cli.bench.cases import Case, Kernel, Measure
@@ -356,7 +356,7 @@ def test_a_failing_workload_loses_only_its_table(command, monkeypatch):
 
 def test_gpu_workloads_without_a_gpu(command, monkeypatch):
     def no_gpu():
-        raise _native.UnsupportedError("no driver")
+        raise UnsupportedError("no driver")
 
     monkeypatch.setattr("blocksieve._abi.gpu.describe", no_gpu)
     chosen = [Case(workloads.SMALL, None), SPEEDUP]

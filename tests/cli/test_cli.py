@@ -16,7 +16,7 @@ import torch
 
 import blocksieve as bs
 from blocksieve import cli
-from blocksieve._abi import library as _native
+from blocksieve._abi.errors import UnsupportedError
 from blocksieve.cli.common import terminal
 from blocksieve.cli.common.devices import Cpu, rehearse
 from blocksieve.cli.demo import synthetic
@@ -644,7 +644,7 @@ def test_8_bits_run_on_a_gpu_and_get_a_note_on_the_cpu(run, tensors, device, gri
 
 def test_a_gpu_that_cannot_be_used(run, refusal, tensors, monkeypatch):
     def no_gpu():
-        raise _native.UnsupportedError("no driver")
+        raise UnsupportedError("no driver")
 
     monkeypatch.setattr("blocksieve._abi.gpu.describe", no_gpu)
     assert run(save(tensors), device="auto")["notes"] == ["Ran on the CPU: no driver."]

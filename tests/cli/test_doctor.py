@@ -15,12 +15,12 @@ import torch
 
 import blocksieve as bs
 from blocksieve import cli
-from blocksieve._abi import library as _native
+from blocksieve._abi import library
 from blocksieve.cli.doctor import isolation, owners, probes
 from support.checkout import ROOT, run, run_python
 from support.wheels import make_wheel
 
-LIBRARY = _native.library_path().resolve()
+LIBRARY = library.library_path().resolve()
 DEPENDENCIES = "numpy", "ml_dtypes", "safetensors", "rich", "pygments", "markdown_it", "mdurl", "packaging"
 QUICK_START = {"PYTHONDONTWRITEBYTECODE": "", "OMP_NUM_THREADS": 1}
 needs_cc = pytest.mark.skipif(sys.platform != "linux" or not shutil.which("cc"), reason="needs Linux and a C compiler")
@@ -73,7 +73,7 @@ def test_this_machine(device, capsys):
     assert cli.main(["doctor", "--json"]) == 0
     report = json.loads(capsys.readouterr().out)
     assert (report["python"], report["torch"]["version"]) == (platform.python_version(), torch.__version__)
-    assert report["cpu_isa"] == _native.cpu_isa()
+    assert report["cpu_isa"] == library.cpu_isa()
     q = torch.empty(1, 1, 1, 128, dtype=torch.bfloat16, device=device)
     best, *rest = bs.backends(q)
     assert {choice["device"]: choice["backend"] for choice in report["backends"]}[str(q.device)] == best

@@ -5,11 +5,11 @@ import subprocess
 
 import pytest
 
-from blocksieve._abi import library as _native
+from blocksieve._abi import library
 from support.checkout import HEADER, ROOT, run
 
 pytestmark = pytest.mark.skipif(shutil.which("cc") is None, reason="needs a C compiler")
-LIBRARY = _native.library_path().resolve()
+LIBRARY = library.library_path().resolve()
 
 
 def test_the_abi_keeps_its_promises_and_prints_nothing(tmp_path):

@@ -10,14 +10,14 @@ import sys
 import pytest
 
 import blocksieve as bs
-from blocksieve._abi import library as _native
+from blocksieve._abi import header, library
 from support.checkout import HEADER, ROOT
 
 
 def readelf(*options):
     if sys.platform != "linux" or shutil.which("readelf") is None:
         pytest.skip("needs Linux and readelf")
-    return subprocess.check_output(["readelf", "--wide", *options, _native.library_path()], text=True)
+    return subprocess.check_output(["readelf", "--wide", *options, library.library_path()], text=True)
 
 
 def declared_functions():
@@ -39,7 +39,7 @@ def test_needs_only_the_c_and_cxx_runtimes():
 
 
 def test_the_binding_types_every_function():
-    untyped = {name for name in declared_functions() if getattr(_native.library, name).argtypes is None}
+    untyped = {name for name in declared_functions() if getattr(library.lib, name).argtypes is None}
     assert untyped == set()
 
 
@@ -63,16 +63,18 @@ def test_the_binding_lays_out_structs_and_numbers_as_a_c_compiler_does(tmp_path)
     if shutil.which("cc") is None:
         pytest.skip("needs a C compiler")
     structs = {}
-    for name, info in ("cuda_device_info", _native.DeviceInfo), ("cuda_kernel_info", _native.KernelInfo):
+    infos = {"cuda_device_info": header.DeviceInfo, "cuda_kernel_info": header.KernelInfo, "constant": header.Constant}
+    for name, info in infos.items():
         fields = [getattr(info, field) for field in header_fields(f"blocksieve_{name}")]
         structs[name] = ctypes.sizeof(info), [(field.offset, field.size) for field in fields]
     parts = "tensor", "mask", "context", "window", "streaming", "packing", "dropout", "budget"
     for name in *parts, "attention_args", "backward_args", "select_args", "rank_args", "video_args", "gather_args":
-        layout = _native.CHUNKED_ATTENTION_ARGS if name == "attention_args" else getattr(_native, name.upper())
+        layout = getattr(header, name.upper())
         structs[name] = layout.size, packed_fields(layout)
 
-    claims = [f"BLOCKSIEVE_{name.upper()} == {code}" for name, code in _native.DTYPES.items()]
-    claims.append(f"BLOCKSIEVE_CPU == {_native.CPU}")
+    claims = [f"BLOCKSIEVE_{name.upper()} == {code}" for name, code in header.DTYPES.items()]
+    numbers = "CPU", "VALIDATE_AND_RUN", "VALIDATE_SHAPES", "VALIDATE_VALUES"
+    claims += [f"BLOCKSIEVE_{name} == {getattr(header, name)}" for name in numbers]
     for name, (size, fields) in structs.items():
         names = header_fields(f"blocksieve_{name}")
         assert len(names) == len(fields), name

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import blocksieve as bs
-from blocksieve._abi import library as _native
+from blocksieve._abi import library
 from support.backend_table import BACKENDS
 from support.problems import (
     assert_same,
@@ -46,7 +46,7 @@ each_modifier = pytest.mark.parametrize("modifiers", MODIFIERS.values(), ids=MOD
 @pytest.fixture
 def isa(request, monkeypatch):
     monkeypatch.setenv(ISA_VARIABLE, request.param)
-    if _native.cpu_isa() != request.param:
+    if library.cpu_isa() != request.param:
         pytest.skip(f"needs a processor with {request.param}")
     return request.param
 
@@ -58,10 +58,10 @@ def modifier_options(names, q):
 
 def test_the_variable_caps_the_instruction_set(monkeypatch):
     monkeypatch.delenv(ISA_VARIABLE, raising=False)
-    best = _native.cpu_isa()
+    best = library.cpu_isa()
     for cap in ISAS:
         monkeypatch.setenv(ISA_VARIABLE, cap)
-        assert _native.cpu_isa() == min(cap, best, key=ISAS.index)
+        assert library.cpu_isa() == min(cap, best, key=ISAS.index)
 
 
 def test_an_unknown_instruction_set_is_refused(monkeypatch):

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import pytest
 
-from blocksieve._abi import library as _native
+from blocksieve._abi import header, library
 from support.checkout import run
 
 KIB = 1024
@@ -63,9 +63,9 @@ def tool(name):
 
 
 def cuobjdump(*options):
-    if _native.backend_names() == ["cpu"]:
+    if library.backend_names() == ["cpu"]:
         pytest.skip("the library is CPU-only")
-    return run(tool("cuobjdump"), *options, _native.library_path())
+    return run(tool("cuobjdump"), *options, library.library_path())
 
 
 def demangled(names):
@@ -104,8 +104,8 @@ def launches(shared_bytes):
     """What the back ends would launch on a GPU that offers this much."""
     found = set()
     for index in itertools.count():
-        info = _native.KernelInfo(size=ctypes.sizeof(_native.KernelInfo))
-        _native.check(_native.library.blocksieve_cuda_kernel(index, shared_bytes, info))
+        info = header.KernelInfo(size=ctypes.sizeof(header.KernelInfo))
+        library.check(library.lib.blocksieve_cuda_kernel(index, shared_bytes, info))
         if info.symbol is None:
             break
         found.add((info.backend.decode(), info.symbol.decode(), info.threads, info.shared_bytes))
@@ -168,7 +168,7 @@ def test_two_portable_forward_ctas_share_the_smallest_multiprocessor():
         for launch in launches(least)
         if launch.backend == "sm80" and re.search("(Forward|EightBit)Config", launch.config)
     ]
-    if _native.backend_names() == ["cpu"]:
+    if library.backend_names() == ["cpu"]:
         pytest.skip("the library is CPU-only")
     assert forward
     room = least + RESERVED_SHARED_BYTES

@@ -16,12 +16,12 @@ import pytest
 from packaging.requirements import Requirement
 
 import blocksieve as bs
-from blocksieve._abi import library as _native
+from blocksieve._abi import library
 from support.checkout import HEADER, ROOT, run, run_python
 from support.wheels import pip_install
 
 WHEEL = Path(os.environ["WHEEL"])
-LIBRARY = _native.library_path()
+LIBRARY = library.library_path()
 PLATFORM = "win_amd64" if sys.platform == "win32" else f"manylinux_2_28_{platform.machine()}"
 PACKAGES = {"blocksieve", "block_sparse_attn", "block_sparse_attn_cuda", "spade", "spade_hy", "spade_utils"}
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="is about ELF files")
@@ -65,7 +65,7 @@ def test_it_has_machine_code_for_every_gpu_and_ptx_for_later_ones():
     def targets(kind):
         return set(re.findall(r"\.sm_(\w+)\.", run("cuobjdump", f"--list-{kind}", LIBRARY)))
 
-    assert list(_native.BACKENDS) == ["sm90", "sm80", "cpu"]
+    assert list(library.BACKENDS) == ["sm90", "sm80", "cpu"]
     assert targets("elf") == {"80", "89", "90", "90a", "100", "120"}
     assert targets("ptx") == {"80"}
 

@@ -226,7 +226,9 @@ def test_the_backward_pass_refuses_chunk_lengths(backend):
     q, k, v = random_qkv(backend.device, queries=64)
     options = Options(backend=backend.name, chunk_lengths=random_lengths((1, 1), k))
     with pytest.raises(ValueError, match="chunk_lengths is given, expected none in a backward pass"):
-        _dispatch.backward(q, k, v, q.clone(), q.new_zeros(q.shape[:3], dtype=torch.float32), q, None, options)
+        _dispatch.attention_backward(
+            q, k, v, q.clone(), q.new_zeros(q.shape[:3], dtype=torch.float32), q, None, options
+        )
 
 
 def test_float32_tokens_run_on_any_device(device):

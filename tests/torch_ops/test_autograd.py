@@ -121,8 +121,10 @@ def test_no_tangent_is_dropped_by_the_backward_pass():
 @pytest.mark.parametrize("compiler", [None, "aot_eager"])
 @pytest.mark.parametrize(("argument", "setting"), [(False, False), (True, False), (False, True)])
 def test_torchs_deterministic_setting_implies_the_argument(monkeypatch, compiler, argument, setting):
-    asked, backward = [], _dispatch.backward
-    monkeypatch.setattr(_dispatch, "backward", lambda *args: asked.append(args[-1].deterministic) or backward(*args))
+    asked, backward = [], _dispatch.attention_backward
+    monkeypatch.setattr(
+        _dispatch, "attention_backward", lambda *args: asked.append(args[-1].deterministic) or backward(*args)
+    )
     attention = torch.compile(bs.attention, fullgraph=True, backend=compiler) if compiler else bs.attention
     torch.use_deterministic_algorithms(setting)
     try:

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import blocksieve as bs
-from blocksieve._backends.native.video import Staged
+from blocksieve._api.staged_video import Staged
 from formulas.eight_bit import assert_near, no_falling_back, offset_keys, on_each_kernel  # noqa: F401
 from formulas.video import Formula, assert_lawful, relative_error
 from formulas.video_statistics import assert_best, assert_moments

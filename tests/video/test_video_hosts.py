@@ -6,7 +6,7 @@ import torch
 
 import blocksieve as bs
 from blocksieve import _dispatch
-from blocksieve._backends.native.video import Staged
+from blocksieve._api.staged_video import Staged
 from blocksieve.arrays.gpu_array import GpuArray
 from support.checkout import run_python
 from support.fallback_warnings import FALLING, warnings_of
@@ -194,11 +194,11 @@ def test_stages_may_run_in_any_order(backend):
     inputs = clustered_qkv(backend.device, tokens=700, kv_heads=1)
     expected = arrays_of(*bs.video_attention(*inputs, GRID, 0.4, 7, return_choice=True, backend=backend.name))
     staged = Staged(*inputs, GRID, 0.4, 7, backend.name)
-    assert_same(arrays_of(staged.out, staged.chosen), expected)
+    assert_same(arrays_of(staged.out, staged.choice), expected)
     for stage in Staged.STAGES:
         staged.out.zero_()
         staged.run(stage)
         assert staged.out.any().item() == (stage == "scatter")
         for later in "attend", "scatter":
             staged.run(later)
-        assert_same(arrays_of(staged.out, staged.chosen), expected)
+        assert_same(arrays_of(staged.out, staged.choice), expected)

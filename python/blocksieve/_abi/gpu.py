@@ -5,15 +5,15 @@ from __future__ import annotations
 import ctypes
 from typing import Callable
 
-from blocksieve._abi import library as _native
+from blocksieve._abi import header, library
 
 DEVICE = 1
 
 
-def describe() -> _native.DeviceInfo:
+def describe() -> header.DeviceInfo:
     """Raises UnsupportedError, with the reason, where there is no usable GPU."""
-    info = _native.DeviceInfo(size=ctypes.sizeof(_native.DeviceInfo))
-    _native.check(_native.library.blocksieve_cuda_describe(DEVICE, info))
+    info = header.DeviceInfo(size=ctypes.sizeof(header.DeviceInfo))
+    library.check(library.lib.blocksieve_cuda_describe(DEVICE, info))
     return info
 
 
@@ -28,8 +28,8 @@ def seconds(work: Callable[[], object]) -> float:
             failures.append(failure)
 
     elapsed = ctypes.c_double()
-    status = _native.library.blocksieve_cuda_time(DEVICE, _native.WORK(run), None, elapsed)
+    status = library.lib.blocksieve_cuda_time(DEVICE, header.WORK(run), None, elapsed)
     if failures:
         raise failures[0]
-    _native.check(status)
+    library.check(status)
     return elapsed.value

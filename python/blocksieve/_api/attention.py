@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from blocksieve import _dispatch
-from blocksieve._abi.library import UnsupportedError
 from blocksieve._api.dropout import Dropout, checked_modifiers
 from blocksieve._api.mask import BlockMask
 from blocksieve._arguments import scalars
-from blocksieve._backends.native import attention as _calls
-from blocksieve._types.options import TORCH, Options, Packing, Streaming, checked_options
+from blocksieve._arguments.options import checked_options
+from blocksieve._types.options import Options, Packing, Streaming
+from blocksieve._types.shapes import batch_view
 from blocksieve.arrays import (
     Array,
     WrapperError,
@@ -144,12 +144,12 @@ def varlen_attention(
     options = checked_options(
         mask, causal, scale, key_lengths, precision, backend, window, streaming, deterministic, packing, modifiers
     )
-    if options.backend != TORCH and not (is_traced(type(q), type(k), type(v)) or is_cast_or_differentiated(q, k, v)):
+    if not (is_traced(type(q), type(k), type(v)) or is_cast_or_differentiated(q, k, v)):
         try:
-            results = _calls.packed_forward(q, k, v, options, return_lse)
+            results = _dispatch.packed_attention(q, k, v, options, return_lse)
             return results if return_lse else results[0]
-        except (UnsupportedError, WrapperError):
-            pass  # The way below falls back, or raises it again.
+        except WrapperError:
+            pass  # The way below calls an operator, or raises it again.
     result = _attend(_batch_view(q, "q"), _batch_view(k, "k"), _batch_view(v, "v"), options, return_lse)
     out = (result[0] if return_lse else result).squeeze(0).swapaxes(0, 1)
     return (out, result[1].squeeze(0)) if return_lse else out
@@ -172,7 +172,7 @@ def _attend(q: Array, k: Array, v: Array, options: Options, return_lse: bool) ->
 
                 results = _torch_ops.eager_attention(q, k, v, options, return_lse)
             else:
-                results = _dispatch.forward(q, k, v, options, return_lse)
+                results = _dispatch.attention(q, k, v, options, return_lse)
         except WrapperError as refusal:
             from blocksieve import _torch_ops
 
@@ -182,7 +182,7 @@ def _attend(q: Array, k: Array, v: Array, options: Options, return_lse: bool) ->
 
 def _batch_view(packed: Array, name: str) -> Array:
     try:
-        return _calls.batch_view(packed)
+        return batch_view(packed)
     except RuntimeError:  # torch makes no view of a storage that has been freed, and does not say whose it is.
         kind_of(packed, name).describe(packed, name)
         raise

@@ -1,18 +1,18 @@
-"""The options that few calls use: dropout, ALiBi and alignment to a cache. They travel as one, which is mostly None."""
+"""Dropout; and the checks of the options that travel with it, ALiBi and alignment to a cache."""
 
 from __future__ import annotations
 
 import numbers
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from blocksieve._abi import library as _native
+from blocksieve._abi import header
 from blocksieve._arguments import scalars
+from blocksieve._types.options import SEED, DropoutOptions, Modifiers
 from blocksieve.arrays import Array, is_tensor, is_traced, kind_of, type_text, wants_gradient
 
-SEED = "the seed of dropout"
 _LARGEST_FACTOR = float(np.finfo(np.float32).max)
 
 
@@ -42,19 +42,13 @@ class Dropout:
         if checked.seed is None or not (is_tensor(checked.seed) or isinstance(checked.seed, int)):
             raise TypeError(f"{SEED} is {type_text(type(checked.seed))}, expected an integer or a torch tensor")
         sizes = (batch, "batch"), (heads, "heads"), (q_tokens, "q_tokens"), (kv_tokens, "kv_tokens")
-        shape = [scalars.integer(size, name, 0, _native.MAX_PACKED_TOKENS) for size, name in sizes]
+        shape = [scalars.integer(size, name, 0, header.MAX_PACKED_TOKENS) for size, name in sizes]
         seed = dropout.checked_seed(checked.seed)
         if is_traced(type(seed)):
             from blocksieve import _torch_ops
 
             return _torch_ops.dropout_kept(seed, checked.probability, shape)
         return dropout.kept(seed, checked.probability, shape)
-
-
-class Modifiers(NamedTuple):
-    dropout: Dropout | None = None  # with a probability above 0
-    alibi_slopes: Array | None = None
-    align_to_lengths: bool = False
 
 
 def checked_modifiers(dropout: object, alibi_slopes: Array | None, align_to_lengths: object, q: Array) -> Modifiers:
@@ -66,11 +60,11 @@ def checked_modifiers(dropout: object, alibi_slopes: Array | None, align_to_leng
     if wants_gradient(alibi_slopes):
         raise ValueError("alibi_slopes requires a gradient, which attention does not give: detach it")
     if checked.probability > 0 and checked.seed is None:
-        checked = Dropout(checked.probability, _random_seed(q), checked.factor)
+        checked = DropoutOptions(checked.probability, _random_seed(q), checked.factor)
     return Modifiers(checked if checked.probability > 0 else None, alibi_slopes, aligns)
 
 
-def _checked_dropout(dropout: object) -> Dropout:
+def _checked_dropout(dropout: object) -> DropoutOptions:
     if not isinstance(dropout, (float, numbers.Real, Dropout)):
         raise TypeError(f"dropout is {dropout!r}, expected a probability or a Dropout")
     given, seed, factor = (dropout, None, None)
@@ -83,7 +77,7 @@ def _checked_dropout(dropout: object) -> Dropout:
         factor = scalars.real(factor, "the factor of dropout")
         if not 0 < factor <= _LARGEST_FACTOR:
             raise ValueError(f"the factor of dropout is {factor}, expected a positive finite number")
-    return Dropout(probability, seed if seed is None or scalars.is_array(seed) else _signed_seed(seed), factor)
+    return DropoutOptions(probability, seed if seed is None or scalars.is_array(seed) else _signed_seed(seed), factor)
 
 
 def _signed_seed(seed: object) -> int:

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from blocksieve import _dispatch
-from blocksieve._api.mask import BlockMask
+from blocksieve._api.mask import BlockMask, public_mask
 from blocksieve._arguments import scalars
-from blocksieve._types.options import Choice, checked_options
+from blocksieve._arguments.defaults import DEFAULT_DENSITY
+from blocksieve._arguments.options import checked_options
+from blocksieve._types.options import SelectOptions
 from blocksieve.arrays import Array, WrapperError, is_cast_or_differentiated, is_traced
-
-DEFAULT_DENSITY = 0.15
 
 
 def select(
@@ -52,7 +52,7 @@ def select(
         budget = DEFAULT_DENSITY if density is None else scalars.real(density, "density")
     else:
         budget = scalars.real(top_p, "top_p")
-    choice = Choice(
+    selection = SelectOptions(
         budget,
         top_p is not None,
         scalars.flag(spread, "spread"),
@@ -65,15 +65,14 @@ def select(
     if is_traced(type(q), type(k)):
         from blocksieve import _torch_ops
 
-        return _torch_ops.select(q, k, choice, options)
+        return public_mask(_torch_ops.select(q, k, selection, options))
     try:
         if is_cast_or_differentiated(q, k):
             from blocksieve import _torch_ops
 
             q, k = _torch_ops.checked_autocast(q, "q"), _torch_ops.checked_autocast(k, "k")
-        return _dispatch.select(q, k, choice, options)
+        return public_mask(_dispatch.select(q, k, selection, options))
     except WrapperError as refusal:
         from blocksieve import _torch_ops
 
-        mask: BlockMask = _torch_ops.on_wrappers(refusal, _torch_ops.select, (q, k), choice, options)
-        return mask
+        return public_mask(_torch_ops.on_wrappers(refusal, _torch_ops.select, (q, k), selection, options))

@@ -6,10 +6,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from blocksieve import _dispatch
-from blocksieve._api.video_choice import VideoChoice
+from blocksieve._api.video_choice import public_choice
 from blocksieve._arguments import scalars
-from blocksieve._types.options import checked_options
-from blocksieve._types.video import VideoOptions, checked_exact, checked_grid, checked_share
+from blocksieve._arguments.options import checked_options
+from blocksieve._arguments.video import checked_exact, checked_grid, checked_share
+from blocksieve._types.video import VideoOptions
 from blocksieve.arrays import Array, WrapperError, is_cast_or_differentiated, is_traced
 
 
@@ -75,7 +76,7 @@ def video_attention(
 
                 out, chosen = _torch_ops.eager_video_attention(q, k, v, options, return_choice)
             else:
-                out, chosen = _dispatch.video(q, k, v, options, return_choice)
+                out, chosen = _dispatch.video_attention(q, k, v, options, return_choice)
         except WrapperError as refusal:
             from blocksieve import _torch_ops
 
@@ -83,4 +84,4 @@ def video_attention(
     if not return_choice:
         return out
     assert chosen is not None
-    return out, VideoChoice(*chosen, grid, grid_start, key_lengths, exact)
+    return out, public_choice(chosen, options, exact)

@@ -8,7 +8,8 @@ from typing import Callable
 
 import numpy as np
 
-from blocksieve._api.mask import BlockMask
+from blocksieve._api.mask import BlockMask, public_mask
+from blocksieve._types.video import ChoiceArrays, VideoOptions
 from blocksieve.arrays import Array, kind_of
 
 
@@ -54,6 +55,14 @@ class VideoChoice:
         if isinstance(self.key_lengths, (list, tuple)):
             return np.array(self.key_lengths)
         return kind_of(self.key_lengths, "key_lengths").to_numpy(self.key_lengths)
+
+
+def public_choice(
+    chosen: ChoiceArrays, options: VideoOptions, exact: Sequence[Sequence[int]] | None = None
+) -> VideoChoice:
+    """`exact` is as the caller wrote it."""
+    arrays, mask = chosen[:-1], public_mask(chosen.mask)
+    return VideoChoice(*arrays, mask, options.grid, options.grid_start, options.attention.key_lengths, exact)
 
 
 def exact_share(choice: VideoChoice, heads_that_keep: Array, lengths: Array, arange: Callable[[int], Array]) -> Array:

@@ -8,12 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from blocksieve._abi import library as _native
+from blocksieve._abi import header
 from blocksieve.arrays import Array, is_symbolic, is_tensor
 
-Q_AXES = ("batch", "heads", "q_tokens", "dim")
-KV_AXES = ("batch", "kv_heads", "kv_tokens", "dim")
-UNBOUNDED = 4 * _native.MAX_TOKENS  # farther than any query stands from a key
+UNBOUNDED = 4 * header.MAX_TOKENS  # farther than any query stands from a key
 
 
 def real(value: object, name: str) -> float:
@@ -62,15 +60,15 @@ def is_array(value: object) -> bool:
 def block_size(block: Sequence[int], name: str = "block") -> tuple[int, int]:
     if not isinstance(block, (tuple, list)) or len(block) != 2:
         raise TypeError(f"{name} is {block!r}, expected a pair (queries, keys)")
-    name, least, most = f"a side of {name}", _native.BLOCK_UNIT, _native.MAX_TOKENS
+    name, least, most = f"a side of {name}", header.BLOCK_UNIT, header.MAX_TOKENS
     return integer(block[0], name, least, most), integer(block[1], name, least, most)
 
 
 def block_count(kv_blocks: object) -> int:
-    return integer(kv_blocks, "kv_blocks", 0, _native.MAX_TOKENS // _native.BLOCK_UNIT)
+    return integer(kv_blocks, "kv_blocks", 0, header.MAX_TOKENS // header.BLOCK_UNIT)
 
 
-def check_tokens(array: Array, name: str, most: int = _native.MAX_TOKENS) -> None:
+def check_tokens(array: Array, name: str, most: int = header.MAX_TOKENS) -> None:
     """The core checks this too, but only after a result of that size has been allocated."""
     if array.shape[2] > most:
         raise ValueError(f"{name} has {array.shape[2]} tokens, expected at most {most}")

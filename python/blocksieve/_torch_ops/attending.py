@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from blocksieve import _dispatch
-from blocksieve._arguments.scalars import KV_AXES, Q_AXES
 from blocksieve._torch_ops.common import (
     check_tensors,
     checked_autocast,
@@ -22,6 +21,7 @@ from blocksieve._torch_ops.common import (
 from blocksieve._torch_ops.schema import SCHEMA, TENSORS, Flat, flatten, unflatten
 from blocksieve._torch_ops.wrappers import on_wrappers
 from blocksieve._types.options import Options
+from blocksieve._types.shapes import KV_AXES, Q_AXES
 from blocksieve.arrays import Array, WrapperError, is_traced
 
 
@@ -37,7 +37,7 @@ def eager_attention(q: Array, k: Array, v: Array, options: Options, with_lse: bo
     q, k, v = checked_autocast(q, "q"), checked_autocast(k, "k"), checked_autocast(v, "v")
     refuse_tangents(q=q, k=k, v=v, alibi_slopes=_slopes(options))
     if not needs_gradient(q, k, v):
-        return _dispatch.forward(q, k, v, options, with_lse)
+        return _dispatch.attention(q, k, v, options, with_lse)
     check_tensors((q, "q", Q_AXES), (k, "k", KV_AXES), (v, "v", KV_AXES))
     return Attention.apply(q, k, v, *flatten(options, q, k, is_differentiated=True))
 
@@ -69,7 +69,7 @@ def _options(flat: tuple[Any, ...]) -> Options:
 def _run_forward(q: Tensor, k: Tensor, v: Tensor, *flat: Any) -> Any:
     options = _options(flat)
     refuse_tangents(q=q, k=k, v=v, alibi_slopes=_slopes(options))
-    results = _dispatch.forward(q, k, v, options, with_lse=True)
+    results = _dispatch.attention(q, k, v, options, with_lse=True)
     warn_if_differentiated(*flat[-2:])
     return results
 
@@ -81,7 +81,7 @@ def _run_backward(
     options = _options(flat)
     if options.eight_bit:
         raise NotImplementedError("attention was traced in 8 bits, which have no gradient: trace it with one required")
-    return _dispatch.backward(q, k, v, out, lse, d_out, d_lse, options)
+    return _dispatch.attention_backward(q, k, v, out, lse, d_out, d_lse, options)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:

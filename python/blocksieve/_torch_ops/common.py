@@ -11,9 +11,10 @@ from torch.amp import autocast_mode
 from torch.autograd import forward_ad
 
 from blocksieve import _dispatch
-from blocksieve._api.mask import BlockMask, bits_shape
 from blocksieve._arguments import scalars
-from blocksieve.arrays import Array, check_axes, kind_of
+from blocksieve._types.mask import MaskBits
+from blocksieve._types.shapes import bits_shape
+from blocksieve.arrays import Array, check_axes, kind_of, torch_private
 from blocksieve.arrays.torch_kind import check_device
 from blocksieve.arrays.torch_memory import check_plain
 
@@ -65,11 +66,11 @@ def follow_autocast(name: str) -> None:
 
     def cast_and_run(*arguments: Any) -> Any:
         cast = [autocast(value) for value in arguments[:3]]  # q, k and any v; ALiBi's slopes stay float32
-        with torch._C._DisableAutocast():
+        with torch_private.autocast_disabled():
             return operator(*cast, *arguments[3:])
 
     for key in "AutocastCPU", "AutocastCUDA", "AutocastXPU", "AutocastMPS", "AutocastPrivateUse1":
-        if torch._C._parse_dispatch_key(key) is not None:  # An older torch knows fewer devices.
+        if torch_private.knows_dispatch_key(key):  # An older torch knows fewer devices.
             torch.library.impl(f"blocksieve::{name}", key, cast_and_run)
 
 
@@ -83,10 +84,9 @@ def warn_if_differentiated(eight_bit: bool, is_differentiated: bool) -> None:
 
 
 def refuse_tangents(**arrays: Array) -> None:
-    if forward_ad._current_level < 0:
+    if not torch_private.may_have_tangents():
         return
-    # Unpacking makes a view, and fails without this key, which torch turns off below a dispatch mode.
-    with torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.ADInplaceOrView, False):
+    with torch_private.views_tracked():  # Unpacking makes a view.
         for name, array in arrays.items():
             if isinstance(array, Tensor) and forward_ad.unpack_dual(array).tangent is not None:  # type: ignore[no-untyped-call]
                 raise NotImplementedError(
@@ -122,11 +122,11 @@ def split_lengths(key_lengths: Any, q: Tensor, k: Tensor) -> tuple[Tensor | None
     return None if key_lengths is None else check_tensor(key_lengths, "key_lengths", q), None
 
 
-def join_mask(bits: Tensor, kv_blocks: int, block: Sequence[int]) -> BlockMask:
+def join_mask(bits: Tensor, kv_blocks: int, block: Sequence[int]) -> MaskBits:
     # torch.jit.trace freezes kv_blocks, and the core cannot see where the bits end.
     if bits.dtype != torch.int32 or bits.shape != bits_shape((*bits.shape[:3], kv_blocks)):
         raise ValueError(f"mask does not have the {kv_blocks} key blocks that it was traced with")
-    return BlockMask(bits.contiguous(), kv_blocks, (block[0], block[1]))
+    return MaskBits(bits.contiguous(), kv_blocks, (block[0], block[1]))
 
 
 def either(*forms: Any) -> Any:

@@ -9,41 +9,45 @@ import torch
 from torch import Tensor
 
 from blocksieve import _dispatch
-from blocksieve._api.mask import BLOCK_AXES, LIST_AXES, ROW_AXES, BlockMask, bits_shape, mask_shape
 from blocksieve._arguments import scalars
-from blocksieve._arguments.scalars import KV_AXES, Q_AXES
 from blocksieve._torch_ops.common import check_tensors, define, either, follow_autocast, join_mask, split_lengths
-from blocksieve._types.options import Choice, Options
+from blocksieve._types.mask import MaskBits
+from blocksieve._types.options import Options, SelectOptions
+from blocksieve._types.shapes import BLOCK_AXES, KV_AXES, LIST_AXES, Q_AXES, ROW_AXES, bits_shape, mask_shape
 
 
-def select(q: Tensor, k: Tensor, choice: Choice, options: Options) -> BlockMask:
+def select(q: Tensor, k: Tensor, selection: SelectOptions, options: Options) -> MaskBits:
     check_tensors((q, "q", Q_AXES), (k, "k", KV_AXES))
     lengths = split_lengths(options.key_lengths, q, k)
-    bits = torch.ops.blocksieve.select(q.detach(), k.detach(), *choice, options.causal, options.scale, *lengths)
-    return BlockMask(bits, mask_shape(q, k, choice.block)[3], choice.block)
+    bits = torch.ops.blocksieve.select(q.detach(), k.detach(), *selection, options.causal, options.scale, *lengths)
+    return MaskBits(bits, mask_shape(q, k, selection.block)[3], selection.block)
 
 
-def mask_from_dense(blocks: Tensor, block: tuple[int, int]) -> BlockMask:
+def mask_from_dense(blocks: Tensor, block: tuple[int, int]) -> MaskBits:
     check_tensors((blocks, "blocks", BLOCK_AXES))
-    return BlockMask(torch.ops.blocksieve.mask_from_dense(blocks, block), blocks.shape[3], block)
+    return MaskBits(torch.ops.blocksieve.mask_from_dense(blocks, block), blocks.shape[3], block)
 
 
-def mask_from_indices(indices: Tensor, counts: Tensor, kv_blocks: int, block: tuple[int, int]) -> BlockMask:
+def mask_from_indices(indices: Tensor, counts: Tensor, kv_blocks: int, block: tuple[int, int]) -> MaskBits:
     check_tensors((indices, "indices", LIST_AXES), (counts, "counts", ROW_AXES))
     if not isinstance(kv_blocks, (torch.SymInt, Tensor)):  # A traced size, which the kernel checks.
         kv_blocks = scalars.block_count(kv_blocks)
-    return BlockMask(torch.ops.blocksieve.mask_from_indices(indices, counts, kv_blocks, block), kv_blocks, block)
+    return MaskBits(torch.ops.blocksieve.mask_from_indices(indices, counts, kv_blocks, block), kv_blocks, block)
 
 
-def mask_to_dense(mask: BlockMask) -> Any:
+def mask_to_dense(mask: MaskBits) -> Any:
     check_tensors((mask._bits, "mask", BLOCK_AXES))
     return torch.ops.blocksieve.mask_to_dense(mask._bits, mask.shape[3], mask.block)
 
 
 def _run_select(q: Tensor, k: Tensor, budget: float, by_top_p: bool, spread: bool, block: list[int], *rest: Any) -> Any:
     sink, local, dense_queries, causal, scale, *lengths = rest
-    choice = Choice(budget, by_top_p, spread, scalars.block_size(block), sink, local, dense_queries)
-    return _dispatch.select(q, k, choice, Options(None, causal, scale, either(*lengths)))._bits
+    selection = SelectOptions(budget, by_top_p, spread, scalars.block_size(block), sink, local, dense_queries)
+    return _dispatch.select(q, k, selection, Options(None, causal, scale, either(*lengths)))._bits
+
+
+def _run_from_indices(indices: Tensor, counts: Tensor, kv_blocks: int, block: list[int]) -> Any:
+    return _dispatch.mask_from_indices(indices, counts, scalars.block_count(kv_blocks), scalars.block_size(block))._bits
 
 
 def _fake_bits(like: Tensor, shape: Sequence[int]) -> Tensor:
@@ -61,18 +65,18 @@ follow_autocast("select")
 define(
     "mask_from_dense",
     "(Tensor blocks, int[] block) -> Tensor",
-    lambda blocks, block: BlockMask.from_dense(blocks, block)._bits,
+    lambda blocks, block: _dispatch.mask_from_dense(blocks, scalars.block_size(block))._bits,
     lambda blocks, block: _fake_bits(blocks, blocks.shape),
 )
 define(
     "mask_from_indices",
     "(Tensor indices, Tensor counts, SymInt kv_blocks, int[] block) -> Tensor",
-    lambda indices, counts, kv_blocks, block: BlockMask.from_indices(indices, counts, kv_blocks, block)._bits,
+    _run_from_indices,
     lambda indices, counts, kv_blocks, block: _fake_bits(indices, (*indices.shape[:3], kv_blocks)),
 )
 define(
     "mask_to_dense",
     "(Tensor bits, SymInt kv_blocks, int[] block) -> Tensor",
-    lambda bits, kv_blocks, block: join_mask(bits, kv_blocks, block).to_dense().contiguous(),
+    lambda bits, kv_blocks, block: _dispatch.mask_to_dense(join_mask(bits, kv_blocks, block)).contiguous(),
     lambda bits, kv_blocks, block: bits.new_empty((*bits.shape[:3], kv_blocks), dtype=torch.bool),
 )

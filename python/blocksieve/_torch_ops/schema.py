@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from blocksieve._api.dropout import SEED, Dropout, Modifiers
+from blocksieve._arguments.options import checked_backend
 from blocksieve._arguments.scalars import is_array
 from blocksieve._torch_ops.common import check_tensor, either, join_mask, split_lengths
-from blocksieve._types.options import Options, Packing, Streaming, checked_backend
+from blocksieve._types.options import SEED, DropoutOptions, Modifiers, Options, Packing, Streaming
 
 SCHEMA = (
     "Tensor? bits, Tensor? key_lengths, Tensor? head_sinks, Tensor? head_locals, Tensor? cu_seqlens_q,"
@@ -103,7 +103,7 @@ def unflatten(flat: Flat) -> Options:
     local = either(flat.head_locals, flat.local_list, flat.local)
     streaming_block = None if flat.streaming_block is None else tuple(flat.streaming_block)
     packing = Packing(flat.cu_seqlens_q, flat.cu_seqlens_k, flat.max_seqlen_q, flat.max_seqlen_k)
-    dropout = Dropout(flat.dropout, either(flat.seed, flat.seed_number), flat.factor) if flat.dropout else None
+    dropout = DropoutOptions(flat.dropout, either(flat.seed, flat.seed_number), flat.factor) if flat.dropout else None
     is_modified = dropout is not None or flat.alibi_slopes is not None or flat.align_to_lengths
     return Options(
         mask=None if flat.bits is None else join_mask(flat.bits, flat.kv_blocks, flat.block),

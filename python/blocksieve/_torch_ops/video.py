@@ -8,10 +8,9 @@ import torch
 from torch import Tensor
 
 from blocksieve import _dispatch
-from blocksieve._api.mask import BlockMask, bits_shape, mask_shape
-from blocksieve._arguments.scalars import KV_AXES, Q_AXES
-from blocksieve._backends.native.video import Chosen, choice_forms
-from blocksieve._backends.torch.video import forward as _video_composed
+from blocksieve._abi.header import VIDEO_BLOCK
+from blocksieve._arguments.options import checked_backend
+from blocksieve._arguments.video import checked_grid
 from blocksieve._torch_ops.common import (
     check_tensor,
     check_tensors,
@@ -25,8 +24,11 @@ from blocksieve._torch_ops.common import (
     split_lengths,
     warn_if_differentiated,
 )
-from blocksieve._types.options import Options, checked_backend
-from blocksieve._types.video import BLOCK, VideoOptions, checked_grid
+from blocksieve._torch_ops.video_backward import video_backward
+from blocksieve._types.mask import MaskBits
+from blocksieve._types.options import Options
+from blocksieve._types.shapes import KV_AXES, Q_AXES, bits_shape, mask_shape
+from blocksieve._types.video import ChoiceArrays, VideoOptions, choice_forms
 from blocksieve.arrays import Array
 from blocksieve.arrays.torch_memory import check_plain
 
@@ -36,10 +38,10 @@ SCHEMA = (
     " bool eight_bit, bool is_differentiated"
 )
 TENSORS = SCHEMA.count("Tensor")  # They come first, because autograd saves them apart from the rest.
-CHOICE = Chosen._fields  # The mask passes as its bits.
+CHOICE = ChoiceArrays._fields  # The mask passes as its bits.
 
 
-def video_attention(q: Tensor, k: Tensor, v: Tensor, options: VideoOptions) -> tuple[Tensor, Chosen | None]:
+def video_attention(q: Tensor, k: Tensor, v: Tensor, options: VideoOptions) -> tuple[Tensor, ChoiceArrays | None]:
     check_tensors((q, "q", Q_AXES), (k, "k", KV_AXES), (v, "v", KV_AXES))
     if not torch.compiler.is_dynamo_compiling():  # Its tensors have no tangents. The kernel asks again.
         refuse_tangents(q=q, k=k, v=v)
@@ -49,7 +51,7 @@ def video_attention(q: Tensor, k: Tensor, v: Tensor, options: VideoOptions) -> t
 
 def eager_video_attention(
     q: Array, k: Array, v: Array, options: VideoOptions, with_choice: bool
-) -> tuple[Tensor, Chosen | None]:
+) -> tuple[Tensor, ChoiceArrays | None]:
     """The operator is called only for its derivative, since it always returns a choice and takes only tensors."""
     q, k, v = checked_autocast(q, "q"), checked_autocast(k, "k"), checked_autocast(v, "v")
     if needs_gradient(q, k, v):
@@ -57,7 +59,7 @@ def eager_video_attention(
             check_plain(check_tensor(tensor, name), name)
         return video_attention(q, k, v, options)
     refuse_tangents(q=q, k=k, v=v)
-    return _dispatch.video(q, k, v, options, with_choice)
+    return _dispatch.video_attention(q, k, v, options, with_choice)
 
 
 def _flatten(options: VideoOptions, q: Tensor, k: Tensor, v: Tensor) -> tuple[Any, ...]:
@@ -99,22 +101,22 @@ def _unflatten(flat: tuple[Any, ...]) -> VideoOptions:
     )
 
 
-def _join_choice(q: Tensor, k: Tensor, *choice: Tensor) -> Chosen:
+def _join_choice(q: Tensor, k: Tensor, *choice: Tensor) -> ChoiceArrays:
     q_order, k_order, probe, variances, slope, reach, bits = choice
-    return Chosen(
+    return ChoiceArrays(
         q_order,
         k_order,
         probe,
         variances,
         slope,
         reach,
-        BlockMask(bits.contiguous(), mask_shape(q, k, BLOCK)[3], BLOCK),
+        MaskBits(bits.contiguous(), mask_shape(q, k, VIDEO_BLOCK)[3], VIDEO_BLOCK),
     )
 
 
 def _run_forward(q: Tensor, k: Tensor, v: Tensor, *flat: Any) -> Any:
     refuse_tangents(q=q, k=k, v=v)
-    out, chosen = _dispatch.video(q, k, v, _unflatten(flat), with_choice=True)
+    out, chosen = _dispatch.video_attention(q, k, v, _unflatten(flat), with_choice=True)
     warn_if_differentiated(*flat[-2:])
     assert chosen is not None
     return out, *chosen[:-1], chosen.mask._bits
@@ -122,14 +124,14 @@ def _run_forward(q: Tensor, k: Tensor, v: Tensor, *flat: Any) -> Any:
 
 def _fake_forward(q: Tensor, k: Tensor, *others: Any) -> Any:
     arrays = [q.new_empty(shape, dtype=getattr(torch, dtype) if dtype else None) for shape, dtype in choice_forms(q, k)]
-    bits = q.new_empty(bits_shape(mask_shape(q, k, BLOCK)), dtype=torch.int32)
+    bits = q.new_empty(bits_shape(mask_shape(q, k, VIDEO_BLOCK)), dtype=torch.int32)
     return torch.empty_like(q), *arrays, bits
 
 
 def _run_backward(q: Tensor, k: Tensor, v: Tensor, d_out: Tensor, *rest: Any) -> Any:
     refuse_tangents(d_out=d_out)
     options = _unflatten(rest[len(CHOICE) :]).in_full_precision()
-    return _video_composed.backward(q, k, v, d_out, _join_choice(q, k, *rest[: len(CHOICE)]), options)
+    return video_backward(q, k, v, d_out, _join_choice(q, k, *rest[: len(CHOICE)]), options)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:

@@ -1,20 +1,14 @@
-"""Everything about a call of video_attention but q, k and v."""
+"""Everything about a call of video_attention but q, k and v; and what it chooses."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from blocksieve._abi import library as _native
-from blocksieve._arguments import scalars
-from blocksieve._types.options import Options, upload_lists
-from blocksieve.arrays import Array, kind_of, wants_gradient
-
-BLOCK = 128, 64
-LEAST_SPARSE_KEYS = 8192  # with no budget given
-NO_GRID = 0, 0, 0
+from blocksieve._abi.header import VIDEO_BLOCK
+from blocksieve._types.mask import MaskBits
+from blocksieve._types.options import Options
+from blocksieve._types.shapes import mask_shape
+from blocksieve.arrays import Array
 
 
 class VideoOptions(NamedTuple):
@@ -29,6 +23,14 @@ class VideoOptions(NamedTuple):
     exact: Any = ()  # starts and stops, in turn
 
     @property
+    def backend(self) -> str | None:
+        return self.attention.backend
+
+    @property
+    def eight_bit(self) -> bool:
+        return self.attention.eight_bit
+
+    @property
     def share_name(self) -> str:
         return "top_p" if self.by_top_p else "density"
 
@@ -38,61 +40,29 @@ class VideoOptions(NamedTuple):
         return None if isinstance(self.share, float) else self.share
 
     def in_full_precision(self) -> VideoOptions:
-        return self._replace(attention=self.attention._replace(eight_bit=False))
+        return self._replace(attention=self.attention.in_full_precision())
 
 
-def checked_grid(grid: Sequence[int] | None, grid_start: int) -> tuple[tuple[int, int, int] | None, int]:
-    grid_start = scalars.integer(grid_start, "grid_start", 0, _native.MAX_TOKENS)
-    if grid is None:
-        return None, grid_start
-    if not isinstance(grid, (tuple, list)) or len(grid) != 3:
-        raise TypeError(f"grid is {grid!r}, expected three integers (frames, rows, columns), or None")
-    frames, rows, columns = (scalars.integer(grid[axis], f"grid[{axis}]", 1, _native.MAX_TOKENS) for axis in range(3))
-    return (frames, rows, columns), grid_start
+class ChoiceArrays(NamedTuple):
+    """The arrays of a VideoChoice."""
+
+    q_order: Array
+    k_order: Array
+    probe: Array
+    variances: Array
+    slope: Array
+    reach: Array
+    mask: MaskBits
 
 
-def checked_exact(exact: Sequence[Sequence[int]] | None) -> tuple[int, ...]:
-    """The starts and stops, in turn."""
-    if exact is None:
-        return ()
-    if not isinstance(exact, (tuple, list)) or not all(
-        isinstance(pair, (tuple, list)) and len(pair) == 2 for pair in exact
-    ):
-        raise TypeError(f"exact is {exact!r}, expected a list of pairs (start, stop), or None")
-    return tuple(
-        scalars.integer(edge, f"the {name} of exact[{index}]", 0, _native.MAX_TOKENS)
-        for index, pair in enumerate(exact)
-        for edge, name in zip(pair, ("start", "stop"))
-    )
-
-
-def checked_share(share: Any, name: str) -> Any:
-    if isinstance(share, (list, tuple)):
-        return [_checked_number(entry, f"{name}[{head}]") for head, entry in enumerate(share)]
-    if isinstance(share, float) or not scalars.is_array(share):
-        return _checked_number(share, name)
-    if not str(share.dtype).endswith("float32"):
-        raise TypeError(f"{name} is {share.dtype}, expected float32")
-    if wants_gradient(share):
-        raise ValueError(f"{name} requires a gradient, which video_attention does not give: detach it")
-    return share
-
-
-def _checked_number(share: object, name: str) -> float:
-    number = scalars.real(share, name)
-    if not 0 < number <= 1:
-        raise ValueError(f"{name} is {number}, expected more than 0 and at most 1")
-    return number
-
-
-def upload_video_lists(options: VideoOptions, k: Array) -> VideoOptions:
-    """The options, with each list as an array on k's device, and the exact ranges as one on the host."""
-    if len(options.exact):
-        options = options._replace(exact=np.array(options.exact, np.int64))
-    if isinstance(options.share, list):
-        kind = kind_of(k, "k")
-        if kind.is_capturing(k):  # A replay would copy from host memory that is long gone.
-            name = options.share_name
-            raise ValueError(f"{name} is a list, expected an array on the GPU while a CUDA graph is captured")
-        options = options._replace(share=kind.from_numpy(k, np.array(options.share, np.float32)))
-    return options._replace(attention=upload_lists(options.attention, k))
+def choice_forms(q: Array, k: Array) -> list[tuple[tuple[int, ...], str | None]]:
+    """The shape and the dtype of each array of a choice, but for the mask. None is q's dtype."""
+    (batch, kv_heads, _, dim), blocks = k.shape, mask_shape(q, k, VIDEO_BLOCK)[3]
+    return [
+        (tuple(q.shape[:3]), "int32"),
+        (tuple(k.shape[:3]), "int32"),
+        ((batch, kv_heads, dim), "float32"),
+        ((batch, kv_heads, blocks), "float32"),
+        ((batch, kv_heads, dim, dim), None),
+        ((batch, kv_heads), "float32"),
+    ]

@@ -5,7 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 from blocksieve.arrays.kind import Array, Kind, WrapperError
-from blocksieve.arrays.torch_state import is_cast_or_differentiated, is_symbolic, is_tensor, is_traced, wants_gradient
+from blocksieve.arrays.torch_private import is_cast_or_differentiated, is_traced, may_autocast
+from blocksieve.arrays.torch_state import is_symbolic, is_tensor, wants_gradient
 
 __all__ = [
     "Array",
@@ -19,6 +20,7 @@ __all__ = [
     "is_tensor",
     "is_traced",
     "kind_of",
+    "may_autocast",
     "type_text",
     "wants_gradient",
 ]
@@ -75,8 +77,12 @@ def _find_kind(array_type: type[Any], name: str) -> Kind:
 
         return CupyKind()
     if ("blocksieve", "GpuArray") in bases:
-        from blocksieve.arrays.gpu_array import GpuArrayKind
+        from blocksieve.arrays.gpu_kind import GpuArrayKind
 
         return GpuArrayKind()
+    if ("blocksieve", "Outline") in bases:
+        from blocksieve.arrays.outline import OutlineKind
+
+        return OutlineKind()
     lists = "a list of integers, " if name == "key_lengths" else ""
     raise TypeError(f"{name} is {type_text(array_type)}, expected {lists}a torch tensor, a NumPy array or a CuPy array")

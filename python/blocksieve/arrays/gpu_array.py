@@ -11,9 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from blocksieve._abi import library as _native
-from blocksieve.arrays.kind import Array
-from blocksieve.arrays.numpy_kind import ByteStridedKind
+from blocksieve._abi import library
 
 
 class GpuArray:
@@ -27,35 +25,18 @@ class GpuArray:
         self.strides = tuple(self.dtype.itemsize * math.prod(self.shape[axis + 1 :]) for axis in range(self.ndim))
         self.nbytes = self.dtype.itemsize * math.prod(self.shape)
         address = ctypes.c_void_p()
-        _native.check(_native.library.blocksieve_cuda_allocate(device, self.nbytes, address))
+        library.check(library.lib.blocksieve_cuda_allocate(device, self.nbytes, address))
         self.address = address.value or 0
-        weakref.finalize(self, _native.library.blocksieve_cuda_free, device, self.address)
+        weakref.finalize(self, library.lib.blocksieve_cuda_free, device, self.address)
 
     @classmethod
     def from_numpy(cls, values: NDArray[Any], device: int = 1) -> GpuArray:
         values = np.ascontiguousarray(values)
         array = cls(values.shape, values.dtype, device)
-        _native.check(_native.library.blocksieve_cuda_copy(device, array.address, values.ctypes.data, array.nbytes))
+        library.check(library.lib.blocksieve_cuda_copy(device, array.address, values.ctypes.data, array.nbytes))
         return array
 
     def to_numpy(self) -> NDArray[Any]:
         values = np.empty(self.shape, self.dtype)
-        _native.check(_native.library.blocksieve_cuda_copy(self.device, values.ctypes.data, self.address, self.nbytes))
+        library.check(library.lib.blocksieve_cuda_copy(self.device, values.ctypes.data, self.address, self.nbytes))
         return values
-
-
-class GpuArrayKind(ByteStridedKind):
-    def locate(self, array: Array) -> tuple[int, int]:
-        return array.address, array.device
-
-    def empty(self, like: Array, shape: Sequence[int], dtype: str) -> Array:
-        return GpuArray(shape, dtype, like.device)
-
-    def empty_like(self, like: Array) -> Array:
-        return GpuArray(like.shape, like.dtype, like.device)
-
-    def from_numpy(self, like: Array, values: NDArray[Any]) -> Array:
-        return GpuArray.from_numpy(values, like.device)
-
-    def to_numpy(self, array: Array) -> NDArray[Any]:
-        return np.asarray(array.to_numpy())

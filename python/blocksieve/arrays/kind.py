@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from blocksieve._abi import library as _native
+from blocksieve._abi import header
 
 Array = Any  # a torch tensor, a NumPy array or a CuPy array; naming them would import them
 
 SEED_END = (1 << 63) - 1  # of those that are drawn
 
-_pack = _native.TENSOR.pack
+_pack, _CONTEXT, _RUN = header.TENSOR.pack, header.CONTEXT, header.VALIDATE_AND_RUN
 
 
 class WrapperError(TypeError):
@@ -79,7 +79,7 @@ class Kind(ABC):
         """A blocksieve_context, and its workspace, which the caller holds until the call has been queued."""
         stream, threads = self.queue(like)
         address, workspace = self.workspace(like, workspace_bytes) if workspace_bytes else (0, None)
-        return _native.CONTEXT.pack(_native.CONTEXT.size, stream, address, workspace_bytes, threads), workspace
+        return _CONTEXT.pack(_CONTEXT.size, stream, address, workspace_bytes, threads, _RUN, 0), workspace
 
 
 def pack_tensor(address: int, dtype: int, device: int, shape: Sequence[int], strides: Sequence[int]) -> bytes:

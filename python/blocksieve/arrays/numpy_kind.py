@@ -9,13 +9,13 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
-from blocksieve._abi import library as _native
+from blocksieve._abi import header
 from blocksieve.arrays.kind import Array, Kind, beyond_its_memory, pack_tensor, unknown_dtype
 
 NUMPY_DTYPES: dict[str, np.dtype[Any]] = {
-    name: np.dtype(ml_dtypes.bfloat16 if name == "bfloat16" else name) for name in _native.DTYPES
+    name: np.dtype(ml_dtypes.bfloat16 if name == "bfloat16" else name) for name in header.DTYPES
 }
-_CODES = {NUMPY_DTYPES[name]: code for name, code in _native.DTYPES.items()}
+_CODES = {NUMPY_DTYPES[name]: code for name, code in header.DTYPES.items()}
 
 
 class ByteStridedKind(Kind):
@@ -40,7 +40,7 @@ class ByteStridedKind(Kind):
 
 class NumpyKind(ByteStridedKind):
     def locate(self, array: Array) -> tuple[int, int]:
-        return array.ctypes.data, _native.CPU
+        return array.ctypes.data, header.CPU
 
     def allocation(self, array: Array) -> tuple[int, int] | None:
         owner = array

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
@@ -10,13 +9,16 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from blocksieve._abi import library as _native
+from blocksieve._abi import header
+from blocksieve._abi.errors import UnsupportedError
 from blocksieve.arrays.kind import SEED_END, Array, Kind, pack_tensor, unknown_dtype
 from blocksieve.arrays.torch_memory import check_plain, held_address, span
+from blocksieve.arrays.torch_private import stream_finder
 
-_DTYPES = {getattr(torch, name): code for name, code in _native.DTYPES.items()}
+_DTYPES = {getattr(torch, name): code for name, code in header.DTYPES.items()}
 _TENSOR = torch.Tensor
 _CUDA_IS_NVIDIA = torch.version.hip is None  # ROCm's tensors call themselves CUDA too
+_current_stream = stream_finder()
 
 
 class TorchKind(Kind):
@@ -66,15 +68,14 @@ class TorchKind(Kind):
 
     def queue(self, like: Array) -> tuple[int, int]:
         if like.is_cuda:
-            # What torch's own compiler calls. The public current_stream() takes a fifth of a whole call's host time.
-            return torch._C._cuda_getCurrentRawStream(like.get_device()), 0
+            return _current_stream(like.get_device()), 0
         return 0, torch.get_num_threads()
 
     def is_capturing(self, like: Array) -> bool:
         return bool(like.is_cuda) and torch.cuda.is_current_stream_capturing()
 
     def needs_torch(self, array: Array) -> bool:
-        return not (array.is_cpu or (array.is_cuda and _CUDA_IS_NVIDIA and _has_kernels(array.get_device() + 1)))
+        return not (array.is_cpu or (array.is_cuda and _CUDA_IS_NVIDIA))
 
     def workspace(self, like: Array, size: int) -> tuple[int, Array]:
         # A microsecond quicker than a tensor.
@@ -91,26 +92,4 @@ def check_device(tensor: Array, name: str, other: Array, other_name: str) -> Non
 def _refuse_device(tensor: Array, name: str) -> NoReturn:
     check_plain(tensor, name)
     device = "a ROCm GPU" if tensor.is_cuda else f"the device '{tensor.device.type}'"
-    raise _native.UnsupportedError(f"{name} is on {device}, and native code needs the CPU or an NVIDIA GPU")
-
-
-@functools.cache
-def _has_kernels(device: int) -> bool:
-    return not _native.objection(_native.DTYPES["float16"], device, 64)
-
-
-def is_intercepted(array_types: Sequence[type[Any]]) -> bool:
-    """Whether an operator on such arrays would reach a tracer or a dispatch mode. None does from inside a kernel."""
-    if not any(issubclass(array_type, torch.Tensor) for array_type in array_types):
-        return False
-    state, keys = torch._C, torch._C.DispatchKey
-    if state._are_functorch_transforms_active():
-        raise NotImplementedError(
-            "blocksieve does not run under torch.vmap or another torch.func transform: "
-            "call it outside, with any mapped axis folded into the batch"
-        )
-    return bool(
-        (hasattr(state, "_is_tracing") and state._is_tracing())
-        or (state._len_torch_dispatch_stack() and not state._dispatch_tls_is_dispatch_key_excluded(keys.Python))
-        or state._dispatch_tls_is_dispatch_key_included(keys.PreDispatch)
-    )
+    raise UnsupportedError(f"{name} is on {device}, and native code needs the CPU or an NVIDIA GPU")

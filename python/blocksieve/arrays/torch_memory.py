@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from blocksieve.arrays.kind import Array, WrapperError, beyond_its_memory
+from blocksieve.arrays.torch_private import hidden_wrapper, is_in_kernel
 from blocksieve.arrays.torch_state import imported_torch
 
 _DEVICES_WITH_ADDRESSES = "cpu", "cuda", "mps", "xpu"  # On others, such as XLA's, no tensor need have any memory.
@@ -54,7 +55,7 @@ def check_plain(tensor: Array, name: str) -> Array:
             tensor.trigger_wait()  # On a GPU it is the current stream that waits.
             return check_plain(tensor.elem, name)
         # Such a class may give its memory any meaning, unless it has itself just handed an operator on to a kernel.
-        if not torch._C._dispatch_tls_is_dispatch_key_excluded(torch._C.DispatchKey.Python):
+        if not is_in_kernel():
             raise _wrapper_error(tensor, name)
     if tensor.numel() and tensor.device.type in _DEVICES_WITH_ADDRESSES:
         _check_storage(tensor, name)
@@ -85,12 +86,5 @@ def _is_distributed(value: object, class_name: str) -> bool:
 
 
 def _wrapper_error(tensor: Array, name: str) -> WrapperError:
-    torch, label = imported_torch(), type(tensor).__name__
-    if type(tensor) is torch.Tensor:  # torch wraps these in C++
-        if tensor._is_zerotensor():
-            label = "ZeroTensor"
-        elif torch._is_functional_tensor(tensor):
-            label = "FunctionalTensor"
-        elif torch._C._functorch.is_functorch_wrapped_tensor(tensor):
-            label = "torch.func wrapper"
+    label = (type(tensor) is imported_torch().Tensor and hidden_wrapper(tensor)) or type(tensor).__name__
     return WrapperError(f"{name} is of type {label}, expected a tensor that holds its own values")

@@ -1,1 +1,1 @@
-"""One module or package for each host. Each imports its host, so it is itself imported only on demand."""
+"""`apply`, what all hosts share, and a folder for each host. A host is imported only once it is in use."""

@@ -2,21 +2,21 @@
 
 from __future__ import annotations
 
-import importlib
 from functools import partial
 from typing import TYPE_CHECKING
 
-from blocksieve._api.select import DEFAULT_DENSITY
+from blocksieve._arguments.defaults import DEFAULT_DENSITY
 from blocksieve.arrays import type_text
+from blocksieve.integrations import diffusers, original
 from blocksieve.integrations.settings import Settings
 
 if TYPE_CHECKING:
     from blocksieve.integrations.controller import Controller
     from blocksieve.integrations.report import Report
 
-# In blocksieve.integrations, whose `controller` says what a host must do. The original repositories come first,
-# because their classes derive from those of diffusers.
-_HOSTS = "original", "diffusers"
+# controller.py says what a host must do. The original repositories come first, because their classes derive from those
+# of diffusers.
+_HOSTS = original, diffusers
 
 
 class Handle:
@@ -61,8 +61,7 @@ def apply(
     """
     settings = Settings.checked(density, dense_steps, dense_layers, precision)
     if hasattr(pipe_or_model, "__dict__"):
-        for name in _HOSTS:
-            host = importlib.import_module(f"blocksieve.integrations.{name}")
+        for host in _HOSTS:
             if host.recognises(pipe_or_model):
                 from blocksieve.integrations.controller import Controller
 

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from blocksieve._api.select import DEFAULT_DENSITY
 from blocksieve._arguments import scalars
-from blocksieve._types.options import checked_options
-from blocksieve._types.video import checked_share
+from blocksieve._arguments.defaults import DEFAULT_DENSITY
+from blocksieve._arguments.options import checked_options
+from blocksieve._arguments.video import checked_share
 from blocksieve.integrations.schedule import Schedule
 
 

@@ -12,8 +12,8 @@ from torch import Tensor
 from blocksieve._api.flex.refusals import refusal
 from blocksieve._api.flex.state import State
 from blocksieve._api.flex.translation import Translation, translate
-from blocksieve._arguments.scalars import KV_AXES, Q_AXES
 from blocksieve._types.options import Options
+from blocksieve._types.shapes import KV_AXES, Q_AXES
 from blocksieve.arrays import Array, check_axes, is_traced, kind_of, type_text
 
 

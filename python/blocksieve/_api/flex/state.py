@@ -13,6 +13,8 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from blocksieve.arrays.torch_private import write_count
+
 
 class State:
     def __init__(self, flex_mask: Any) -> None:
@@ -21,14 +23,14 @@ class State:
             self._index = torch.zeros(1, dtype=torch.int64, device=flex_mask.kv_indices.device)
         self._steps, tensors = _observe(flex_mask, self._index)
         # Tensors of inference mode do not count their writes.
-        self._marks = [(tensor, tensor.clone() if tensor.is_inference() else tensor._version) for tensor in tensors]
+        self._marks = [(tensor, tensor.clone() if tensor.is_inference() else write_count(tensor)) for tensor in tensors]
 
     def is_that_of(self, flex_mask: Any) -> bool:
         steps, tensors = _observe(flex_mask, self._index)
         if steps is None or steps != self._steps or len(tensors) != len(self._marks):
             return False
         return all(
-            tensor is before and (tensor._version == mark if isinstance(mark, int) else torch.equal(tensor, mark))
+            tensor is before and (write_count(tensor) == mark if isinstance(mark, int) else torch.equal(tensor, mark))
             for tensor, (before, mark) in zip(tensors, self._marks)
         )
 

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn.attention.flex_attention import create_mask, noop_mask
 
-from blocksieve._abi.library import BLOCK_UNIT as TILE
+from blocksieve._abi.header import BLOCK_UNIT as TILE
 from blocksieve._api.flex.refusals import refusal
 from blocksieve._backends.torch.common.bits import pack_indices, unpack_blocks
 from blocksieve._backends.torch.common.tiling import ceil_div

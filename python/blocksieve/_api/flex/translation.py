@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from blocksieve._abi.library import BLOCK_UNIT as TILE
+from blocksieve._abi.header import BLOCK_UNIT as TILE
 from blocksieve._api.flex.refusals import refusal
 from blocksieve._api.flex.tiles import Tiles
 from blocksieve._api.mask import BlockMask

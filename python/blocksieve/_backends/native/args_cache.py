@@ -12,7 +12,8 @@ import sys
 from collections.abc import Hashable
 from typing import Any
 
-from blocksieve._abi.library import ATTENTION_ARGS, TENSOR, library
+from blocksieve._abi.header import ATTENTION_ARGS, TENSOR
+from blocksieve._abi.library import lib
 from blocksieve._types.options import Options
 from blocksieve.arrays import Array, kind_of
 from blocksieve.arrays.torch_memory import held_address, span
@@ -28,7 +29,7 @@ _kept: dict[Hashable, tuple[Any, ...]] = {}
 
 def signature_of(q: Array, k: Array, v: Array, options: Options, with_lse: bool) -> Hashable:
     """All that a call's arguments and its checks in Python depend on, but for addresses. None if it is not kept."""
-    mask, _, _, key_lengths, _, _, streaming, _, packing, modifiers, chunks, _ = options
+    mask, causal, scale, key_lengths, backend, window, streaming, _, packing, modifiers, chunks, eight_bit = options
     torch = sys.modules.get("torch")
     if torch is None or not (type(q) is type(k) is type(v) is torch.Tensor):
         return None
@@ -42,8 +43,7 @@ def signature_of(q: Array, k: Array, v: Array, options: Options, with_lse: bool)
             (k.shape, k.stride(), k.dtype, k.device, k.is_neg()),
             (v.shape, v.stride(), v.dtype, v.device, v.is_neg()),
             None if mask is None else (mask._shape, mask._block, mask._bits.device),
-            options[1:],
-            with_lse,
+            (causal, scale, backend, window, eight_bit, with_lse),
         )
     except RuntimeError:  # A nested or compressed tensor, which the usual way refuses by its name.
         return None
@@ -56,7 +56,7 @@ def keep(
         _kept.clear()
     sizes = [span(tensor.shape, tensor.stride()) * tensor.element_size() for tensor in (q, k, v)]
     mask_bytes = 0 if options.mask is None else 4 * options.mask._bits.numel()
-    _kept[signature] = *sizes, mask_bytes, *_CUT_ARGS.unpack(args)[::2], workspace_bytes
+    _kept[signature] = kind_of(q, "q"), *sizes, mask_bytes, *_CUT_ARGS.unpack(args)[::2], workspace_bytes
 
 
 def repeat(
@@ -69,8 +69,8 @@ def repeat(
     kept = _kept.get(signature)
     if kept is None:
         return None
-    q_bytes, k_bytes, v_bytes, mask_bytes, size, of_q, of_k, of_v, of_out, of_lse, rest, workspace_bytes = kept
-    kind, mask = kind_of(q, "q"), options.mask
+    kind, q_bytes, k_bytes, v_bytes, mask_bytes, size, of_q, of_k, of_v, of_out, of_lse, rest, workspace_bytes = kept
+    mask = options.mask
     out = kind.empty_like(q)
     lse: Array = kind.empty(q, q.shape[:3], "float32") if with_lse else None
     args = _CUT_ARGS.pack(
@@ -89,4 +89,4 @@ def repeat(
         rest,
     )
     context, _held_workspace = kind.context(q, workspace_bytes)
-    return None if library.blocksieve_attention(args, context) else (out, lse)
+    return None if lib.blocksieve_attention(args, context) else (out, lse)

@@ -1,119 +1,154 @@
-"""The core's checks, for tensors that native code will not touch, so that every back end refuses alike.
+"""The core's checks for torch tensors that native code will not run on, so that every back end refuses alike.
 
-The core is shown stand-ins: CPU tensors of the same shapes and dtypes, each a view of a single zero.
+Each method makes the native back end's own call, on outlines of the tensors. That call only validates.
 """
 
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Collection
+from dataclasses import replace
+from typing import Any
 
-import torch
 from torch import Tensor
 
-from blocksieve._abi import library as _native
-from blocksieve._api.mask import BLOCK_AXES, LIST_AXES, BlockMask, bits_shape, mask_shape
-from blocksieve._arguments import scalars
-from blocksieve._arguments.scalars import KV_AXES, Q_AXES
-from blocksieve._backends.native import attention as _calls
-from blocksieve._backends.native import video as _video_calls
-from blocksieve._types.options import Choice, Options, map_arrays, upload_lists
-from blocksieve._types.video import VideoOptions, upload_video_lists
-from blocksieve.arrays import check_axes, describe, kind_of, type_text
+from blocksieve._arguments.scalars import is_array
+from blocksieve._backends.native import attention, masks, stages, video
+from blocksieve._types.mask import MaskBits
+from blocksieve._types.options import SEED, Modifiers, Options, Packing, SelectOptions, Streaming
+from blocksieve._types.video import ChoiceArrays, VideoOptions
+from blocksieve.arrays import Array, kind_of, type_text
+from blocksieve.arrays.outline import Outline
 from blocksieve.arrays.torch_kind import check_device
 from blocksieve.arrays.torch_memory import check_plain
 
 
-def stand_in(tensor: object, name: str, beside: Tensor | None = None, beside_name: str = "q") -> Tensor:
-    """Checks what a stand-in cannot show: that this is a plain tensor, on the device of `beside`."""
+class Validator:
+    """It has the interface of a back end. Its results are outlines."""
+
+    def attention(self, q: Array, k: Array, v: Array, options: Options, with_lse: bool) -> tuple[Array, Array]:
+        of = _Outlines(q, "q")
+        return attention.forward(of.first, of.shape(k, "k"), of.shape(v, "v"), of.options(options), with_lse)
+
+    def packed_attention(self, q: Array, k: Array, v: Array, options: Options, with_lse: bool) -> tuple[Array, Array]:
+        of = _Outlines(q, "q")
+        q, k, v = map(_as_batch, (of.first, of.shape(k, "k"), of.shape(v, "v")))
+        return attention.forward(q, k, v, of.options(options), with_lse)
+
+    def attention_backward(
+        self, q: Array, k: Array, v: Array, out: Array, lse: Array, d_out: Array, d_lse: Array | None, options: Options
+    ) -> tuple[Array, Array, Array]:
+        of = _Outlines(q, "q")
+        k, v, out, lse, d_out = map(of.shape, (k, v, out, lse, d_out), ("k", "v", "out", "lse", "d_out"))
+        d_lse = None if d_lse is None else of.shape(d_lse, "d_lse")
+        return attention.backward(of.first, k, v, out, lse, d_out, d_lse, of.options(options))
+
+    def video_attention(
+        self, q: Array, k: Array, v: Array, options: VideoOptions, with_choice: bool
+    ) -> tuple[Array, ChoiceArrays | None]:
+        of = _Outlines(q, "q")
+        k, v = of.shape(k, "k"), of.shape(v, "v")
+        options = options._replace(
+            attention=of.options(options.attention), share=of.values_if_array(options.share, options.share_name)
+        )
+        return video.forward(of.first, k, v, options, with_choice)
+
+    def select(self, q: Array, k: Array, selection: SelectOptions, options: Options) -> MaskBits:
+        of = _Outlines(q, "q")
+        return masks.select(of.first, of.shape(k, "k"), selection, of.options(options))
+
+    def mask_from_dense(self, blocks: Array, block: tuple[int, int]) -> MaskBits:
+        return masks.from_dense(outline(blocks, "blocks"), block)
+
+    def mask_from_indices(self, indices: Array, counts: Array, kv_blocks: int, block: tuple[int, int]) -> MaskBits:
+        of = _Outlines(indices, "indices")
+        return masks.from_indices(of.values(indices, "indices"), of.values(counts, "counts"), kv_blocks, block)
+
+    def mask_to_dense(self, mask: MaskBits) -> Array:
+        return masks.to_dense(MaskBits(outline(mask._bits, "mask"), mask.shape[3], mask.block))
+
+    def gather(self, tokens: Array, order: Array, block: int, wanted: Collection[str]) -> dict[str, Array]:
+        of = _Outlines(tokens, "tokens")
+        return stages.gather(of.first, of.shape(order, "order"), block, wanted)
+
+    def scatter(self, slots: Array, order: Array, tokens: Array) -> None:
+        of = _Outlines(slots, "slots")
+        stages.scatter(of.first, of.shape(order, "order"), of.shape(tokens, "tokens"))
+
+    def rank(self, scores: Array, share: float | Array, by_top_p: bool) -> MaskBits:
+        of = _Outlines(scores, "scores")
+        return stages.rank(of.first, of.values_if_array(share, "head_shares"), by_top_p)
+
+
+def outline(tensor: object, name: str) -> Outline:
+    """Checks what an outline cannot show: that this is a torch tensor that holds its values."""
     if not isinstance(tensor, Tensor):
         kind_of(tensor, name)
         raise TypeError(f"{name} is {type_text(type(tensor))}, expected a torch tensor for the back end 'torch'")
     check_plain(tensor, name)
-    if beside is not None:
-        check_device(tensor, name, beside, beside_name)
-    return _zeros(tensor.shape, tensor.dtype)
+    # As in native code, values are checked where that needs no wait, or on request.
+    reads_values = tensor.is_cpu or os.environ.get("BLOCKSIEVE_CHECK") == "1"
+    return Outline(tuple(tensor.shape), tensor.stride(), str(tensor.dtype), reads_values)
 
 
-def check_attention(q: Tensor, k: Tensor, v: Tensor, options: Options) -> None:
-    tensors = stand_in(q, "q"), stand_in(k, "k", q), stand_in(v, "v", q)
-    inputs = _calls.describe_inputs(*tensors)
-    shown = _shown_options(options, q, tensors[1])
-    args = _calls.attention_args(inputs, _output_like(inputs[0]), _native.ABSENT, shown)
-    _native.check(_native.library.blocksieve_attention_query(args, None, None))
-    _check_rule_values(q, k, options)
+class _Outlines:
+    """Of the tensors of one call, which must all be on the device of its first."""
+
+    def __init__(self, first: Array, name: str) -> None:
+        self.first = outline(first, name)
+        self._beside = first, name
+
+    def shape(self, tensor: Array, name: str) -> Outline:
+        """Of a tensor whose elements the core never checks."""
+        result = outline(tensor, name)
+        check_device(tensor, name, *self._beside)
+        return result
+
+    def values(self, tensor: Array, name: str) -> Outline:
+        """Of a small one, with its elements on the host if they are to be checked."""
+        result = self.shape(tensor, name)
+        if not self.first.reads_values:
+            return result
+        host = check_plain(tensor, name).cpu()
+        return replace(result, strides=host.stride(), address=host.data_ptr(), owner=host)
+
+    def values_if_array(self, value: Any, name: str) -> Any:
+        return self.values(value, name) if is_array(value) else value
+
+    def options(self, options: Options) -> Options:
+        """Lists and numbers stay. The name of the back end goes, since the library does not know it."""
+        mask, streaming, packing, modifiers = options.mask, options.streaming, options.packing, options.modifiers
+        lengths, chunks = options.key_lengths, options.chunk_lengths
+        if mask is not None:
+            mask = MaskBits(self.shape(mask._bits, "mask"), mask.shape[3], mask.block)
+        if not (lengths is None or isinstance(lengths, (list, tuple))):
+            lengths = self.values(lengths, "key_lengths")
+        if streaming is not None:
+            sink, local = self.values_if_array(streaming.sink, "sink"), self.values_if_array(streaming.local, "local")
+            streaming = Streaming(sink, local, streaming.block)
+        if packing is not None:
+            starts = (
+                self.values(packing.cu_seqlens_q, "cu_seqlens_q"),
+                self.values(packing.cu_seqlens_k, "cu_seqlens_k"),
+            )
+            packing = Packing(*starts, packing.max_seqlen_q, packing.max_seqlen_k)
+        if modifiers is not None:
+            dropout, slopes, aligns = modifiers
+            if dropout is not None:
+                dropout = dropout._replace(seed=self.values_if_array(dropout.seed, SEED))
+            modifiers = Modifiers(dropout, None if slopes is None else self.values(slopes, "alibi_slopes"), aligns)
+        return options._replace(
+            mask=mask,
+            key_lengths=lengths,
+            backend=None,
+            streaming=streaming,
+            packing=packing,
+            modifiers=modifiers,
+            chunk_lengths=None if chunks is None else self.values(chunks, "chunk_lengths"),
+        )
 
 
-def check_select(q: Tensor, k: Tensor, choice: Choice, options: Options) -> None:
-    tensors = stand_in(q, "q"), stand_in(k, "k", q)
-    inputs = describe(tensors[0], "q", Q_AXES), describe(tensors[1], "k", KV_AXES)
-    scalars.check_tokens(q, "q")
-    scalars.check_tokens(k, "k")
-    shape = mask_shape(q, k, choice.block)
-    result = BlockMask(_zeros(bits_shape(shape), torch.int32), shape[3], choice.block)
-    shown = _shown_options(options, q, tensors[1])
-    _native.check(_native.library.blocksieve_select_query(_calls.select_args(inputs, result, choice, shown), None))
-    _check_rule_values(q, k, options)
-
-
-def check_video(q: Tensor, k: Tensor, v: Tensor, options: VideoOptions) -> None:
-    tensors = stand_in(q, "q"), stand_in(k, "k", q), stand_in(v, "v", q)
-    inputs = _calls.describe_inputs(*tensors)
-    shown = options._replace(attention=_shown_options(options.attention, q, tensors[1]))
-    has_share_array = not isinstance(options.share, (float, list, type(None)))
-    if has_share_array:
-        shown = shown._replace(share=stand_in(options.share, options.share_name, q))
-    shown = upload_video_lists(shown, tensors[1])
-    args = _video_calls.video_args(inputs, _output_like(inputs[0]), None, shown)
-    _native.check(_native.library.blocksieve_video_query(args, None, None))
-    _check_rule_values(q, k, options.attention)
-    if has_share_array and checks_values(q):
-        one_token = _zeros((1, q.shape[1], 1, 1), q.dtype)
-        budget = VideoOptions((1, 1, 1), 0, options.head_shares.cpu(), options.by_top_p)
-        _video_calls.forward(one_token, one_token, one_token, budget, with_choice=False)
-
-
-def check_blocks(blocks: Tensor, block: tuple[int, int]) -> None:
-    shown = stand_in(blocks, "blocks")
-    check_axes(shown, "blocks", BLOCK_AXES)
-    BlockMask.from_dense(shown[:0], block)
-
-
-def check_lists(indices: Tensor, counts: Tensor, kv_blocks: int, block: tuple[int, int]) -> None:
-    shown_indices, shown_counts = stand_in(indices, "indices"), stand_in(counts, "counts", indices, "indices")
-    check_axes(shown_indices, "indices", LIST_AXES)
-    if checks_values(indices):
-        BlockMask.from_indices(indices.cpu(), counts.cpu(), kv_blocks, block)
-    else:
-        BlockMask.from_indices(shown_indices, shown_counts, 0, block)
-        BlockMask.from_indices(shown_indices[:0], shown_counts[:0], kv_blocks, block)
-
-
-def _zeros(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-    return torch.zeros((), dtype=dtype, device="cpu").expand(shape)
-
-
-def _output_like(tensor: bytes) -> bytes:
-    return _native.TENSOR.pack(*_native.TENSOR.unpack(tensor)[:-4], 1, 1, 1, 1)  # an output has no stride of 0
-
-
-def _shown_options(options: Options, q: Tensor, shown_k: Tensor) -> Options:
-    shown = map_arrays(options, lambda array, name: stand_in(array, name, q))
-    return upload_lists(shown._replace(backend=None), shown_k)
-
-
-def checks_values(tensor: Tensor) -> bool:
-    return tensor.is_cpu or os.environ.get("BLOCKSIEVE_CHECK") == "1"
-
-
-def _check_rule_values(q: Tensor, k: Tensor, options: Options) -> None:
-    """The core reads values only when it runs. So it is run with no heads, and for the heads' ranges with no tokens."""
-    if not checks_values(q):
-        return
-    host = map_arrays(options._replace(mask=None, modifiers=None), lambda array, _: array.cpu())
-    no_heads = [_zeros((tensor.shape[0], 0, tensor.shape[2], 1), q.dtype) for tensor in (q, k)]
-    sequences = Options(key_lengths=host.key_lengths, packing=host.packing)
-    _calls.forward(no_heads[0], no_heads[1], no_heads[1], sequences, with_lse=False)
-    if host.streaming is not None:
-        no_tokens = _zeros((1, q.shape[1], 0, 1), q.dtype)
-        _calls.forward(no_tokens, no_tokens, no_tokens, Options(streaming=host.streaming), with_lse=False)
+def _as_batch(packed: Outline) -> Outline:
+    """Its `batch_view`."""
+    (total, heads, dim), (by_token, by_head, by_dim) = packed.shape, packed.strides
+    return replace(packed, shape=(1, heads, total, dim), strides=(0, by_head, by_token, by_dim))

@@ -1,77 +1,67 @@
-"""Checks a call as native code would, and hands it to the back end `torch`."""
+"""The back end `torch` as `_dispatch` sees it."""
 
 from __future__ import annotations
 
-import math
-from typing import Any
+from collections.abc import Collection
 
-from torch import Tensor
-
-from blocksieve._api.mask import BlockMask, mask_shape
-from blocksieve._backends import torch as torch_backend
-from blocksieve._backends.native import validation
-from blocksieve._types.options import Choice, Options, upload_lists
-from blocksieve.arrays.torch_memory import check_plain
-
-
-def forward(q: Tensor, k: Tensor, v: Tensor, options: Options, with_lse: bool) -> tuple[Tensor, Tensor | None]:
-    validation.check_attention(q, k, v, options)
-    return torch_backend.forward(q, k, v, _rules(q, k, options), with_lse)
-
-
-def backward(
-    q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, d_out: Tensor, d_lse: Tensor | None, options: Options
-) -> tuple[Tensor, Tensor, Tensor]:
-    validation.check_attention(q, k, v, options)
-    for tensor, name in (out, "out"), (lse, "lse"), (d_out, "d_out"), (d_lse, "d_lse"):
-        if tensor is not None:
-            check_plain(tensor, name)
-    if options.chunk_lengths is not None:
-        raise ValueError("chunk_lengths is given, expected none in a backward pass")
-    return torch_backend.backward(q, k, v, out, lse, d_out, d_lse, _rules(q, k, options))
+from blocksieve._abi.header import BLOCK_UNIT
+from blocksieve._arguments.uploads import upload_lists, upload_video_lists
+from blocksieve._backends.torch import stages
+from blocksieve._backends.torch.attention.backward_pass import backward
+from blocksieve._backends.torch.attention.forward_pass import forward
+from blocksieve._backends.torch.attention.rules import rules_of
+from blocksieve._backends.torch.common.bits import pack_blocks, pack_indices, unpack_blocks
+from blocksieve._backends.torch.select.selection import select
+from blocksieve._backends.torch.video.forward import video_forward
+from blocksieve._types.mask import MaskBits
+from blocksieve._types.options import Options, SelectOptions
+from blocksieve._types.shapes import batch_view, mask_shape
+from blocksieve._types.tuning import Tuning
+from blocksieve._types.video import ChoiceArrays, VideoOptions
+from blocksieve.arrays import Array
 
 
-def select(q: Tensor, k: Tensor, choice: Choice, options: Options) -> BlockMask:
-    validation.check_select(q, k, choice, options)
-    rules = _rules(q, k, options)
-    bits = torch_backend.select(q, k, *choice[:4], rules.causal, rules.scale, rules.key_lengths, *choice[4:])
-    return _mask(bits, mask_shape(q, k, choice.block)[3], choice.block)
+class TorchBackend:
+    """It trusts its arguments, which are torch tensors that have been validated."""
 
+    def __init__(self, tuning: Tuning) -> None:
+        self._tuning = tuning
 
-def mask_from_dense(blocks: Tensor, block: tuple[int, int]) -> BlockMask:
-    validation.check_blocks(blocks, block)
-    return _mask(torch_backend.pack_blocks(blocks), blocks.shape[3], block)
+    def attention(self, q: Array, k: Array, v: Array, options: Options, with_lse: bool) -> tuple[Array, Array]:
+        return forward(q, k, v, rules_of(upload_lists(options, k), q), with_lse)
 
+    def packed_attention(self, q: Array, k: Array, v: Array, options: Options, with_lse: bool) -> tuple[Array, Array]:
+        out, lse = self.attention(batch_view(q), batch_view(k), batch_view(v), options, with_lse)
+        return out.squeeze(0).swapaxes(0, 1), lse.squeeze(0) if with_lse else None
 
-def mask_from_indices(indices: Tensor, counts: Tensor, kv_blocks: int, block: tuple[int, int]) -> BlockMask:
-    validation.check_lists(indices, counts, kv_blocks, block)
-    return _mask(torch_backend.pack_indices(indices, counts, kv_blocks), kv_blocks, block)
+    def attention_backward(
+        self, q: Array, k: Array, v: Array, out: Array, lse: Array, d_out: Array, d_lse: Array | None, options: Options
+    ) -> tuple[Array, Array, Array]:
+        return backward(q, k, v, out, lse, d_out, d_lse, rules_of(upload_lists(options, k), q))
 
+    def video_attention(
+        self, q: Array, k: Array, v: Array, options: VideoOptions, with_choice: bool
+    ) -> tuple[Array, ChoiceArrays | None]:
+        return video_forward(q, k, v, upload_video_lists(options, k), self._tuning)
 
-def _mask(bits: Tensor, kv_blocks: int, block: tuple[int, int]) -> BlockMask:
-    return BlockMask(bits.contiguous(), kv_blocks, block)
+    def select(self, q: Array, k: Array, selection: SelectOptions, options: Options) -> MaskBits:
+        bits = select(q, k, selection, rules_of(upload_lists(options, k), q), self._tuning)
+        return MaskBits(bits.contiguous(), mask_shape(q, k, selection.block)[3], selection.block)
 
+    def mask_from_dense(self, blocks: Array, block: tuple[int, int]) -> MaskBits:
+        return MaskBits(pack_blocks(blocks).contiguous(), blocks.shape[3], block)
 
-def _rules(q: Tensor, k: Tensor, options: Options) -> torch_backend.Rules:
-    options = upload_lists(options, k)
-    mask, streaming, packing = options.mask, options.streaming, options.packing
-    fields: dict[str, Any] = {} if packing is None else packing._asdict()
-    if mask is not None:
-        fields.update(bits=mask._bits, kv_blocks=mask.shape[3], block=mask.block)
-    if streaming is not None:
-        fields.update(sink=streaming.sink, local=streaming.local, streaming_block=streaming.block)
-    if options.modifiers is not None:
-        dropout, slopes, aligns = options.modifiers
-        fields.update(alibi_slopes=slopes, align_to_lengths=aligns)
-        if dropout is not None:
-            factor = dropout.factor or 1 / (1 - dropout.probability)
-            fields.update(dropout=dropout.probability, seed=dropout.seed, kept_factor=factor)
-    return torch_backend.Rules(
-        causal=options.causal,
-        scale=1 / math.sqrt(q.shape[3]) if options.scale is None else options.scale,
-        key_lengths=options.key_lengths,  # type: ignore[arg-type]  # no longer a list
-        window=options.window or (None, None),
-        deterministic=options.deterministic,
-        chunk_lengths=options.chunk_lengths,
-        **fields,
-    )
+    def mask_from_indices(self, indices: Array, counts: Array, kv_blocks: int, block: tuple[int, int]) -> MaskBits:
+        return MaskBits(pack_indices(indices, counts, kv_blocks).contiguous(), kv_blocks, block)
+
+    def mask_to_dense(self, mask: MaskBits) -> Array:
+        return unpack_blocks(mask._bits, mask.shape[3])
+
+    def gather(self, tokens: Array, order: Array, block: int, wanted: Collection[str]) -> dict[str, Array]:
+        return stages.gather(tokens, order, block, wanted)
+
+    def scatter(self, slots: Array, order: Array, tokens: Array) -> None:
+        stages.scatter(slots, order, tokens)
+
+    def rank(self, scores: Array, share: float | Array, by_top_p: bool) -> MaskBits:
+        return MaskBits(stages.rank(scores, share, by_top_p), scores.shape[3], (BLOCK_UNIT, BLOCK_UNIT))

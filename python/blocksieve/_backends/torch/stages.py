@@ -8,8 +8,8 @@ from collections.abc import Collection
 import torch
 from torch import Tensor
 
-from blocksieve._abi.library import WORD_BITS
-from blocksieve._backends.torch.attention.problem import plain_arithmetic
+from blocksieve._abi.header import WORD_BITS
+from blocksieve._backends.torch.common.arithmetic import plain_arithmetic
 from blocksieve._backends.torch.common.bits import pack_blocks
 from blocksieve._backends.torch.common.tiling import ceil_div, row_slices, slices
 from blocksieve._backends.torch.select.ranking import Ranking, finite

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from enum import Enum
 from typing import Optional
 
-from blocksieve._backends.native.video import Staged
+from blocksieve._api.staged_video import Staged
 from blocksieve.cli.bench.masks import Pattern
 from blocksieve.cli.common.grids import Sizes
 from blocksieve.cli.common.workloads import (

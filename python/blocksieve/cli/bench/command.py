@@ -7,7 +7,7 @@ import importlib.util
 from contextlib import nullcontext
 from pathlib import Path
 
-from blocksieve._abi.library import UnsupportedError
+from blocksieve._abi.errors import UnsupportedError
 from blocksieve.cli.bench import cases, table
 from blocksieve.cli.bench.cases import Kernel
 from blocksieve.cli.bench.platform import Platform

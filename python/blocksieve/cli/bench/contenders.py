@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 import blocksieve
-from blocksieve._backends.native.video import Staged
+from blocksieve._api.staged_video import Staged
 from blocksieve.arrays import Array
 from blocksieve.cli.bench.cases import Kernel
 from blocksieve.cli.bench.masks import Pattern, make_blocks, real_density
@@ -109,8 +109,8 @@ class Bench:
     def _video_stage(self, grid: Sizes, pattern: Pattern, stage: str) -> Prepared:
         if pattern not in self._staged:
             staged = Staged(*self.inputs, grid, pattern.density)
-            error = self._video_reference.check(staged.out, staged.chosen)
-            self._staged[pattern] = staged, blocksieve.VideoChoice(*staged.chosen, grid, 0).density(), error
+            error = self._video_reference.check(staged.out, staged.choice)
+            self._staged[pattern] = staged, staged.choice.density(), error
         staged, density, error = self._staged[pattern]
         repeats = None if stage == ATTENDING_STAGE else _STAGE_REPEATS
         return Prepared(Contender(partial(staged.run, stage), self.device.seconds, repeats=repeats), density, error)

@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 import blocksieve
-from blocksieve._abi.library import UnsupportedError
+from blocksieve._abi.errors import UnsupportedError
 from blocksieve.cli.bench.cases import MIB, Case, Kernel, Measure
 from blocksieve.cli.bench.contenders import ATTENDING_STAGE, Bench, Entry, Prepared, Watch
 from blocksieve.cli.bench.platform import Platform, UnavailableError

@@ -8,14 +8,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from blocksieve._abi.header import VIDEO_BLOCK
 from blocksieve._api.video_choice import VideoChoice
-from blocksieve._backends.native.video import Chosen
-from blocksieve._types.video import BLOCK
 from blocksieve.arrays import Array
 from blocksieve.cli.common.devices import DTYPES
 from blocksieve.cli.common.reference import Floats, Reference, SampledHead, WrongResultError, worst_error
 
-_QUERIES, _KEYS = BLOCK
+_QUERIES, _KEYS = VIDEO_BLOCK
 
 
 class _Tail(NamedTuple):
@@ -31,7 +30,7 @@ class VideoReference:
         # Pooling is most of a check's time, and the same order comes again.
         self._tails: dict[tuple[int, bytes, bytes], _Tail] = {}
 
-    def check(self, out: Array, choice: VideoChoice | Chosen, precision: str = "full") -> float:
+    def check(self, out: Array, choice: VideoChoice, precision: str = "full") -> float:
         """As Reference.check."""
         download, rows = self._reference.device.download_head, self._reference.rows
         blocks, errors = choice.mask.to_dense(), []

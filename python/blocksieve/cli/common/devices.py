@@ -13,8 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 import blocksieve
-from blocksieve._abi import gpu
-from blocksieve._abi import library as _native
+from blocksieve._abi import gpu, library
 from blocksieve.arrays import Array
 from blocksieve.arrays.gpu_array import GpuArray
 from blocksieve.arrays.numpy_kind import NUMPY_DTYPES
@@ -68,7 +67,7 @@ class Cpu(Device):
 
     def describe(self) -> dict[str, Any]:
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-        name = f"{platform.machine()} CPU with {_native.cpu_isa()} code"
+        name = f"{platform.machine()} CPU with {library.cpu_isa()} code"
         return {"name": name, "threads": cores, "versions": {"blocksieve": blocksieve.__version__}}
 
 
@@ -87,7 +86,7 @@ class Gpu(Device):
     def download_head(self, array: Array, head: int) -> NDArray[Any]:
         values = np.empty(array.shape[2:], array.dtype)
         source = array.address + head * values.nbytes
-        _native.check(_native.library.blocksieve_cuda_copy(array.device, values.ctypes.data, source, values.nbytes))
+        library.check(library.lib.blocksieve_cuda_copy(array.device, values.ctypes.data, source, values.nbytes))
         return values
 
     def seconds(self, work: Callable[[], object]) -> float:

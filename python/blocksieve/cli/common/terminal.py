@@ -13,7 +13,7 @@ from typing import Any, Callable, NoReturn, TextIO, cast
 
 from rich.console import Console, RenderableType
 
-from blocksieve._abi.library import BLOCK_UNIT
+from blocksieve._abi.header import BLOCK_UNIT
 
 BAD_INPUT = 2
 _INTERRUPTED = 130

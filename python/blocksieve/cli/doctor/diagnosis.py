@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from _blocksieve_launcher import REINSTALL
 from blocksieve.cli.common.driver import NO_DEVICE, version_numbers
 from blocksieve.cli.doctor.choice import GPU_BACKENDS, has_code
 from blocksieve.cli.doctor.facts import Facts
+
+REINSTALL = "`pip install --force-reinstall --no-deps` on the Blocksieve wheel or source that you installed"
 
 _OLDEST_GPU = 8, 0
 _OLDEST_TORCH = 2, 4

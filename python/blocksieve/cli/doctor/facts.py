@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import blocksieve
-from blocksieve._abi import library as _native
+from blocksieve._abi import library
 from blocksieve.cli.common import driver
 from blocksieve.cli.common.terminal import Progress
 from blocksieve.cli.doctor import owners, probes
@@ -54,7 +54,7 @@ def gather(progress: Progress) -> Facts:
     for number, device in enumerate(["cpu", *usable_gpus]):
         progress(f"Testing on {device}")
         found, failure = isolated(probes.native, number)
-        objections[device] = found[0] if found else dict.fromkeys(_native.BACKENDS, "its probe crashed")
+        objections[device] = found[0] if found else dict.fromkeys(library.BACKENDS, "its probe crashed")
         self_tests += found[1:]
         if failure:
             self_tests.append(probes.failed(device, "numpy", None, failure))
@@ -64,8 +64,8 @@ def gather(progress: Progress) -> Facts:
     cpu_isa, cpu_error = _cpu_isa()
     return Facts(
         version=blocksieve.__version__,
-        library=str(_native.library_path()),
-        built_backends=list(_native.BACKENDS),
+        library=str(library.library_path()),
+        built_backends=list(library.BACKENDS),
         python=platform.python_version(),
         executable=sys.executable,
         system=platform.platform(),
@@ -100,7 +100,7 @@ def _try_torch() -> tuple[probes.Torch | None, list[probes.SelfTest]]:
 
 def _cpu_isa() -> tuple[str | None, str | None]:
     try:
-        return _native.cpu_isa(), None
+        return library.cpu_isa(), None
     except ValueError as error:
         return None, str(error)
 

@@ -10,9 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 import blocksieve
-from _blocksieve_launcher import error_text
 from blocksieve import _dispatch
-from blocksieve._abi import library as _native
+from blocksieve._abi import header, library
+from blocksieve._backends.native import support
 from blocksieve._types.options import Options
 from blocksieve.arrays import Array
 from blocksieve.arrays.gpu_array import GpuArray
@@ -57,7 +57,7 @@ def nvidia() -> Iterator[Any]:
     """The driver; and then why this build can use no GPU, or None."""
     yield driver.describe()
     try:
-        _native.check(_native.library.blocksieve_cuda_device_count(ctypes.c_int32()))
+        library.check(library.lib.blocksieve_cuda_device_count(ctypes.c_int32()))
         yield None
     except (ValueError, RuntimeError) as error:
         yield str(error)
@@ -65,14 +65,12 @@ def nvidia() -> Iterator[Any]:
 
 def native(number: int) -> Iterator[Any]:
     """On a device of the C ABI: each back end's objection, and then a self-test of each that has none."""
-    on_cpu = number == _native.CPU
+    on_cpu = number == header.CPU
     device = "cpu" if on_cpu else f"cuda:{number - 1}"
     dtype = "bfloat16"  # which on a CPU takes its newest instructions
+    refusals = {name: support.refusal(header.DTYPES[dtype], number, HEAD_SIZE, name) for name in library.BACKENDS}
     objections = {
-        name: _native.objection(_native.DTYPES[dtype], number, HEAD_SIZE, name)
-        .removeprefix(f"no back end can run this ({name}: ")
-        .removesuffix(")")
-        for name in _native.BACKENDS
+        name: "" if error is None else error.objections.get(name, str(error)) for name, error in refusals.items()
     }
     yield objections
     for backend, objection in objections.items():
@@ -93,11 +91,15 @@ def with_torch() -> Iterator[Any]:
     try:
         found = _describe_torch()
     except Exception as error:
-        yield broken_torch(error_text(error))
+        yield broken_torch(_error_text(error))
         return
     yield found
     for device in "cpu", *found["devices"]:
         yield _torch_self_test(device)
+
+
+def _error_text(error: Exception) -> str:
+    return f"{type(error).__name__}: {' '.join(str(error).split())}"
 
 
 def _describe_torch() -> Torch:
@@ -151,7 +153,9 @@ def _self_test(
         ran = backend or blocksieve.backends(q)[0]
         out, lse = blocksieve.attention(q, k, v, return_lse=True, backend=backend)
         errors = [reference.check(download(out))]
-        gradients = _dispatch.backward(q, k, v, out, lse, upload(of_gradients.d_out), None, Options(backend=backend))
+        gradients = _dispatch.attention_backward(
+            q, k, v, out, lse, upload(of_gradients.d_out), None, Options(backend=backend)
+        )
         errors.append(of_gradients.check([download(gradient) for gradient in gradients]))
         given = blocksieve.BlockMask.from_dense(upload(checkerboard), _BLOCK)
         selected = blocksieve.select(q, k, density=0.5, block=_BLOCK)
@@ -159,5 +163,5 @@ def _self_test(
             out = download(blocksieve.attention(q, k, v, mask, backend=backend))
             errors.append(reference.check(out, (blocks, _BLOCK)))
     except Exception as error:
-        return failed(device, arrays, ran, error_text(error))
+        return failed(device, arrays, ran, _error_text(error))
     return SelfTest(device=device, arrays=arrays, backend=ran, relative_error=max(errors), failure=None)

@@ -8,7 +8,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from blocksieve._abi.library import BLOCK_UNIT
+from blocksieve._abi.header import BLOCK_UNIT
 
 DEFAULT = "bhtd"
 _LAYOUTS = DEFAULT, "bthd", "tbhd"

@@ -6,8 +6,8 @@ import argparse
 from dataclasses import dataclass
 from itertools import chain
 
-from blocksieve._api.select import DEFAULT_DENSITY
-from blocksieve._types.video import BLOCK, LEAST_SPARSE_KEYS
+from blocksieve._abi.header import VIDEO_BLOCK
+from blocksieve._arguments.defaults import DEFAULT_DENSITY, LEAST_SPARSE_KEYS
 from blocksieve.cli.common.grids import ALL, OFF, Grid, Sizes, sizes_text
 from blocksieve.cli.run import ranges
 from blocksieve.cli.run.inputs import Inputs
@@ -80,8 +80,8 @@ def _asking_option(options: argparse.Namespace) -> str | None:
 def _objection(block: tuple[int, int], inputs: Inputs, causal: bool) -> str | None:
     if causal:
         return "cannot be --causal"
-    if block != BLOCK:
-        return "has blocks of {}x{}, where --block is {}x{}".format(*BLOCK, *block)
+    if block != VIDEO_BLOCK:
+        return "has blocks of {}x{}, where --block is {}x{}".format(*VIDEO_BLOCK, *block)
     queries, keys = inputs.q.shape[2], inputs.k.shape[2]
     if keys < queries:
         return f"needs at least as many keys as queries, where k has {keys:,} and q has {queries:,}"

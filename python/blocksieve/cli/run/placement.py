@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from blocksieve._abi import gpu
-from blocksieve._abi import library as _native
-from blocksieve._abi.library import UnsupportedError
+from blocksieve._abi import gpu, header
+from blocksieve._abi.errors import UnsupportedError
+from blocksieve._backends.native import support
 from blocksieve.cli.common.devices import DTYPES, Cpu, Device, Gpu, rehearse
 from blocksieve.cli.run.inputs import Inputs
 
@@ -26,9 +26,9 @@ class Placement:
 
     def in_8_bits(self, dim: int) -> Placement:
         """If the device has a kernel for that; or else with a note."""
-        device = gpu.DEVICE if isinstance(self.device, Gpu) else _native.CPU
-        if objection := _native.objection(_native.DTYPES[self.dtype], device, dim, self.backend, eight_bit=True):
-            return replace(self, notes=[*self.notes, f"Ran in full precision: in 8 bits, {objection}."])
+        device = gpu.DEVICE if isinstance(self.device, Gpu) else header.CPU
+        if refusal := support.refusal(header.DTYPES[self.dtype], device, dim, self.backend, eight_bit=True):
+            return replace(self, notes=[*self.notes, f"Ran in full precision: in 8 bits, {refusal}."])
         return replace(self, precision="8bit")
 
     def cast(self, inputs: Inputs) -> list[NDArray[Any]]:

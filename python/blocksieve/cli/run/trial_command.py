@@ -11,9 +11,8 @@ from typing import Any, Callable
 
 from rich.table import Column, Table
 
-from blocksieve._api.select import DEFAULT_DENSITY
+from blocksieve._arguments.defaults import DEFAULT_DENSITY, LEAST_SPARSE_KEYS
 from blocksieve._types.options import PRECISIONS
-from blocksieve._types.video import LEAST_SPARSE_KEYS
 from blocksieve.cli.common import grids, outputs, terminal
 from blocksieve.cli.common.devices import device_text
 from blocksieve.cli.run import method, placement, ranges, tensor_files

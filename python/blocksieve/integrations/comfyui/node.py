@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from blocksieve._api.select import DEFAULT_DENSITY
+from blocksieve._arguments.defaults import DEFAULT_DENSITY
 from blocksieve._types.options import PRECISIONS
 from blocksieve.integrations.comfyui.layout import check_supported
 from blocksieve.integrations.comfyui.sampling import Sampling, StepRange

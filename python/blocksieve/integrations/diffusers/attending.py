@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from blocksieve.arrays.torch_private import is_in_backward_pass
 from blocksieve.integrations.controller import UNKNOWN_STEP, Controller
 from blocksieve.integrations.diffusers.families import Family
 from blocksieve.integrations.diffusers.parallel import check_parallelism, exchanged
@@ -68,7 +69,7 @@ class SparseModel:
     def _dense_reason(self, layer: int) -> str | None:
         """A layer that runs twice was reached past the hook, as by `model.forward`, unless autograd is repeating it."""
         reason = self._controller.dense_reason(layer)
-        if layer not in self._layers_to_come and torch._C._current_graph_task_id() < 0:
+        if layer not in self._layers_to_come and not is_in_backward_pass():
             raise RuntimeError(UNKNOWN_STEP)
         self._layers_to_come.discard(layer)
         return reason

@@ -5,9 +5,9 @@ from __future__ import annotations
 import inspect
 from typing import Any
 
-from blocksieve._abi import library as _native
+from blocksieve._abi import header
 from blocksieve._arguments import scalars
-from blocksieve._types.video import checked_share
+from blocksieve._arguments.video import checked_share
 
 try:
     import transformers
@@ -44,7 +44,7 @@ def register(
         dense_queries: the last so many queries of a prompt, from which the answer starts, are attended exactly.
     """
     density = checked_share(scalars.real(density, "density"), "density")
-    min_tokens = scalars.integer(min_tokens, "min_tokens", 0, _native.MAX_TOKENS)
+    min_tokens = scalars.integer(min_tokens, "min_tokens", 0, header.MAX_TOKENS)
     # transformers reads meanings into other names, and those of its own implementations must stay theirs.
     if not (isinstance(name, str) and name.startswith("blocksieve") and name.isidentifier()):
         raise ValueError(f"name is {name!r}, expected 'blocksieve', then only letters, digits and underscores")

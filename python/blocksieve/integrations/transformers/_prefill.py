@@ -7,7 +7,9 @@ from typing import NamedTuple, Union
 
 import torch
 
-import blocksieve as bs
+from blocksieve._api.attention import attention
+from blocksieve._api.mask import BlockMask
+from blocksieve._api.select import select
 
 BLOCK = 128, 64
 
@@ -57,7 +59,7 @@ def attend(
             mask, kept_and_visible = _choose_blocks(queries, keys, settings, scale)
             counts.append(kept_and_visible)
         window = None if run.window is None else (run.window - 1, 0)
-        result = bs.attention(queries, keys, values, mask, causal=True, scale=scale, window=window, dropout=dropout)
+        result = attention(queries, keys, values, mask, causal=True, scale=scale, window=window, dropout=dropout)
         results.append(result.transpose(1, 2)[..., :value_dim])
     out = _joined(results, runs, (q.shape[0], q.shape[2], q.shape[1], value_dim), v)
     if not counts:
@@ -90,13 +92,13 @@ def _joined(results: list[torch.Tensor], runs: Sequence[Run], shape: tuple[int, 
 
 def _choose_blocks(
     q: torch.Tensor, k: torch.Tensor, settings: Settings, scale: float | None
-) -> tuple[bs.BlockMask, torch.Tensor]:
+) -> tuple[BlockMask, torch.Tensor]:
     """The mask, and how many blocks are kept and how many are visible.
 
     Any chunk of a prompt may be the last, so each has dense queries. This attention is too sharp to spread.
     """
     pins = {"local": settings.local, "dense_queries": settings.dense_queries}
-    mask = bs.select(q, k, settings.density, BLOCK, causal=True, scale=scale, spread=False, **pins)
+    mask = select(q, k, settings.density, BLOCK, causal=True, scale=scale, spread=False, **pins)
     kept = mask.to_dense().sum(1, dtype=torch.int16).sum()  # A sum first copies its input to its own dtype.
     key_ends = torch.arange(1, mask.shape[2] + 1, device=q.device) * BLOCK[0] + k.shape[2] - q.shape[2]
     visible = (key_ends.clamp(max=k.shape[2]) + BLOCK[1] - 1) // BLOCK[1]

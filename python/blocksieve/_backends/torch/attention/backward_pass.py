@@ -10,9 +10,10 @@ from torch import Tensor
 
 from blocksieve._backends.torch.attention import formula
 from blocksieve._backends.torch.attention.batch import Batch
-from blocksieve._backends.torch.attention.problem import Problem, plain_arithmetic
+from blocksieve._backends.torch.attention.problem import Problem
 from blocksieve._backends.torch.attention.rules import Rules
 from blocksieve._backends.torch.attention.walk import batches
+from blocksieve._backends.torch.common.arithmetic import plain_arithmetic
 
 
 class _Rows(NamedTuple):

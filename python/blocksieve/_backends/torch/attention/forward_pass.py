@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from blocksieve._backends.torch.attention import formula, fused
-from blocksieve._backends.torch.attention.problem import Problem, plain_arithmetic
+from blocksieve._backends.torch.attention.problem import Problem
 from blocksieve._backends.torch.attention.rules import Rules
 from blocksieve._backends.torch.attention.walk import batches
+from blocksieve._backends.torch.common.arithmetic import plain_arithmetic
 
 
 def forward(q: Tensor, k: Tensor, v: Tensor, rules: Rules, wants_lse: bool = True) -> tuple[Tensor, Tensor | None]:

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
 
 import torch
 from torch import Tensor
 
-from blocksieve._abi.library import UnsupportedError
+from blocksieve._abi.errors import UnsupportedError
 from blocksieve._backends.torch.attention import dropout
 from blocksieve._backends.torch.attention.rules import Rules
 from blocksieve._backends.torch.common.tiling import Tiling, slices
@@ -21,14 +20,6 @@ TILE_QUERIES = 128
 # The least and the most bytes of a step. A GPU needs a few hundred tiles at once; a CPU is best served from its cache.
 GPU_STEP_BYTES = 64 << 20, 512 << 20
 CPU_STEP_BYTES = 16 << 20, 16 << 20
-
-
-@contextmanager
-def plain_arithmetic(device: torch.device) -> Iterator[None]:
-    """Keeps the caller's autograd and autocast out."""
-    can_autocast = torch.amp.autocast_mode.is_autocast_available(device.type)
-    with torch.no_grad(), torch.autocast(device.type, enabled=False) if can_autocast else nullcontext():
-        yield
 
 
 class Problem:

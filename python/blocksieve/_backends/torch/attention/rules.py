@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
 from torch import Tensor
+
+from blocksieve._types.options import Options
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,3 +37,28 @@ class Rules:
     @property
     def changes_weights(self) -> bool:
         return self.seed is not None or self.alibi_slopes is not None
+
+
+def rules_of(options: Options, q: Tensor) -> Rules:
+    """From options whose lists have been uploaded."""
+    mask, streaming, packing = options.mask, options.streaming, options.packing
+    fields: dict[str, Any] = {} if packing is None else packing._asdict()
+    if mask is not None:
+        fields.update(bits=mask._bits, kv_blocks=mask.shape[3], block=mask.block)
+    if streaming is not None:
+        fields.update(sink=streaming.sink, local=streaming.local, streaming_block=streaming.block)
+    if options.modifiers is not None:
+        dropout, slopes, aligns = options.modifiers
+        fields.update(alibi_slopes=slopes, align_to_lengths=aligns)
+        if dropout is not None:
+            factor = dropout.factor or 1 / (1 - dropout.probability)
+            fields.update(dropout=dropout.probability, seed=dropout.seed, kept_factor=factor)
+    return Rules(
+        causal=options.causal,
+        scale=options.scale_for(q),
+        key_lengths=options.key_lengths,  # type: ignore[arg-type]  # no longer a list
+        window=options.window or (None, None),
+        deterministic=options.deterministic,
+        chunk_lengths=options.chunk_lengths,
+        **fields,
+    )

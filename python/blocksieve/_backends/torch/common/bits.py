@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from blocksieve._abi.library import WORD_BITS
+from blocksieve._abi.header import WORD_BITS
 from blocksieve._backends.torch.common.tiling import ceil_div, row_slices
 
 

@@ -7,12 +7,11 @@ import math
 import torch
 from torch import Tensor
 
+from blocksieve._types.tuning import Tuning
+
 _LARGEST_SCORE = 1e38
 _NOT_FINITE = 2e38
 _ATTENTION_OF_BEST = 2.0**31
-_BONUS = 64
-_STANDS_OUT = 64
-_FAINT = 0.15
 _COLUMN_STEP = 0x9E3779B9
 _ROW_STEP = 0xC13FA9A9
 
@@ -67,19 +66,21 @@ class Ranking:
         is_taken = (weights.cumsum(3) - weights < self._wanted) & (weights > 0)
         return torch.zeros_like(is_taken).scatter_(3, order, is_taken) | self._is_pinned | self._is_marked
 
-    def bonus(self, scores: Tensor, is_kept: Tensor, is_own: Tensor, q_blocks: Tensor) -> Tensor:
+    def bonus(self, scores: Tensor, is_kept: Tensor, is_own: Tensor, q_blocks: Tensor, tuning: Tuning) -> Tensor:
         """What spreads a density, given the best blocks."""
         is_skipped = self._is_candidate & ~is_kept
         blocks, attention = _row_sums(self._is_candidate), _row_sums(self._attention).float()
         skipped = _row_sums(is_skipped).float()
         background = _row_sums(self._attention * is_skipped) / skipped
         large_share = 4 / (blocks - skipped).clamp(min=64)
-        standing_out = (_STANDS_OUT * background).minimum(large_share * attention)
+        standing_out = (tuning.stands_out * background).minimum(large_share * attention)
         stands_out = scores > self._best_score + (standing_out / _ATTENTION_OF_BEST).log()
-        is_faint = scores < self._best_score + (_FAINT * background / _ATTENTION_OF_BEST).log()
+        is_faint = scores < self._best_score + (tuning.faint * background / _ATTENTION_OF_BEST).log()
         phases = (q_blocks * _ROW_STEP + torch.arange(scores.shape[3], device=scores.device) * _COLUMN_STEP) % 2**32
         shares = (phases.float() * 2.0**-32 * ~is_faint).masked_fill(stands_out | is_own, 1)
-        return (_BONUS * background / (attention / blocks) * blocks / skipped).masked_fill(skipped == 0, 0) * shares
+        return (tuning.bonus * background / (attention / blocks) * blocks / skipped).masked_fill(
+            skipped == 0, 0
+        ) * shares
 
 
 def _row_sums(values: Tensor) -> Tensor:

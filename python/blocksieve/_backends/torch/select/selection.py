@@ -5,38 +5,28 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from blocksieve._abi.library import BLOCK_UNIT, WORD_BITS
-from blocksieve._backends.torch.attention.problem import plain_arithmetic
+from blocksieve._abi.header import BLOCK_UNIT, WORD_BITS
+from blocksieve._backends.torch.attention.rules import Rules
+from blocksieve._backends.torch.common.arithmetic import plain_arithmetic
 from blocksieve._backends.torch.common.bits import pack_blocks
 from blocksieve._backends.torch.common.tiling import Tiling, ceil_div, row_slices
 from blocksieve._backends.torch.select.ranking import Ranking, marked
 from blocksieve._backends.torch.select.strays import find_strays
+from blocksieve._types.options import SelectOptions
+from blocksieve._types.tuning import Tuning
 
 
-def select(
-    q: Tensor,
-    k: Tensor,
-    budget: float,
-    by_top_p: bool,
-    spread: bool,
-    block: tuple[int, int],
-    causal: bool,
-    scale: float | None,
-    key_lengths: Tensor | None,
-    sink: int | None = None,
-    local: int = 0,
-    dense_queries: int = 0,
-) -> Tensor:
+def select(q: Tensor, k: Tensor, selection: SelectOptions, rules: Rules, tuning: Tuning) -> Tensor:
     """The words of a mask [batch, heads, q_blocks, kv_blocks], from checked arguments."""
-    batch, heads, q_tokens, dim = q.shape
-    kv_tokens = k.shape[2]
+    budget, by_top_p, spread, block, sink, local, dense_queries = selection
+    (batch, heads, q_tokens, _), kv_tokens, causal = q.shape, k.shape[2], rules.causal
     q_blocks, kv_blocks = ceil_div(q_tokens, block[0]), ceil_div(kv_tokens, block[1])
     bits = q.new_empty((batch, heads, q_blocks, ceil_div(kv_blocks, WORD_BITS)), dtype=torch.int32)
     if bits.numel() == 0:
         return bits
     with plain_arithmetic(q.device):
         q_means = _query_means(q, block[0])
-        k_means, keys = _key_means(k, block[1], key_lengths)
+        k_means, keys = _key_means(k, block[1], rules.key_lengths)
         k_means = k_means.repeat_interleave(heads // k.shape[1], 1)
         short_blocks = (keys.float() / block[1]).log()[:, None, None]
         first_keys = torch.arange(kv_blocks, device=q.device) * block[1]
@@ -53,14 +43,16 @@ def select(
             is_pinned = is_candidate & (is_sink | is_dense | (first_keys + block[1] >= first_end) & causal)
             is_local = is_candidate & ~is_pinned & (first_keys + block[1] >= first_end - local) & causal
             products = q_means[:, :, rows] @ k_means.mT
-            scores = marked(products * (dim**-0.5 if scale is None else scale) + short_blocks)
+            scores = marked(products * rules.scale + short_blocks)
             ranking = Ranking(
                 scores, is_candidate, is_pinned | is_local, budget, by_top_p, is_local.sum(3, keepdim=True)
             )
             is_kept = ranking.best(scores)
             if spread and not by_top_p:
                 is_own = (first_keys + block[1] > first_queries) & (first_keys < first_queries + block[0])
-                bonus = ranking.bonus(scores, is_kept, is_own & (q_tokens == kv_tokens), first_queries // block[0])
+                bonus = ranking.bonus(
+                    scores, is_kept, is_own & (q_tokens == kv_tokens), first_queries // block[0], tuning
+                )
                 is_kept = ranking.best(scores + bonus)
             bits[:, :, rows] = pack_blocks(is_kept)
     return bits

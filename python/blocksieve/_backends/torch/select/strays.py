@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from blocksieve._abi.library import BLOCK_UNIT
+from blocksieve._abi.header import BLOCK_UNIT
 
 _LEAST_INFINITE = 0x7F800000
 _TWO_OCTAVES = 2 << 23

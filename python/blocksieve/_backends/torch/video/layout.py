@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from blocksieve._types.video import BLOCK
+from blocksieve._abi.header import VIDEO_BLOCK
 
 
 class Places(NamedTuple):
@@ -29,7 +29,7 @@ class Layout(NamedTuple):
     @property
     def rivals(self) -> slice:
         """The blocks of keys that may be skipped."""
-        first, end = -(-self.keys.free.start // BLOCK[1]), self.keys.free.stop // BLOCK[1]
+        first, end = -(-self.keys.free.start // VIDEO_BLOCK[1]), self.keys.free.stop // VIDEO_BLOCK[1]
         return slice(first, end) if first < end else slice(0, 0)
 
 

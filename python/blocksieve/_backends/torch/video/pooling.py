@@ -5,10 +5,10 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from blocksieve._abi.header import VIDEO_BLOCK
 from blocksieve._backends.torch.common.tiling import ceil_div
-from blocksieve._types.video import BLOCK
 
-BLOCK_KEYS = BLOCK[1]
+BLOCK_KEYS = VIDEO_BLOCK[1]
 
 
 class Pooling:

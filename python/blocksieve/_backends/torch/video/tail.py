@@ -9,14 +9,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from blocksieve._abi.header import VIDEO_BLOCK
 from blocksieve._backends.torch.attention.problem import CPU_STEP_BYTES, GPU_STEP_BYTES
 from blocksieve._backends.torch.common.bits import unpack_blocks
 from blocksieve._backends.torch.common.tiling import ceil_div, slices
 from blocksieve._backends.torch.video.moments import Moments
 from blocksieve._backends.torch.video.pooling import Pooling
-from blocksieve._types.video import BLOCK
 
-BLOCK_QUERIES, BLOCK_KEYS = BLOCK
+BLOCK_QUERIES, BLOCK_KEYS = VIDEO_BLOCK
 
 
 class TailGradients(NamedTuple):

@@ -8,18 +8,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from blocksieve._abi.header import VIDEO_BLOCK
 from blocksieve._backends.torch.common.bits import pack_blocks
 from blocksieve._backends.torch.common.tiling import ceil_div, row_slices
 from blocksieve._backends.torch.select.ranking import Ranking, is_marked, marked
 from blocksieve._backends.torch.video.layout import Layout
-from blocksieve._types.video import BLOCK
+from blocksieve._types.tuning import Tuning
 
-BLOCK_QUERIES, BLOCK_KEYS = BLOCK
-_VOTERS = 8
-_BLOCKS_OF_ONE_ROUND = 512
-_MOST_ROUNDS = 4
-_OWN_WEIGHT = 4
-_GROUP_MEMBERS = 16
+BLOCK_QUERIES, BLOCK_KEYS = VIDEO_BLOCK
 _LEAST_VOTES = 1e-25
 _LEAST_SPREAD = 1e-12
 _BEST_OF_ROW = 1e38
@@ -36,7 +32,9 @@ class Ballot(NamedTuple):
     spreads: Tensor
 
 
-def choose_blocks(ballot: Ballot, layout: Layout, share: float | Tensor, by_top_p: bool, has_tail: bool) -> Tensor:
+def choose_blocks(
+    ballot: Ballot, layout: Layout, share: float | Tensor, by_top_p: bool, has_tail: bool, tuning: Tuning
+) -> Tensor:
     """The words of one head's mask, [q_blocks, words]."""
     tokens, blocks, device = len(ballot.queries), len(ballot.biases), ballot.queries.device
     rows, rivals, free = ceil_div(tokens, BLOCK_QUERIES), layout.rivals, layout.queries.free
@@ -44,13 +42,13 @@ def choose_blocks(ballot: Ballot, layout: Layout, share: float | Tensor, by_top_
     bits = pack_blocks(is_candidate).repeat(rows, 1)
     if rivals.start == rivals.stop:
         return bits
-    groups, shares_budget = ceil_div(rows, _GROUP_MEMBERS), has_tail and not by_top_p
-    turns, every_rival = torch.arange(_GROUP_MEMBERS, device=device), is_candidate[rivals]
-    for some in row_slices(groups, _GROUP_MEMBERS * _MOST_ROUNDS * _VOTERS * blocks):
+    groups, shares_budget = ceil_div(rows, tuning.group_members), has_tail and not by_top_p
+    turns, every_rival = torch.arange(tuning.group_members, device=device), is_candidate[rivals]
+    for some in row_slices(groups, tuning.group_members * tuning.most_rounds * tuning.voters * blocks):
         members = torch.arange(some.start, some.stop, device=device)[:, None] + groups * turns
         firsts = members * BLOCK_QUERIES
         votes = (members < rows) & (firsts >= free.start) & ((firsts + BLOCK_QUERIES).clamp(max=tokens) <= free.stop)
-        totals = _count_votes(ballot, layout, is_candidate, firsts.clamp(max=tokens - 1), shares_budget)
+        totals = _count_votes(ballot, layout, is_candidate, firsts.clamp(max=tokens - 1), shares_budget, tuning)
         scores = totals.clamp(min=_LEAST_VOTES).log() + 0 * ballot.spreads
         scores = marked(scores / 2 + (ballot.spreads + _LEAST_SPREAD).log() if shares_budget else scores)[..., rivals]
         is_kept = is_candidate.repeat(*members.shape, 1)
@@ -64,18 +62,20 @@ def choose_blocks(ballot: Ballot, layout: Layout, share: float | Tensor, by_top_
     return bits
 
 
-def _count_votes(ballot: Ballot, layout: Layout, is_candidate: Tensor, firsts: Tensor, shares_budget: bool) -> Tensor:
+def _count_votes(
+    ballot: Ballot, layout: Layout, is_candidate: Tensor, firsts: Tensor, shares_budget: bool, tuning: Tuning
+) -> Tensor:
     """[groups, members, blocks], from the members' first places."""
     tokens, firsts, first_padding = len(ballot.queries), firsts[..., None], layout.queries.moving.stop
-    power, own_weight = (2, _OWN_WEIGHT) if shares_budget else (1, 1)
+    power, own_weight = (2, tuning.own_weight) if shares_budget else (1, 1)
     steps = torch.arange(BLOCK_QUERIES, device=firsts.device)
     sizes = (torch.where(firsts < first_padding, first_padding, tokens) - firsts).clamp(max=BLOCK_QUERIES)
     places = firsts + steps.minimum(sizes - 1)
     own_places = ballot.own_places[places]
     own = (ballot.queries[places] * ballot.own_keys[places]).sum(3).masked_fill_(own_places >= layout.length, -math.inf)
 
-    rounds = min(max(_BLOCKS_OF_ONE_ROUND // ceil_div(layout.length, BLOCK_KEYS), 1), _MOST_ROUNDS)
-    voters = (2 * steps[: rounds * _VOTERS] + 1) * sizes // (2 * rounds * _VOTERS)
+    rounds = min(max(tuning.blocks_of_one_round // ceil_div(layout.length, BLOCK_KEYS), 1), tuning.most_rounds)
+    voters = (2 * steps[: rounds * tuning.voters] + 1) * sizes // (2 * rounds * tuning.voters)
     scores = ballot.queries[firsts + voters] @ ballot.pooled_keys.mT + ballot.biases
     scores.masked_fill_(~is_candidate | ballot.spreads.isnan(), -math.inf)
     denominators = scores.logsumexp(3).nan_to_num(torch.finfo(torch.float32).max)
