@@ -1,12 +1,16 @@
-"""Each layer uses only those above it, and an optional library is imported only by the code that serves it."""
+"""Each layer uses only those below it, and an optional library is imported only by the code that serves it."""
 
 import ast
+import functools
+import graphlib
 import re
+
+import pytest
 
 from support.checkout import HEADER, ROOT, run_python
 
 SOURCES = ROOT / "src"
-PACKAGE = ROOT / "python" / "blocksieve"
+PACKAGES = ROOT / "python"
 TRANSLATION = ("block_sparse_attn", "block_sparse_attn_cuda")
 SPADE = ("spade", "spade_hy", "spade_utils")
 
@@ -22,26 +26,48 @@ NATIVE_LAYERS = {
     "cuda/sm90": ("core", "cuda/common"),
     "api": ("core", "select", "video", "cpu", "cuda/common", "cuda/select", "cuda/sm80", "cuda/sm90"),
 }
-# The modules and packages that may import each library.
+# The layers of the package blocksieve, lowest first. Those in one row do not use each other.
+PYTHON_LAYERS = (
+    ("_abi",),
+    ("arrays",),
+    ("_types",),
+    ("_arguments",),
+    ("_backends.__init__", "_backends.interface"),
+    ("_backends.native", "_backends.torch"),
+    ("_dispatch",),
+    ("_torch_ops",),
+    ("_api",),
+    ("integrations",),
+    ("__init__",),
+    ("distributed",),
+    ("cli.common",),
+    ("cli.run", "cli.bench", "cli.compare", "cli.doctor", "cli.stack"),
+    ("cli.demo",),
+    ("cli.__init__",),
+    ("__main__",),
+)
+# Where each may be imported, outside the command line.
 OPTIONAL_LIBRARIES = {
     "torch": {
-        "_torch_ops/",
-        "torch_backend/",
-        "_fallback.py",
-        "_flex/",
-        "_stand_ins.py",
-        "arrays/torch_kind.py",
-        "arrays/torch_state.py",
-        "distributed.py",
-        "integrations/",
+        "arrays.torch_kind",
+        "arrays.torch_private",
+        "arrays.torch_state",
+        "_backends.native.validation",
+        "_backends.torch",
+        "_torch_ops",
+        "_api.flex",
+        "integrations",
+        "distributed",
     },
-    "cupy": {"arrays/cupy_kind.py"},
-    "matplotlib": {"_plot.py", "integrations/report_plot.py"},
-    "rich": {"integrations/report_table.py"},
-    "diffusers": {"integrations/diffusers/"},
-    "transformers": {"integrations/transformers/"},
+    "cupy": {"arrays.cupy_kind"},
+    "matplotlib": {"_api.plot", "integrations.report.plot"},
+    "rich": {"integrations.report.table"},
+    "diffusers": {"integrations.diffusers"},
+    "transformers": {"integrations.transformers"},
     "safetensors": set(),
 }
+# The only modules that may import by a name that these tests cannot see.
+DYNAMIC_IMPORTERS = {"blocksieve.cli.common.outputs", "blocksieve.cli.doctor.isolation"}
 
 
 def includes(path):
@@ -81,62 +107,140 @@ def test_only_the_cuda_layers_need_the_toolkit():
     assert [name for name in files if not name.startswith("cuda/") and needs_toolkit(name)] == []
 
 
-def imports(node):
-    """The dotted names that a module imports anywhere, but for those that only the type checker sees."""
+@functools.cache
+def modules():
+    """The syntax of each module in python/, by its dotted name. That of a package ends in `.__init__`."""
+    paths = {".".join(path.relative_to(PACKAGES).with_suffix("").parts): path for path in PACKAGES.rglob("*.py")}
+    return {name: ast.parse(path.read_text(encoding="utf-8")) for name, path in paths.items()}
+
+
+def is_in(name, *packages):
+    return any(f"{name}.".startswith(f"{package}.") for package in packages)
+
+
+def modules_in(*packages):
+    return [name for name in modules() if is_in(name, *packages)]
+
+
+def imported_names(node, with_types=False):
+    """The dotted names that are imported anywhere, in functions too; and if asked, those for the type checker."""
     if isinstance(node, ast.Import):
         yield from (alias.name for alias in node.names)
     elif isinstance(node, ast.ImportFrom):
         assert node.level == 0, "a relative import would escape these tests"
         yield from (f"{node.module}.{alias.name}" for alias in node.names)
-    elif not (isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING"):
-        for child in ast.iter_child_nodes(node):
-            yield from imports(child)
+    else:
+        is_for_types = isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING"
+        for child in node.orelse if is_for_types and not with_types else ast.iter_child_nodes(node):
+            yield from imported_names(child, with_types)
 
 
-def library_modules_that_import(prefix):
-    """Among all but the command line's."""
-    modules = {path.relative_to(PACKAGE).as_posix(): path for path in PACKAGE.rglob("*.py")}
-    return {
-        name
-        for name, path in modules.items()
-        if not name.startswith("cli/")
-        and any(f"{imported}.".startswith(f"{prefix}.") for imported in imports(ast.parse(path.read_text())))
-    }
+def names_imported_by(*packages):
+    return {imported for name in modules_in(*packages) for imported in imported_names(modules()[name])}
 
 
-def test_the_library_does_not_use_the_command_line():
-    assert library_modules_that_import("blocksieve.cli") == {"__main__.py"}
+def uses(module, with_types=False):
+    """Those of our modules that this one's imports run. The packages around it have started before it."""
+    used = set()
+    for imported in imported_names(modules()[module], with_types):
+        parts = imported.split(".")
+        prefixes = [".".join(parts[:end]) for end in range(1, len(parts) + 1)]
+        ours = [name for prefix in prefixes for name in (prefix, f"{prefix}.__init__") if name in modules()]
+        used.update(name for name in ours[:-1] if not is_in(module, name.removesuffix(".__init__")))
+        used.update(ours[-1:])
+    return used - {module}
+
+
+def place_of(module):
+    """Its height and its layer, or None."""
+    places = ((height, layer) for height, row in enumerate(PYTHON_LAYERS) for layer in row)
+    return next((place for place in places if is_in(module, f"blocksieve.{place[1]}")), None)
+
+
+def test_every_module_is_in_a_layer_and_no_layer_is_empty():
+    assert [name for name in modules_in("blocksieve") if place_of(name) is None] == []
+    assert {place_of(name)[1] for name in modules_in("blocksieve")} == {layer for row in PYTHON_LAYERS for layer in row}
+
+
+def test_imports_only_go_downward():
+    wrong = [
+        f"{name} imports {used}"
+        for name in modules_in("blocksieve")
+        for used in uses(name, with_types=True)
+        if is_in(used, "blocksieve") and place_of(used) != place_of(name) and place_of(used)[0] >= place_of(name)[0]
+    ]
+    assert wrong == []
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    try:
+        graphlib.TopologicalSorter({name: uses(name) for name in modules()}).prepare()
+    except graphlib.CycleError as error:
+        pytest.fail(" imports ".join(reversed(error.args[1])))
+
+
+def test_no_import_is_hidden_from_these_tests():
+    hiding = {name for name, tree in modules().items() if re.search(r"import_module|__import__", ast.unparse(tree))}
+    assert hiding == DYNAMIC_IMPORTERS
+
+
+def test_the_torch_back_end_reaches_no_native_code():
+    ways = {name: name for name in modules_in("blocksieve._backends.torch")}
+    for name in (reached := list(ways)):
+        for used in uses(name) - set(ways):
+            ways[used] = f"{ways[name]} imports {used}"
+            reached.append(used)
+    assert "blocksieve._abi.header" in ways
+    loaders = [name for name, tree in modules().items() if "CDLL" in ast.unparse(tree)]
+    assert "blocksieve._abi.library" in loaders
+    assert [ways[name] for name in loaders if name in ways] == []
+
+
+def test_only_dispatch_holds_the_back_ends():
+    for backend in "native", "torch":
+        users = {name for name in modules() if f"blocksieve._backends.{backend}.backend" in uses(name)}
+        assert users == {"blocksieve._dispatch"}
+
+
+def test_torchs_private_names_stay_in_one_module():
+    def is_private(node):
+        return (
+            isinstance(node, ast.Attribute)
+            and re.match("_[^_]", node.attr)
+            and re.match(r"(imported_)?torch\b", ast.unparse(node.value))
+        )
+
+    users = {name for name, tree in modules().items() if any(map(is_private, ast.walk(tree)))}
+    assert users == {"blocksieve.arrays.torch_private"}
 
 
 def test_optional_libraries_stay_in_their_modules():
+    names = [name for name in modules_in("blocksieve") if not is_in(name, "blocksieve.cli")]
     for library, places in OPTIONAL_LIBRARIES.items():
-        modules = library_modules_that_import(library)
-        assert {next((place for place in places if name.startswith(place)), name) for name in modules} == places
+        users = [
+            name for name in names if any(is_in(imported, library) for imported in imported_names(modules()[name]))
+        ]
+        assert {
+            next((place for place in places if is_in(name, f"blocksieve.{place}")), name) for name in users
+        } == places
 
 
-def test_the_torch_back_end_calls_no_native_code():
-    for layer in "_calls", "_dispatch", "_attention", "_select", "_mask", "_torch_ops":
-        assert not [name for name in library_modules_that_import(f"blocksieve.{layer}") if "torch_backend/" in name]
+def test_blocksieve_does_not_use_the_packages_that_are_built_on_it():
+    assert [name for name in names_imported_by("blocksieve") if is_in(name, *TRANSLATION, *SPADE)] == []
 
 
 def test_the_translation_uses_only_public_names_the_backward_operator_and_torch():
-    assert {name for package in TRANSLATION for name in library_modules_that_import(package)} == set()
-    paths = [path for package in TRANSLATION for path in (ROOT / "python" / package).rglob("*.py")]
-    trees = {path: ast.parse(path.read_text()) for path in paths}
-    imported = {name for tree in trees.values() for name in imports(tree)}
     standard = {"__future__", "collections", "contextlib", "dataclasses", "math", "os", "re", "types", "typing"}
-    assert {name.partition(".")[0] for name in imported} - standard == {*TRANSLATION, "blocksieve", "torch"}
-    del trees[ROOT / "python" / "block_sparse_attn" / "_gradients.py"]  # It spells the operator's arguments.
-    imported = {name for tree in trees.values() for name in imports(tree)}
-    assert {name for name in imported if name.startswith("blocksieve.")} == {"blocksieve.arrays.is_traced"}
-    used = {name for tree in trees.values() for name in re.findall(r"\b(?:bs|blocksieve)\.(_\w+)", ast.unparse(tree))}
-    assert used == set()
+    libraries = {name.partition(".")[0] for name in names_imported_by(*TRANSLATION)}
+    assert libraries - standard == {*TRANSLATION, "blocksieve", "torch"}
+    others = set(modules_in(*TRANSLATION)) - {"block_sparse_attn._gradients"}  # It spells the operator's arguments.
+    inner = {name for name in names_imported_by(*others) if name.startswith("blocksieve.")}
+    assert inner == {"blocksieve.arrays.is_traced", "blocksieve.arrays.may_autocast"}
+    assert [name for name in others if re.search(r"\b(bs|blocksieve)\._\w", ast.unparse(modules()[name]))] == []
 
 
 def test_spade_uses_only_public_names_the_stages_and_torch():
-    assert {name for package in SPADE for name in library_modules_that_import(package)} == set()
-    trees = [ast.parse(path.read_text()) for package in SPADE for path in (ROOT / "python" / package).rglob("*.py")]
-    imported = {name for tree in trees for name in imports(tree)}
+    imported = names_imported_by(*SPADE)
     standard = {"__future__", "collections", "dataclasses", "functools", "math", "numbers", "os", "time", "typing"}
     standard.add("warnings")
     assert {name.partition(".")[0] for name in imported} - standard == {"spade", "spade_utils", "blocksieve", "torch"}
