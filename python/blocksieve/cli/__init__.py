@@ -8,15 +8,22 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from blocksieve import __version__
-from blocksieve.cli.bench import command as bench
+from blocksieve.cli.bench import command as bench_command
 from blocksieve.cli.common import terminal
-from blocksieve.cli.compare import command as compare
-from blocksieve.cli.demo import command as demo
-from blocksieve.cli.doctor import command as doctor
-from blocksieve.cli.run import command as run
-from blocksieve.cli.stack import command as stack
+from blocksieve.cli.compare import command as compare_command
+from blocksieve.cli.demo import command as demo_command
+from blocksieve.cli.doctor import command as doctor_command
+from blocksieve.cli.run import command as run_command
+from blocksieve.cli.stack import command as stack_command
 
-_COMMANDS = {"demo": demo, "run": run, "bench": bench, "compare": compare, "doctor": doctor, "stack": stack}
+_COMMANDS = {
+    "demo": demo_command,
+    "run": run_command,
+    "bench": bench_command,
+    "compare": compare_command,
+    "doctor": doctor_command,
+    "stack": stack_command,
+}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
