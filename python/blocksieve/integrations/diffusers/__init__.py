@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import sys
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from blocksieve.integrations.diffusers.unwrapping import uncompiled
 
 if TYPE_CHECKING:
     from blocksieve.integrations.controller import Controller
@@ -26,8 +28,3 @@ def install(target: object, controller: Controller) -> None:
     from blocksieve.integrations.diffusers.installing import install_in
 
     install_in(uncompiled(target), controller)
-
-
-def uncompiled(model: object) -> Any:
-    """The model inside the wrapper that torch.compile returns."""
-    return getattr(model, "_orig_mod", model)

@@ -8,13 +8,13 @@ from typing import Any
 from diffusers.pipelines.pipeline_utils import DiffusionPipeline
 
 from blocksieve.integrations.controller import Controller
-from blocksieve.integrations.diffusers import uncompiled
 from blocksieve.integrations.diffusers.attending import SparseModel
 from blocksieve.integrations.diffusers.families import SUPPORTED, Family, family_of
 from blocksieve.integrations.diffusers.operators import Entry
 from blocksieve.integrations.diffusers.parallel import check_parallelism
 from blocksieve.integrations.diffusers.processors import Processor, is_stock
 from blocksieve.integrations.diffusers.steps import Steps
+from blocksieve.integrations.diffusers.unwrapping import uncompiled
 
 
 def install_in(target: Any, controller: Controller) -> None:
