@@ -100,10 +100,8 @@ def backends(q: Array) -> list[str]:
 # The operations of a Backend.
 
 
-def attention(
-    q: Array, k: Array, v: Array, options: Options, with_lse: bool, warns: bool = True
-) -> tuple[Array, Array]:
-    return _choose(lambda backend, options: backend.attention(q, k, v, options, with_lse), q, options, warns)
+def attention(q: Array, k: Array, v: Array, options: Options, with_lse: bool) -> tuple[Array, Array]:
+    return _choose(lambda backend, options: backend.attention(q, k, v, options, with_lse), q, options, True)
 
 
 def packed_attention(q: Array, k: Array, v: Array, options: Options, with_lse: bool) -> tuple[Array, Array]:

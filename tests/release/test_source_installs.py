@@ -15,7 +15,7 @@ UNOPTIMIZED = "-Ccmake.build-type=Unoptimized"
 REPORT = """
 import importlib.util, numpy, blocksieve as bs
 q = numpy.ones((1, 1, 70, 8), numpy.float32)
-print(*bs._native.BACKENDS, (bs.attention(q, q, 3 * q) == 3).all())
+print(*bs._abi.library.BACKENDS, (bs.attention(q, q, 3 * q) == 3).all())
 packages = "block_sparse_attn", "block_sparse_attn_cuda", "spade", "spade_hy", "spade_utils"
 print(*(bool(importlib.util.find_spec(name)) for name in packages))
 """
@@ -69,7 +69,7 @@ def test_the_sdist_builds_with_one_job_at_a_time_and_says_that_it_is_cpu_only(py
     assert "CPU-only" in (tmp_path / "log").read_text()
     assert run(python, "-c", REPORT) == WORKS
 
-    library = run(python, "-c", "import blocksieve; print(blocksieve._native.library_path())").strip()
+    library = run(python, "-c", "import blocksieve; print(blocksieve._abi.library.library_path())").strip()
     assert Path(library).is_relative_to(tmp_path)
     install(python, "pytest", "pytest-timeout")
     tests = "tests/core/test_library.py", "tests/arrays/test_numpy_alone.py"

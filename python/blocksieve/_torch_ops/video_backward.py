@@ -15,6 +15,7 @@ from blocksieve._backends.torch.video.moments import Moments
 from blocksieve._backends.torch.video.ordering import to_places, to_tokens
 from blocksieve._backends.torch.video.pooling import Pooling
 from blocksieve._backends.torch.video.tail import Tail
+from blocksieve._types.options import TORCH
 from blocksieve._types.video import ChoiceArrays, VideoOptions
 from blocksieve.arrays.torch_memory import check_plain
 
@@ -31,10 +32,12 @@ def video_backward(
     for name, tensor in read.items():
         check_plain(tensor, name)
     exact = upload_lists(options.attention, k)._replace(mask=mask)
+    if _dispatch.backends(q) == [TORCH]:  # The forward pass has given any warning.
+        exact = exact._replace(backend=TORCH)
     with plain_arithmetic(q.device):
         queries, keys, values = to_places(q, q_order), to_places(k, k_order), to_places(v, k_order)
         d_out = to_places(d_out, q_order)
-        out, lse = _dispatch.attention(queries, keys, values, exact, with_lse=True, warns=False)
+        out, lse = _dispatch.attention(queries, keys, values, exact, with_lse=True)
         if options.tail:
             rules = rules_of(exact, q)
             tail = Tail(

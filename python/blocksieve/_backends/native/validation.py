@@ -86,16 +86,16 @@ def outline(tensor: object, name: str) -> Outline:
         kind_of(tensor, name)
         raise TypeError(f"{name} is {type_text(type(tensor))}, expected a torch tensor for the back end 'torch'")
     check_plain(tensor, name)
-    # As in native code, values are checked where that needs no wait, or on request.
-    reads_values = tensor.is_cpu or os.environ.get("BLOCKSIEVE_CHECK") == "1"
-    return Outline(tuple(tensor.shape), tensor.stride(), str(tensor.dtype), reads_values)
+    return Outline(tuple(tensor.shape), tensor.stride(), str(tensor.dtype))
 
 
 class _Outlines:
     """Of the tensors of one call, which must all be on the device of its first."""
 
     def __init__(self, first: Array, name: str) -> None:
-        self.first = outline(first, name)
+        shape = outline(first, name)
+        # As in native code, values are checked where that needs no wait, or on request.
+        self.first = replace(shape, reads_values=first.is_cpu or os.environ.get("BLOCKSIEVE_CHECK") == "1")
         self._beside = first, name
 
     def shape(self, tensor: Array, name: str) -> Outline:
@@ -110,7 +110,7 @@ class _Outlines:
         if not self.first.reads_values:
             return result
         host = check_plain(tensor, name).cpu()
-        return replace(result, strides=host.stride(), address=host.data_ptr(), owner=host)
+        return replace(result, strides=host.stride(), reads_values=True, address=host.data_ptr(), owner=host)
 
     def values_if_array(self, value: Any, name: str) -> Any:
         return self.values(value, name) if is_array(value) else value
