@@ -125,7 +125,7 @@ def test_out_is_the_same_without_lse(device, dtype):
 def test_ordinary_16_bit_input_needs_no_scores_and_no_token_mask(device, monkeypatch):
     q, k, v = random_qkv(device, torch.float16, queries=300, keys=512)
     rules = mask_rules(blocks_with_counts(q, k, (128, 128), [2]), scale=0.125)
-    assert [batch.sight for batch in batches(q, k, rules)] == [None]
+    assert [batch.visibility for batch in batches(q, k, rules)] == [None]
     monkeypatch.delattr(formula, "attend")
     assert forward(q, k, v, rules, wants_lse=False)[0].any(3).all()
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from blocksieve._backends.torch.attention.modifiers import Bias, Lots
 from blocksieve._backends.torch.attention.problem import CHUNK
-from blocksieve._backends.torch.attention.visibility import Sight
+from blocksieve._backends.torch.attention.visibility import Visibility
 from blocksieve._backends.torch.common.tiling import ceil_div, slices
 
 # torch's fused kernels put the batch on an axis of their grid that ends at 65,535.
@@ -24,7 +24,7 @@ class Batch:
     tiles: Tensor  # [tiles], into the tiles of q
     chunks: Tensor  # [tiles, width], into the chunks of k and v
     first_keys: Tensor  # int32, like chunks: where each lies in its sequence
-    sight: Sight | None  # None: every query sees every key
+    visibility: Visibility | None  # None: every query sees every key
     bias: Bias | None
     lots: Lots | None
 
@@ -38,10 +38,10 @@ class Batch:
         unit = wave if wave <= most_tiles else 1
         parts = ceil_div(count, most_tiles // unit * unit)
         for part in slices(count, ceil_div(count, parts * unit) * unit):
-            sight = None if self.sight is None else self.sight.of_tiles(part)
+            visibility = None if self.visibility is None else self.visibility.of_tiles(part)
             bias = None if self.bias is None else self.bias.of_tiles(part)
             lots = None if self.lots is None else self.lots.of_tiles(part)
-            yield Batch(self.tiles[part], self.chunks[part], self.first_keys[part], sight, bias, lots)
+            yield Batch(self.tiles[part], self.chunks[part], self.first_keys[part], visibility, bias, lots)
 
     def pieces(self, most_keys: int) -> Iterator[Batch]:
         """The same tiles, with a part of their chunks each time."""
@@ -54,7 +54,7 @@ class Batch:
 
     def visible(self) -> Tensor | None:
         """bool [tiles, queries or 1, keys], or None if all would be true."""
-        return None if self.sight is None else self.sight.sees(self.key_indices())
+        return None if self.visibility is None else self.visibility.sees(self.key_indices())
 
     def kept(self) -> Tensor | None:
         """bool [tiles, queries, keys], or None without dropout."""

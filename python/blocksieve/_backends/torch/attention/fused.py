@@ -38,7 +38,11 @@ def steps(problem: Problem, batch: Batch) -> Iterator[Batch]:
     """Parts of the batch that fit in memory."""
     queries, dim = problem.queries.size, problem.dim
     # torch turns the bools of a mask into 16-bit numbers.
-    mask_bytes = 0 if batch.sight is None else 4 * max(bound.shape[1] for bound in batch.sight if bound is not None) + 4
+    mask_bytes = (
+        0
+        if batch.visibility is None
+        else 4 * max(bound.shape[1] for bound in batch.visibility if bound is not None) + 4
+    )
     most_tiles = problem.step_bytes // (batch.keys * (4 * dim + mask_bytes) + 4 * queries * dim)
     return batch.split(most_tiles, _wave(problem.device))
 

@@ -13,7 +13,7 @@ from blocksieve._backends.torch.attention.problem import CHUNK, Problem
 UNBOUNDED = 1 << 26
 
 
-class Sight(NamedTuple):
+class Visibility(NamedTuple):
     """A query sees the keys in [begin, end), but for those in [gap_begin, gap_end).
 
     Each is int32 [tiles, queries], or [tiles, 1] where a tile's queries agree, or None where no rule sets it.
@@ -25,9 +25,9 @@ class Sight(NamedTuple):
     gap_end: Tensor | None
     chunk_lengths: Tensor | None  # [tiles, 1, chunks]: of each chunk, only the first so many keys are seen
 
-    def of_tiles(self, tiles: slice) -> Sight:
+    def of_tiles(self, tiles: slice) -> Visibility:
         begin, _, gap_begin, gap_end, chunk_lengths = (None if bound is None else bound[tiles] for bound in self)
-        return Sight(begin, self.end[tiles], gap_begin, gap_end, chunk_lengths)
+        return Visibility(begin, self.end[tiles], gap_begin, gap_end, chunk_lengths)
 
     def sees(self, keys: Tensor) -> Tensor:
         """From keys [tiles, keys], bool [tiles, queries or 1, keys]."""
@@ -48,7 +48,7 @@ def lengths_at(chunk_lengths: Tensor, keys: Tensor) -> Tensor:
     return chunk_lengths.gather(2, chunks.expand(len(chunk_lengths), -1, -1))
 
 
-def sight_of(problem: Problem, heads: Tensor, tiles: Tensor, rows: Tensor) -> Sight:
+def visibility_of(problem: Problem, heads: Tensor, tiles: Tensor, rows: Tensor) -> Visibility:
     """Of these rows of each tile. A row past the end of its sequence sees what the last query does."""
     rules = problem.rules
     sequences = problem.queries.sequences[tiles, None]
@@ -63,7 +63,7 @@ def sight_of(problem: Problem, heads: Tensor, tiles: Tensor, rows: Tensor) -> Si
         kv_heads = heads[:, None] // problem.group
         chunk_lengths = chunk_lengths[sequences % chunk_lengths.shape[0], kv_heads % chunk_lengths.shape[1]]
     if rules.sink is None or rules.local is None:
-        return Sight(begin, end, None, None, chunk_lengths)
+        return Visibility(begin, end, None, None, chunk_lengths)
 
     if rules.streaming_block is None:
         unit, local_end = 1, queries + shift + 1
@@ -72,7 +72,7 @@ def sight_of(problem: Problem, heads: Tensor, tiles: Tensor, rows: Tensor) -> Si
         past_diagonal = (queries[:, :1] // block_queries + 1) * block_queries + shift
         local_end = ((past_diagonal.clamp(min=0) if rules.causal else length) + (unit - 1)) // unit * unit
     sink, local = (_tokens(reach, heads, unit) for reach in (rules.sink, rules.local))
-    return Sight(begin, end, sink.int(), (local_end - local).int(), chunk_lengths)
+    return Visibility(begin, end, sink.int(), (local_end - local).int(), chunk_lengths)
 
 
 def _tokens(reach: Tensor | int, heads: Tensor, unit: int) -> Tensor:

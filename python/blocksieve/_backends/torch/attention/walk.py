@@ -15,7 +15,7 @@ from torch import Tensor
 from blocksieve._backends.torch.attention.batch import Batch
 from blocksieve._backends.torch.attention.modifiers import modifiers_of
 from blocksieve._backends.torch.attention.problem import CHUNK, Problem
-from blocksieve._backends.torch.attention.visibility import UNBOUNDED, Sight, lengths_at, sight_of
+from blocksieve._backends.torch.attention.visibility import UNBOUNDED, Visibility, lengths_at, visibility_of
 from blocksieve._backends.torch.common.bits import unpack_blocks
 from blocksieve._backends.torch.common.tiling import ceil_div, row_slices
 
@@ -50,12 +50,12 @@ def batches(problem: Problem, heads: slice) -> Iterator[Batch]:
             places, last = torch.arange(width, device=device), lists.counts[members, None] - 1
             first_keys = lists.first_keys[list_starts[members, None] + places.minimum(last)]
             chunks = first_chunks[members, None] + first_keys // CHUNK
-            its_heads, its_tiles, sight = all_heads[members], tiles[members], None
+            its_heads, its_tiles, visibility = all_heads[members], tiles[members], None
             if has_edge[run.start] or counts[run.stop - 1] < width:
-                sight = sight_of(problem, its_heads, its_tiles, rows)
+                visibility = visibility_of(problem, its_heads, its_tiles, rows)
                 first_keys.masked_fill_(places > last, UNBOUNDED)
             yield Batch(
-                members + part.start, chunks, first_keys, sight, *modifiers_of(problem, its_heads, its_tiles, rows)
+                members + part.start, chunks, first_keys, visibility, *modifiers_of(problem, its_heads, its_tiles, rows)
             )
 
 
@@ -71,26 +71,28 @@ def _like_runs(counts: NDArray[np.int64], has_edge: NDArray[np.int64]) -> Iterat
 
 def _list_chunks(problem: Problem, heads: Tensor, tiles: Tensor) -> _Lists:
     # Every bound rises from query to query, so a tile's first and last tell all.
-    sight = sight_of(problem, heads, tiles, torch.arange(2, device=problem.device) * (problem.queries.size - 1))
-    spans = _reached_spans(sight)
+    visibility = visibility_of(
+        problem, heads, tiles, torch.arange(2, device=problem.device) * (problem.queries.size - 1)
+    )
+    spans = _reached_spans(visibility)
     if problem.rules.bits is None:
         first_keys, is_visited = _enumerate(spans)
     else:
         first_keys = torch.arange(0, problem.keys.longest, CHUNK, dtype=torch.int32, device=problem.device)[None]
         is_reached = reduce(operator.or_, ((first_keys >= begin) & (first_keys < end) for begin, end in spans))
         is_visited = is_reached & _mask_rows(problem, problem.rules.bits, heads, tiles)[:, : first_keys.shape[1]]
-    has_edge = (is_visited & _is_edge(sight, first_keys)).any(1)
+    has_edge = (is_visited & _is_edge(visibility, first_keys)).any(1)
     return _Lists(first_keys.expand_as(is_visited)[is_visited], is_visited.sum(1, dtype=torch.int32).long(), has_edge)
 
 
-def _reached_spans(sight: Sight) -> list[tuple[Tensor, Tensor]]:
+def _reached_spans(visibility: Visibility) -> list[tuple[Tensor, Tensor]]:
     """The keys that any query of a tile sees: disjoint spans of whole chunks, before the gap and after it."""
-    end = sight.end[:, -1:]
-    begin = torch.zeros_like(end) if sight.begin is None else sight.begin[:, :1]
-    if sight.gap_begin is None or sight.gap_end is None:
+    end = visibility.end[:, -1:]
+    begin = torch.zeros_like(end) if visibility.begin is None else visibility.begin[:, :1]
+    if visibility.gap_begin is None or visibility.gap_end is None:
         return [_whole_chunks(begin, end)]
-    sink = _whole_chunks(begin, end.minimum(sight.gap_begin))
-    return [sink, _whole_chunks(begin.maximum(sight.gap_end[:, :1]).maximum(sink[1]), end)]
+    sink = _whole_chunks(begin, end.minimum(visibility.gap_begin))
+    return [sink, _whole_chunks(begin.maximum(visibility.gap_end[:, :1]).maximum(sink[1]), end)]
 
 
 def _whole_chunks(begin: Tensor, end: Tensor) -> tuple[Tensor, Tensor]:
@@ -117,13 +119,15 @@ def _mask_rows(problem: Problem, bits: Tensor, heads: Tensor, tiles: Tensor) -> 
     return blocks[..., None].expand(-1, -1, ceil_div(min(block_keys, problem.keys.longest), CHUNK)).flatten(1)
 
 
-def _is_edge(sight: Sight, first_keys: Tensor) -> Tensor:
-    is_edge = first_keys > sight.end[:, :1] - CHUNK
-    if sight.begin is not None:
-        is_edge |= first_keys < sight.begin[:, -1:]
-    if sight.gap_begin is not None and sight.gap_end is not None:
-        gap_end = sight.gap_end[:, -1:]
-        is_edge |= (first_keys > sight.gap_begin - CHUNK) & (first_keys < gap_end) & (sight.gap_begin < gap_end)
-    if sight.chunk_lengths is not None:
-        is_edge |= lengths_at(sight.chunk_lengths, first_keys[:, None])[:, 0] < CHUNK
+def _is_edge(visibility: Visibility, first_keys: Tensor) -> Tensor:
+    is_edge = first_keys > visibility.end[:, :1] - CHUNK
+    if visibility.begin is not None:
+        is_edge |= first_keys < visibility.begin[:, -1:]
+    if visibility.gap_begin is not None and visibility.gap_end is not None:
+        gap_end = visibility.gap_end[:, -1:]
+        is_edge |= (
+            (first_keys > visibility.gap_begin - CHUNK) & (first_keys < gap_end) & (visibility.gap_begin < gap_end)
+        )
+    if visibility.chunk_lengths is not None:
+        is_edge |= lengths_at(visibility.chunk_lengths, first_keys[:, None])[:, 0] < CHUNK
     return is_edge

@@ -1,4 +1,4 @@
-"""Which of a video's tokens may be moved and skipped, by the rules of src/select/layout.hpp, which explains them."""
+"""Which of a video's tokens may be moved and skipped, by the rules of src/video/stages/layout.hpp."""
 
 from __future__ import annotations
 

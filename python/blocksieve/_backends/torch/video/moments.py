@@ -1,4 +1,4 @@
-"""The tail's terms of second order, by the method of src/select/moments.hpp, which explains it."""
+"""The tail's terms of second order, by the method of src/video/stages/moments.hpp, which explains it."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The order of a video's tokens, by the method of src/select/ordering.hpp, which explains it, but in floats."""
+"""The order of a video's tokens, by the method of src/video/stages/ordering.hpp, which explains it, but in floats."""
 
 from __future__ import annotations
 

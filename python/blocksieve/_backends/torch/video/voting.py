@@ -1,4 +1,4 @@
-"""Chooses the blocks of a video by the votes of src/select/voting.hpp, which explains them."""
+"""Chooses the blocks of a video by the votes of src/video/stages/voting.hpp, which explains them."""
 
 from __future__ import annotations
 
