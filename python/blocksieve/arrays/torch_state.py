@@ -6,12 +6,14 @@ import sys
 from typing import Any
 
 
-def torch_is_imported() -> bool:
+def _torch_is_imported() -> bool:
     return sys.modules.get("torch") is not None
 
 
 # The mark of torch.compiler.assume_constant_result. Tracing would iterate sys.modules, and fail if it grew meanwhile.
-vars(torch_is_imported)["_dynamo_marked_constant"] = True
+vars(_torch_is_imported)["_dynamo_marked_constant"] = True
+# torch 2.4 overwrites a global of such a function's own name with its result, unless that starts with an underscore.
+torch_is_imported = _torch_is_imported
 
 
 def imported_torch() -> Any:
