@@ -5,9 +5,10 @@ import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import blocksieve as bs
-from blocksieve import _dispatch, _native
-from blocksieve._native import UnsupportedError
-from blocksieve._video_calls import Staged
+from blocksieve import _dispatch
+from blocksieve._abi import library
+from blocksieve._abi.errors import UnsupportedError
+from blocksieve._api.staged_video import Staged
 from support.fallback_warnings import warnings_of
 from support.problems import assert_same, random_qkv, random_slopes
 
@@ -101,7 +102,7 @@ def test_a_call_that_fails_does_not_warn():
         with pytest.raises(UnsupportedError, match="the tensors are on the CPU"):
             bs.attention(*random_qkv("cpu"), precision="8bit", backend="sm80")
 
-    if "sm80" not in _native.BACKENDS:
+    if "sm80" not in library.BACKENDS:
         pytest.skip("needs a build with CUDA")
     assert warnings_of(fail) == []
 

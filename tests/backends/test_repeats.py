@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import blocksieve as bs
-from blocksieve import _calls, _repeats
+from blocksieve._backends.native import args_cache, attention
 from formulas.attention import assert_accurate
 from support.layouts import LAYOUTS
 from support.problems import assert_same, random_blocks, random_qkv
@@ -21,7 +21,7 @@ def test_a_repeat_reads_its_own_tensors_and_mask(device, return_lse):
     first, (q, k, v) = random_qkv(device, kv_heads=1), random_qkv(device, kv_heads=1)
     _held = bs.attention(*first, mask_for(q, k), return_lse=return_lse)
     mask = mask_for(q, k)
-    with mock.patch.object(_calls, "attention_args", side_effect=AssertionError("the arguments were packed again")):
+    with mock.patch.object(attention, "attention_args", side_effect=AssertionError("the arguments were packed again")):
         results = bs.attention(q, k, v, mask, return_lse=return_lse)
     out, lse = results if return_lse else (results, None)
     assert_accurate(out, q, k, v, lse=lse, blocks=mask.to_dense(), block=mask.block)
@@ -45,7 +45,7 @@ def test_calls_that_differ_in_one_thing_are_told_apart(device):
     ]
     in_a_row = [bs.attention(*tensors, **options) for tensors, options in calls]
     for (tensors, options), found in zip(calls, in_a_row):
-        _repeats._kept.clear()
+        args_cache._kept.clear()
         assert_same(found, bs.attention(*tensors, **options))
 
 
@@ -71,14 +71,14 @@ def test_a_bad_tensor_is_refused_after_a_good_one(index, change, message):
 def test_a_workspace_that_has_become_too_small_is_replaced():
     inputs = [LAYOUTS["unaligned"](x) for x in random_qkv("cuda")]
     expected = bs.attention(*inputs)
-    ((signature, kept),) = _repeats._kept.items()
-    _repeats._kept[signature] = *kept[:-1], 1
+    ((signature, kept),) = args_cache._kept.items()
+    args_cache._kept[signature] = *kept[:-1], 1
     assert_same(bs.attention(*inputs), expected)
-    assert _repeats._kept[signature][-1] == kept[-1] > 1
+    assert args_cache._kept[signature][-1] == kept[-1] > 1
 
 
 def test_ever_new_shapes_take_no_more_memory():
     q, k, v = random_qkv("cpu", heads=1, queries=1, keys=600, dim=1)
     for keys in range(600):
         bs.attention(q, k[:, :, :keys], v[:, :, :keys])
-    assert 0 < len(_repeats._kept) <= 256
+    assert 0 < len(args_cache._kept) <= 256

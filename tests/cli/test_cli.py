@@ -15,11 +15,14 @@ import safetensors.torch
 import torch
 
 import blocksieve as bs
-from blocksieve import _native, cli
-from blocksieve.cli import picture, placement, synthetic, terminal, trial
-from blocksieve.cli.devices import Cpu, rehearse
-from blocksieve.cli.inputs import Inputs
-from blocksieve.cli.method import Method, Video
+from blocksieve import cli
+from blocksieve._abi.errors import UnsupportedError
+from blocksieve.cli.common import terminal
+from blocksieve.cli.common.devices import Cpu, rehearse
+from blocksieve.cli.demo import synthetic
+from blocksieve.cli.run import picture, placement, trial
+from blocksieve.cli.run.inputs import Inputs
+from blocksieve.cli.run.method import Method, Video
 from support.checkout import run_python
 
 SHAPE = 1, 2, 300, 64
@@ -641,9 +644,9 @@ def test_8_bits_run_on_a_gpu_and_get_a_note_on_the_cpu(run, tensors, device, gri
 
 def test_a_gpu_that_cannot_be_used(run, refusal, tensors, monkeypatch):
     def no_gpu():
-        raise _native.UnsupportedError("no driver")
+        raise UnsupportedError("no driver")
 
-    monkeypatch.setattr("blocksieve._gpu.describe", no_gpu)
+    monkeypatch.setattr("blocksieve._abi.gpu.describe", no_gpu)
     assert run(save(tensors), device="auto")["notes"] == ["Ran on the CPU: no driver."]
     assert "cannot run on a GPU: no driver" in refusal(save(tensors), "--device", "cuda")
 

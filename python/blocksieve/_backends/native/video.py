@@ -1,0 +1,130 @@
+"""video_attention: as one call, or for timing stage by stage."""
+
+from __future__ import annotations
+
+import ctypes
+
+from blocksieve._abi import header, library
+from blocksieve._abi.header import ABSENT, VIDEO_BLOCK
+from blocksieve._abi.library import check, lib
+from blocksieve._arguments import scalars
+from blocksieve._arguments.uploads import upload_video_lists
+from blocksieve._backends.native.calling import call, describe_inputs, describe_mask
+from blocksieve._types.mask import empty_mask
+from blocksieve._types.shapes import mask_shape
+from blocksieve._types.video import ChoiceArrays, VideoOptions, choice_forms
+from blocksieve.arrays import Array, describe, kind_of
+
+_NO_GRID = 0, 0, 0
+
+
+def forward(
+    q: Array, k: Array, v: Array, options: VideoOptions, with_choice: bool
+) -> tuple[Array, ChoiceArrays | None]:
+    inputs = _describe_inputs(q, k, v)
+    kind = kind_of(q, "q")
+    options = upload_video_lists(options, k)
+    out = kind.empty_like(q)
+    chosen = _empty_choice(q, k) if with_choice else None
+    args = _video_args(inputs, kind.describe_new(out), chosen, options)
+    call(lib.blocksieve_video, lib.blocksieve_video_query, args, kind, q)
+    return out, chosen
+
+
+class StagedCall:
+    """Runs single stages of one call, for timing. All have run once when it is made, so any may follow any other.
+
+    It never falls back, to another precision or to the back end `torch`.
+    """
+
+    STAGES = ("order", "gather", "select", "attend", "scatter")  # in the order of the bits of blocksieve_video_stage
+
+    def __init__(self, q: Array, k: Array, v: Array, options: VideoOptions) -> None:
+        inputs = _describe_inputs(q, k, v)
+        options = upload_video_lists(options, k)
+        self._q, self._kind = q, kind_of(q, "q")
+        # A whole call keeps the ordered queries in out, where its last stage overwrites them.
+        self.out, ordered_queries = self._kind.empty_like(q), self._kind.empty_like(q)
+        self.chosen = _empty_choice(q, k)
+        self._held = k, v, ordered_queries, options
+        self._args = {}
+        for index, stage in enumerate(self.STAGES):
+            out = self._kind.describe_new(self.out if stage == "scatter" else ordered_queries)
+            other_stages = (1 << len(self.STAGES)) - 1 - (1 << index)
+            self._args[stage] = _video_args(inputs, out, self.chosen, options, other_stages)
+        self._workspace_bytes = max(map(_workspace_bytes, self._args.values()))
+        self._workspace, self._held_workspace = self._kind.workspace(q, self._workspace_bytes)
+        for stage in self.STAGES:
+            self.run(stage)
+
+    def run(self, stage_name: str) -> None:
+        if stage_name not in self._args:
+            raise ValueError(f"stage_name is {stage_name!r}, expected one of {', '.join(self.STAGES)}")
+        stream, threads = self._kind.queue(self._q)
+        context = header.CONTEXT.pack(
+            header.CONTEXT.size, stream, self._workspace, self._workspace_bytes, threads, header.VALIDATE_AND_RUN, 0
+        )
+        check(lib.blocksieve_video(self._args[stage_name], context))
+
+
+def _video_args(
+    inputs: tuple[bytes, bytes, bytes],
+    out: bytes,
+    chosen: ChoiceArrays | None,
+    options: VideoOptions,
+    skipped_stages: int = 0,
+) -> bytes:
+    """A blocksieve_video_args. It points into the arrays of `options`, which the caller holds."""
+    scale, key_lengths, backend = options.attention.scale, options.attention.key_lengths, options.attention.backend
+    if options.head_shares is None:
+        share, head_shares = options.share or 0.0, ABSENT
+    else:
+        share, head_shares = 0.0, describe(options.head_shares, options.share_name, ("heads",))
+    *results, mask = [ABSENT] * len(ChoiceArrays._fields) if chosen is None else _describe_choice(chosen)
+    return header.VIDEO_ARGS.pack(
+        header.VIDEO_ARGS.size,
+        *inputs,
+        out,
+        ABSENT if key_lengths is None else describe(key_lengths, "key_lengths", ("batch",)),
+        *(options.grid or _NO_GRID),
+        options.grid_start,
+        header.BUDGET.pack(share, head_shares, options.by_top_p, 0),
+        0.0 if scale is None else scale,
+        scale is not None,
+        not options.tail,
+        0 if backend is None else ctypes.addressof(library.BACKENDS[backend]),
+        *results[:3],
+        mask,
+        skipped_stages,
+        options.attention.eight_bit,
+        options.exact.ctypes.data if len(options.exact) else 0,
+        len(options.exact) // 2,
+        *results[3:],
+    )
+
+
+def _describe_inputs(q: Array, k: Array, v: Array) -> tuple[bytes, bytes, bytes]:
+    inputs = describe_inputs(q, k, v)
+    _, _, kv_tokens, dim = k.shape
+    if max(q.shape[2], kv_tokens) > header.MAX_TOKENS:
+        scalars.check_tokens(q, "q")
+        scalars.check_tokens(k, "k")
+    if dim > header.MAX_DIM:  # The core checks this too, but a slope is allocated first.
+        raise ValueError(f"k has head size {dim}, expected 1 to {header.MAX_DIM}")
+    return inputs
+
+
+def _empty_choice(q: Array, k: Array) -> ChoiceArrays:
+    kind, of_q = kind_of(q, "q"), str(q.dtype).removeprefix("torch.")
+    arrays = [kind.empty(q, shape, dtype or of_q) for shape, dtype in choice_forms(q, k)]
+    return ChoiceArrays._make([*arrays, empty_mask(q, mask_shape(q, k, VIDEO_BLOCK), VIDEO_BLOCK)])
+
+
+def _describe_choice(chosen: ChoiceArrays) -> list[bytes]:
+    return [*map(kind_of(chosen.q_order, "q_order").describe_new, chosen[:-1]), describe_mask(chosen.mask)]
+
+
+def _workspace_bytes(args: bytes) -> int:
+    size = ctypes.c_size_t()
+    check(lib.blocksieve_video_query(args, None, size))
+    return size.value
