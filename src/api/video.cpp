@@ -3,6 +3,7 @@
 
 #include "api/boundary.hpp"
 #include "api/devices.hpp"
+#include "select/spread.hpp"
 #include "video/engine.hpp"
 
 using namespace blocksieve;
@@ -42,6 +43,13 @@ constexpr auto kTuning = std::to_array<blocksieve_constant>({
     {"most_rounds", kMostRounds},
     {"own_weight", kOwnWeight},
     {"group_members", kGroupMembers},
+    {"farthest", kFarthest},
+    {"sample_peak", kSamplePeak},
+    {"slight_spread", kSlightSpread},
+    {"wide_spread", kWideSpread},
+    {"bonus", Spread::kBonus},
+    {"stands_out", Spread::kStandsOut},
+    {"faint", Spread::kFaint},
     {nullptr, 0},
 });
 

@@ -22,6 +22,11 @@ struct BlockTotals {
 
 class Spread {
  public:
+  // Tuned on real input: see docs/error.md. The last two are ratios to the mean skipped block.
+  static constexpr float kBonus = 64;
+  static constexpr float kStandsOut = 64;
+  static constexpr float kFaint = 0.15F;
+
   // `skipped` is what the best blocks leave out.
   BLOCKSIEVE_HOST_DEVICE Spread(const Selection& selection, int q_block, float best_score, const BlockTotals& all,
                                 const BlockTotals& skipped)
@@ -49,10 +54,6 @@ class Spread {
   }
 
  private:
-  // Tuned on real input: see docs/error.md. The last two are ratios to the mean skipped block.
-  static constexpr float kBonus = 64;
-  static constexpr float kStandsOut = 64;
-  static constexpr float kFaint = 0.15F;
   // 2^32 over the golden ratio, and over the plastic ratio.
   static constexpr uint32_t kColumnStep = 0x9E3779B9;
   static constexpr uint32_t kRowStep = 0xC13FA9A9;

@@ -10,8 +10,8 @@ from blocksieve._types.tuning import Tuning
 from blocksieve._types.video import VideoOptions
 
 
-def test_the_library_gives_every_constant_that_has_no_value_here():
-    assert set(library.tuning()) == set(Tuning._fields) - set(Tuning._field_defaults)
+def test_the_library_gives_every_constant():
+    assert set(library.tuning()) == set(Tuning._fields)
 
 
 @pytest.mark.parametrize(

@@ -18,24 +18,24 @@ class Tuning(NamedTuple):
     power_steps: int
     least_novelty: float
     largest_feature: int
+    farthest: float
+    sample_peak: float
     # moments.hpp
     sampled_keys: int
     enough_blocks: int
     step_blocks: int
+    slight_spread: float
+    wide_spread: float
     # voting.hpp
     voters: int
     blocks_of_one_round: int
     most_rounds: int
     own_weight: float
     group_members: int
-    # These are local to a function or a class in their headers, where blocksieve_tuning cannot reach them.
-    farthest: float = 1.25
-    sample_peak: float = 100
-    slight_spread: float = 0.1
-    wide_spread: float = 4
-    bonus: float = 64
-    stands_out: float = 64
-    faint: float = 0.15
+    # spread.hpp
+    bonus: float
+    stands_out: float
+    faint: float
 
     @classmethod
     def of(cls, constants: Mapping[str, float]) -> Tuning:

@@ -32,6 +32,9 @@ inline constexpr int kEnoughBlocks = 512;
 // The sampled keys of so many blocks make a step. Even and odd steps give two estimates of the covariance.
 inline constexpr int kStepBlocks = kChunk / kSampledKeys;
 
+inline constexpr float kSlightSpread = 0.1F;
+inline constexpr float kWideSpread = 4;
+
 inline constexpr float kLargestFloat16 = 65504;
 inline constexpr float kLargestBfloat16 = 0x1.FEp127F;
 
@@ -45,8 +48,6 @@ struct MomentSums {
 
   // `score` is dk times the offset of one sampled query. Gives the key's factor in the covariance.
   BLOCKSIEVE_HOST_DEVICE float add(float probe_score, float entropy, float spread, float score, float value_square) {
-    constexpr float kSlightSpread = 0.1F;
-    constexpr float kWideSpread = 4;
     const float weight = expf(fminf(probe_score - entropy, 0)) * (static_cast<float>(kChunk) / kSampledKeys);
     weights += weight;
     value_squares += weight * value_square;

@@ -30,8 +30,8 @@ inline constexpr float kLeastNovelty = 1e-3F;
 
 // All queries of a key head get the same variances, and too much harms them far more than too little. So a sampled
 // query counts as no farther from the mean than this many times the mean distance in the flattest query head.
+inline constexpr float kFarthest = 1.25F;
 BLOCKSIEVE_HOST_DEVICE float offset_factor(float distance, float least_mean_distance) {
-  constexpr float kFarthest = 1.25F;
   return fminf(kFarthest * least_mean_distance / distance, 1);
 }
 
@@ -50,7 +50,8 @@ BLOCKSIEVE_HOST_DEVICE int8_t as_feature(float value) {
 }
 
 // What a basis is multiplied by, given the largest feature in the sample. It leaves some room for other tokens.
-BLOCKSIEVE_HOST_DEVICE float feature_gain(float peak) { return peak > 1e-30F ? 100 / peak : 0; }
+inline constexpr float kSamplePeak = 100;
+BLOCKSIEVE_HOST_DEVICE float feature_gain(float peak) { return peak > 1e-30F ? kSamplePeak / peak : 0; }
 
 // A step of the power method makes a direction from the sum of the samples' features, each times a weight: its product
 // with the direction before, or at first its index, less the mean weight. The sum is of integers, so its order is free.
