@@ -31,7 +31,7 @@ struct ChunkRules {
   // Optional, [batch]: as in Head. It spares a walk the reading of each chunk's length.
   const int32_t* whole_chunks = nullptr;
   // A result, if there are pooled keys: float32 [batch, heads, queries], their share of each row's softmax. The problem
-  // then has no lse, and no rule that would make a walk start in the middle of a row: pooled chunks come last.
+  // then has no lse.
   Tensor shares{};
 
   [[nodiscard]] BLOCKSIEVE_HOST_DEVICE bool any() const { return is_given(lengths); }

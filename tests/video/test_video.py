@@ -17,8 +17,9 @@ from formulas.video import (
     rival_blocks,
 )
 from formulas.video_statistics import assert_best, assert_moments
+from support.backend_table import BACKENDS
 from support.layouts import DENSE_LAYOUTS, LAYOUTS
-from support.problems import assert_same, each_index_type, each_tuned_dim, hide_past
+from support.problems import assert_same, each_index_type, each_of, each_tuned_dim, hide_past
 from support.video_problems import GRID, arrays_of, check_video, clustered_qkv, correlated_qkv, tokens_of
 
 
@@ -152,6 +153,14 @@ def test_a_long_cache_has_some_of_its_blocks_sampled(backend):
     _, choice = check_video(backend, q, k, v, None, 0.02, rows=range(0, 300, 9))
     assert_moments(choice, q, k, v)
     assert_best(choice, q, k)
+
+
+@pytest.mark.gpu
+@each_of([one for one in BACKENDS if one.name == "sm90"])
+def test_a_head_that_outgrows_the_l2_cache(backend):
+    """Tiles start in the middle of their rows, so pooled keys are followed by others."""
+    q, k, v = correlated_qkv(backend.device, tokens=66_000, heads=1, dim=128)
+    check_video(backend, q[:, :, -17_000:], k, v, None, 0.02, rows=range(0, 17_000, 61))
 
 
 def test_the_least_top_p_keeps_a_block_besides_the_pinned_ones(backend):

@@ -40,7 +40,12 @@ BLOCKSIEVE_DEVICE uint32_t sum_columns_word(uint32_t ones, int lane, bool is_poo
 }
 
 // Which of a stage's chunks go into the exact sum.
-enum class Counted : uint8_t { kNone, kLast, kAll };
+enum class Counted : uint8_t { kNone, kFirst, kLast, kAll };
+
+template <int kKeys>
+BLOCKSIEVE_DEVICE void add_counted(float (&sum)[2], const Accumulator<kKeys>& weights, Counted counted) {
+  weights.template add_rows_to<kKeys - kChunk>(sum, counted != Counted::kLast, counted != Counted::kFirst);
+}
 
 BLOCKSIEVE_DEVICE float fast_exp2(float x) {
   float result;
@@ -134,7 +139,7 @@ class FixedMaxSoftmax {
       out.scale_rows(factor);
       weights.round_from(scores);
     }
-    if (counted != Counted::kNone) scores.template add_rows_to<kKeys - kChunk>(exact_sum_, counted == Counted::kAll);
+    if (counted != Counted::kNone) add_counted(exact_sum_, scores, counted);
   }
 
   template <int kColumns>
@@ -190,7 +195,7 @@ class OnlineSoftmax {
     if (counted != Counted::kNone) {
 #pragma unroll
       for (int side = 0; side < 2; ++side) exact_sum_[side] *= factor[side];
-      scores.template add_rows_to<kKeys - kChunk>(exact_sum_, counted == Counted::kAll);
+      add_counted(exact_sum_, scores, counted);
     }
     weights.round_from(scores);
   }

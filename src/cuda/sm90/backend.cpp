@@ -29,7 +29,9 @@ size_t workspace_bytes(const Problem& problem) {
 
 void forward(const Problem& problem, const Context& context) {
   gpu::attend_staged(problem, kQuantizes, context, [&](const Problem& staged, Workspace& workspace) {
-    const Plan plan = plan_queries(staged, !problem.eight_bit, workspace);
+    Plan plan = plan_queries(staged, !problem.eight_bit, workspace);
+    // A video's queries are in order, so neighbouring tiles keep much the same keys.
+    plan.keeps_order = is_given(problem.chunks.shares) && outgrows_cache(problem);
     fill_plan(plan, Side::kQueries, context);
     (problem.eight_bit ? eight_bit::launch_forward : launch_forward)(staged, plan, context);
   });

@@ -45,14 +45,15 @@ struct Accumulator {
     for (int i = 0; i < kSize; ++i) at[i] += other.at[i];
   }
 
-  // Adds this lane's part of each row, as one term: a long row's sum would swallow single elements. The first
-  // kOptional columns are left out unless `is_whole`.
-  template <int kOptional = 0>
-  BLOCKSIEVE_DEVICE void add_rows_to(float (&sum)[2], bool is_whole = true) const {
+  // Adds this lane's part of each row, as one term: a long row's sum would swallow single elements. If the
+  // columns are cut in two at kCut, either part may be left out.
+  template <int kCut = 0>
+  BLOCKSIEVE_DEVICE void add_rows_to(float (&sum)[2], bool has_first = true, bool has_last = true) const {
     float part[2] = {at[0] + at[1], at[2] + at[3]};
 #pragma unroll
     for (int i = 4; i < kSize; ++i) {
-      if (i == kOptional / 2 && !is_whole) part[0] = part[1] = 0;
+      if (i == kCut / 2 && !has_last) break;
+      if (i == kCut / 2 && !has_first) part[0] = part[1] = 0;
       part[side(i)] += at[i];
     }
     sum[0] += part[0];

@@ -84,7 +84,7 @@ class Urgency {
   // `remaining` is the cost of the tiles from this one on, in their natural order.
   [[nodiscard]] __device__ int bucket(int tile, float cost, float remaining) const {
     const float* const head = plan_.cost_from_head + tile / plan_.sweep.tiling.per_head();
-    const float in_head = head[1] + (head[0] - head[1]) * __fdividef(cost, largest_);
+    const float in_head = plan_.keeps_order ? remaining : head[1] + (head[0] - head[1]) * __fdividef(cost, largest_);
     return std::clamp(kBuckets - 1 - static_cast<int>(measure(in_head, cost, remaining) * buckets_per_cost_), 0,
                       kBuckets - 1);
   }

@@ -45,7 +45,8 @@ using gpu::Tiling;
 
 struct Plan {
   gpu::Sweep sweep;
-  bool halves;  // whether a job may be half a tile
+  bool halves;               // whether a job may be half a tile
+  bool keeps_order = false;  // within a head; otherwise its longest tiles go first
   int tiles;
   int ctas;
   int workers;  // pipelines, over all CTAs. Each starts on the job of its own number, and then draws from the queue.

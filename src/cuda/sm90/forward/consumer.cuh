@@ -149,7 +149,8 @@ class Consumer {
     if (gpu::any_lane(on_edge)) [[unlikely]] {
       const auto& mask = state_.mask(keys);
       if (gpu::any_lane((mask.flags & mask.kLastPooled) != 0)) counted_ = gpu::Counted::kLast;
-      if (gpu::any_lane((mask.flags & mask.kAllPooled) != 0)) counted_ = gpu::Counted::kAll;
+      if (gpu::any_lane((mask.flags & mask.kFirstPooled) != 0))
+        counted_ = counted_ == gpu::Counted::kLast ? gpu::Counted::kAll : gpu::Counted::kFirst;
       if (gpu::any_lane((mask.flags & 1) != 0)) mask.chunk_masks[0].apply(scores, args_.scale.inverse);
       if constexpr (Config::kStageChunks > 1) {
         if (gpu::any_lane((mask.flags & 2) != 0))

@@ -80,23 +80,28 @@ gpu::Kernel<Arguments> choose_kernel(int32_t dtype, int dim, int rows) {
 
 }  // namespace
 
+bool outgrows_cache(const Problem& problem) {
+  const int64_t head_bytes = int64_t{problem.visibility.kv_tokens} * problem.dim * 2 * element_bytes(problem.k.dtype);
+  return 2 * head_bytes > gpu::facts(problem.q.device).l2_bytes;
+}
+
 void launch_forward(const Problem& problem, const Plan& plan, const Context& context) {
   const gpu::DeviceFacts& device = gpu::facts(problem.q.device);
   const Visibility& rules = problem.visibility;
   const int rows = plan.sweep.tiling.rows();
-  const int64_t head_bytes = int64_t{rules.kv_tokens} * problem.dim * 2 * element_bytes(problem.k.dtype);
   const bool sees_whole_rows = rules.left == kUnbounded && rules.right == kUnbounded && rules.streaming.enabled == 0;
-  const Arguments arguments{.q = map_rows(problem.q, rows),
-                            .k = problem.has_keys() ? map_chunks(problem.k) : CUtensorMap{},
-                            .v = problem.has_keys() ? map_chunks(problem.v) : CUtensorMap{},
-                            .out = map_rows(problem.out, gpu::kWarpRows),
-                            .out_rows = problem.out,
-                            .lse = problem.lse,
-                            .plan = plan,
-                            .scale = gpu::Scale::of(problem),
-                            .chunks = problem.chunks,
-                            .staggered = rows == kConsumerRows && sees_whole_rows && 2 * head_bytes > device.l2_bytes,
-                            .most_workers = pipelines_for(rows) * device.multiprocessors};
+  const Arguments arguments{
+      .q = map_rows(problem.q, rows),
+      .k = problem.has_keys() ? map_chunks(problem.k) : CUtensorMap{},
+      .v = problem.has_keys() ? map_chunks(problem.v) : CUtensorMap{},
+      .out = map_rows(problem.out, gpu::kWarpRows),
+      .out_rows = problem.out,
+      .lse = problem.lse,
+      .plan = plan,
+      .scale = gpu::Scale::of(problem),
+      .chunks = problem.chunks,
+      .staggered = (rows == kConsumerRows || plan.keeps_order) && sees_whole_rows && outgrows_cache(problem),
+      .most_workers = pipelines_for(rows) * device.multiprocessors};
   gpu::launch(choose_kernel(problem.q.dtype, problem.dim, rows), plan.ctas, context, arguments,
               device.driver_version >= kFirstDriverForEarlyStart);
 }

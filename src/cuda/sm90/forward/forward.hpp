@@ -23,6 +23,9 @@ struct alignas(kMapAlignment) Arguments {
 };
 
 // Queues the kernel, right behind the one that fills the plan. The problem's tensors have vector rows.
+// Whether a head's keys and values, in 16 bits, are too many for the half of the L2 cache that is near a worker.
+bool outgrows_cache(const Problem& problem);
+
 void launch_forward(const Problem& problem, const Plan& plan, const Context& context);
 
 void list_forward(std::vector<KernelNeeds>& kernels);

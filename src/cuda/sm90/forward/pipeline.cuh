@@ -32,8 +32,7 @@ struct Task {
 template <int kChunks>
 struct StageMask {
   static constexpr uint32_t kOnEdge = 1U << kChunks;
-  // The first chunk is pooled, and so all are; or only the last is.
-  static constexpr uint32_t kAllPooled = 2 * kOnEdge;
+  static constexpr uint32_t kFirstPooled = 2 * kOnEdge;
   static constexpr uint32_t kLastPooled = 4 * kOnEdge;
 
   uint32_t flags;  // those, and a bit for each chunk mask that applies. What is not among them is stale.

@@ -137,7 +137,7 @@ class TileScheduler {
     uint32_t flags = task.walk.is_edge(chunk) ? Mask::kOnEdge : 0;
     gpu::ChunkMask chunk_mask{.present = ~uint64_t{0}, .biases = nullptr};
     if (first < task.keys && chunk_mask.set(args_.chunks, task.head, task.walk, chunk, padding)) {
-      flags |= (args_.chunks.is_pooled(chunk) ? Mask::kAllPooled | 1U : 1U) << place;
+      flags |= (args_.chunks.is_pooled(chunk) ? Mask::kFirstPooled | 1U : 1U) << place;
     }
     if constexpr (kStageChunks > 1) flags |= __shfl_xor_sync(gpu::kAllLanes, flags, 1);
 
@@ -154,10 +154,10 @@ class TileScheduler {
   // In 16 bits a walk starts here, and wraps round. The fast pass needs all rows to see a key of the first stage, so
   // under a window that is where the last row's keys begin.
   //
-  // When a head's keys outgrow the L2 cache, all workers should be among the same keys at the same time. With tiles of
-  // 128 rows they stay in step by themselves. Tiles of 64 are bound by loads and drift apart, until they start one
-  // after another: so each starts a little further along its row. That must follow from its place in its head alone,
-  // or the result would depend on the batch.
+  // When a head's keys outgrow the L2 cache, all workers should be among the same keys at the same time. Equally long
+  // tiles of 128 rows stay in step by themselves. Tiles of 64, which are bound by loads, and a video's, which are
+  // uneven, drift apart until they start one after another: so each starts a little further along its row. That must
+  // follow from its place in its head alone, or the result would depend on the batch.
   [[nodiscard]] BLOCKSIEVE_DEVICE int first_chunk(const Tiling::Tile& tile, const KeyRange& range,
                                                   const Walk& walk) const {
     if (args_.staggered) return tile.first / Config::kRows % args_.most_workers * walk.end() / args_.most_workers;
