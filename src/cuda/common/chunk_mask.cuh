@@ -22,12 +22,18 @@ struct ChunkMask {
   }
 
   // To the chunk whose scores start at column kOffset. Absent keys have finite scores, so an addition hides them.
-  //
-  // Each lane finds the terms of two columns, and shuffles spread them. Lanes that load their own 16 have registers for
-  // only one load at a time.
   template <int kOffset = 0, int kAllColumns>
   BLOCKSIEVE_DEVICE void apply(Accumulator<kAllColumns>& scores, float inverse_scale) const {
     if (!any_lane(biases != nullptr || ~present != 0)) return;
+    for_each_term<kOffset>([&](int i, float term) { scores.at[i] = fmaf(term, inverse_scale, scores.at[i]); });
+  }
+
+  // Calls `visit(i, term)` with what is to be added, in base 2, to each of the lane's scores of that chunk.
+  //
+  // Each lane finds the terms of two columns, and shuffles spread them. Lanes that load their own 16 have registers for
+  // only one load at a time.
+  template <int kOffset, typename Visit>
+  BLOCKSIEVE_DEVICE void for_each_term(const Visit& visit) const {
     const float2 pair = biases == nullptr ? float2{} : __ldg(reinterpret_cast<const float2*>(biases) + lane_index());
     const auto own = static_cast<uint32_t>(present >> 2 * lane_index());
     const float held[2] = {(own & 1) != 0 ? pair.x : -INFINITY, (own & 2) != 0 ? pair.y : -INFINITY};
@@ -35,10 +41,7 @@ struct ChunkMask {
     for (int step = 0; step < kChunk / 8; ++step) {
       const float terms[2] = {from_quad(step, held[0]), from_quad(step, held[1])};
 #pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        float& score = scores.at[kOffset / 2 + 4 * step + i];
-        score = fmaf(terms[i % 2], inverse_scale, score);
-      }
+      for (int i = 0; i < 4; ++i) visit(kOffset / 2 + 4 * step + i, terms[i % 2]);
     }
   }
 

@@ -91,14 +91,14 @@ BLOCKSIEVE_DEVICE QueryFacts quantize_queries(Bytes<kWidth>& queries, const Read
 // Of a product of int8. It is capped so that no score overflows.
 BLOCKSIEVE_DEVICE float score_step(float query_step, float key_step) { return fminf(query_step * key_step, 0x1p100F); }
 
-// Scaled scores in base 2. `key_steps` has the lane's for each chunk.
+// Adds the scaled scores, in base 2. `key_steps` has the lane's for each chunk.
 template <int kKeys>
-BLOCKSIEVE_DEVICE void to_scores(Accumulator<kKeys>& scores, const IntegerAccumulator<kKeys>& products,
-                                 const float (&query_step)[2], const float (&key_steps)[kKeys / kChunk]) {
+BLOCKSIEVE_DEVICE void add_scores(Accumulator<kKeys>& scores, const IntegerAccumulator<kKeys>& products,
+                                  const float (&query_step)[2], const float (&key_steps)[kKeys / kChunk]) {
 #pragma unroll
   for (int i = 0; i < scores.kSize; ++i) {
-    scores.at[i] =
-        static_cast<float>(products.at[i]) * score_step(query_step[scores.side(i)], key_steps[i / (kChunk / 2)]);
+    const float step = score_step(query_step[scores.side(i)], key_steps[i / (kChunk / 2)]);
+    scores.at[i] = fmaf(static_cast<float>(products.at[i]), step, scores.at[i]);
   }
 }
 

@@ -112,6 +112,7 @@ __global__ void __launch_bounds__(kMeasuringWarps* kWarp)
     const int count = head.keys_in(chunk);
     const bool with_keys = !job.samples_keys || chunk % kPartChunks == 0;
     for (int first = lane_index() / kLanes; first < count; first += kAhead * kTeams) {
+      const auto factor_of = [&](int i) { return first + i * kTeams < count ? kTermFactor : 0; };
       KeyAndValue tokens[kAhead];
 #pragma unroll
       for (int i = 0; i < kAhead; ++i) {
@@ -119,21 +120,26 @@ __global__ void __launch_bounds__(kMeasuringWarps* kWarp)
       }
 #pragma unroll
       for (int i = 0; i < kAhead; ++i) {
-        float key[kChannels];
         float value[kChannels];
-        tokens[i].key.template widen_to<typename Format::Element>(key);
         tokens[i].value.template widen_to<typename Format::Element>(value);
-        const float factor = first + i * kTeams < count ? kTermFactor : 0;
+        const float factor = factor_of(i);
         tokens_seen += factor;
-        keys_seen += with_keys ? factor : 0;
 #pragma unroll
         for (int c = 0; c < kChannels; ++c) {
           const float finite = finite_or_zero(value[c]);
-          sums[c].keys = fmaf(finite_or_zero(key[c]), factor, sums[c].keys);
           sums[c].values = fmaf(finite, factor, sums[c].values);
           sums[c].least_value = fminf(sums[c].least_value, finite);
           sums[c].most_value = fmaxf(sums[c].most_value, finite);
         }
+      }
+      if (!with_keys) continue;
+#pragma unroll
+      for (int i = 0; i < kAhead; ++i) {
+        float key[kChannels];
+        tokens[i].key.template widen_to<typename Format::Element>(key);
+        keys_seen += factor_of(i);
+#pragma unroll
+        for (int c = 0; c < kChannels; ++c) sums[c].keys = fmaf(finite_or_zero(key[c]), factor_of(i), sums[c].keys);
       }
     }
   }

@@ -32,6 +32,11 @@ struct alignas(kVectorBytes) Piece {
   }
 };
 
+// Those of a piece, as floats.
+struct alignas(kVectorBytes) Channels {
+  float at[Piece::kChannels];
+};
+
 struct KeyAndValue {
   Piece key;
   Piece value;

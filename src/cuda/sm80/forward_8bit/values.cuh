@@ -92,7 +92,8 @@ class Fp8Values {
   BLOCKSIEVE_DEVICE void softmax(int band, const Products& products, bool on_edge, const Mask& mask) {
     if (on_edge) [[unlikely]] {
       gpu::Accumulator<kChunk> scores;
-      gpu::to_scores(scores, products.sums, products.query_steps, {products.key_step});
+      scores.clear();
+      gpu::add_scores(scores, products.sums, products.query_steps, {products.key_step});
       mask(scores);
       weights_[band].from_scores(scores);
     } else {

@@ -84,12 +84,13 @@ class Consumer {
       weights.from_scores(products, facts_.step, key_steps);
       return;
     }
-    wait_gemm_nt(products);
-    // The same, with -inf where a key is hidden.
+    // The same, with a pooled key's bias, and -inf where a key is hidden. Those are fetched while the product runs.
     gpu::Accumulator<Config::kStageKeys> scores;
-    gpu::to_scores(scores, products, facts_.step, key_steps);
-    mask.chunk_masks[0].apply(scores, 1);
-    if constexpr (kChunks > 1) mask.chunk_masks[1].template apply<kChunk>(scores, 1);
+    const auto start_with = [&](int i, float term) { scores.at[i] = term; };
+    mask.chunk_masks[0].template for_each_term<0>(start_with);
+    if constexpr (kChunks > 1) mask.chunk_masks[1].template for_each_term<kChunk>(start_with);
+    wait_gemm_nt(products);
+    gpu::add_scores(scores, products, facts_.step, key_steps);
     if (gpu::any_lane((mask.flags & mask.kOnEdge) != 0)) state_.mask_edges(scores, mask);
     weights.from_scores(scores);
   }

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "cuda/select/search.cuh"
-#include "cuda/video/order/features.hpp"
+#include "cuda/video/order/features.cuh"
 #include "cuda/warp/fragment.cuh"
 
 namespace blocksieve::gpu {

@@ -1,11 +1,11 @@
 // One kernel finds each plane's basis from its samples, and a second projects every token on it.
+#include <cfloat>
 #include <numbers>
 #include <utility>
 
 #include "cuda/runtime/launch.cuh"
 #include "cuda/select/strays.cuh"
-#include "cuda/video/float_product.cuh"
-#include "cuda/video/order/features.hpp"
+#include "cuda/video/order/features.cuh"
 
 namespace blocksieve::gpu {
 namespace {
@@ -13,7 +13,7 @@ namespace {
 constexpr int kSlab = FeatureTable::kSlab;
 constexpr int kBasisThreads = kFeatures * kWarp;
 constexpr int kLaneSamples = kSamples / kWarp;
-static_assert(kSlab == kOffsetUnit);
+static_assert(kSlab == kOffsetUnit && kSlab == kPackedSide && kFeatures == kPackedSide);
 static_assert(kSlab == kWarp && kFeatures == kWarp, "a lane stands for a channel of a slab, or for a warp");
 
 // A CTA's work on one plane. Warp w has row w of Y, a lane every 32nd score of it, and then row w of the basis.
@@ -54,21 +54,41 @@ class BasisFinder {
     orthonormalise(scores);
 
     float components[kLaneSamples] = {};
+    float largest = 0;
     for (int slab = 0; slab < table.slabs; ++slab) {
       load_slab(other_side(plane_.side), slab);
       if (plane_.side == Side::kKeys) write_offsets(slab * kSlab + lane_index());
       const float basis = table.basis_row(index_, slab, warp_)[lane_index()] = weighted_sum(scores);
       load_slab(plane_.side, slab);
       add_products(components, basis);
+      largest = fmaxf(largest, fabsf(basis));
     }
     float peak = 0;
 #pragma unroll
     for (const float component : components) peak = fmaxf(peak, fabsf(component));
     peak = max_over_warps(max_over(kWarp, peak));
-    if (threadIdx.x == 0) table.gains[index_] = feature_gain(peak);
+    pack(table, max_over_warps(max_over(kWarp, largest)), peak);
   }
 
  private:
+  // Rounds the basis to the tokens' dtype, in units of its largest entry so that float16 holds it.
+  BLOCKSIEVE_DEVICE void pack(const FeatureTable& table, float largest, float peak) const {
+    const float unit = fmaxf(largest, FLT_MIN);
+    const auto entry = [&](int channel, int feature) {
+      if (channel >= ordering_.dim) return 0.0F;
+      return static_cast<float>(Element(table.basis_row(index_, channel / kSlab, feature)[channel % kSlab] / unit));
+    };
+    float offset = 0;
+    for (int slab = 0; slab < table.slabs; ++slab) {
+      const float mean = table.basis_row(index_, slab, kFeatures)[lane_index()];
+      offset = fmaf(entry(slab * kSlab + lane_index(), warp_), mean, offset);
+    }
+    offset = sum_over(kWarp, offset);
+    if (lane_index() == 0) table.offsets[index_ * kFeatures + warp_] = offset;
+    if (warp_ == 0) table.packed.write_tile<Element>(index_, 0, entry);
+    if (threadIdx.x == 0) table.gains[index_] = feature_gain(peak) * unit;
+  }
+
   BLOCKSIEVE_DEVICE void find_samples() {
     const auto thread = static_cast<int>(threadIdx.x);
     if (thread < 2) shared_.counts[thread] = 0;
@@ -260,138 +280,94 @@ class RunOrder {
   int stretches_;
 };
 
-// A warp's 32 tokens, as two bands, times a basis. The order of a sum's terms is free, and so is that of the features.
-// So a lane can feed the tensor cores the neighbouring channels that it loads, and store the features that it gets.
-template <typename Element>
-class Projection {
- public:
-  // A lane has a quarter of this many tokens.
-  static constexpr int kLaneTokens = 4;
-  static BLOCKSIEVE_DEVICE int token(int i) { return i / 2 * kWarpRows + row_in_warp(i % 2); }
-  static BLOCKSIEVE_DEVICE int quarter() { return lane_index() % kQuad; }
-
-  // `rows` are those of FeatureTable::bases, for one slab.
-  BLOCKSIEVE_DEVICE void add_slab(const Piece (&pieces)[kLaneTokens], const float* rows) {
-    const auto channels_of = [&](int row) { return reinterpret_cast<const Channels*>(rows + row * kSlab)[quarter()]; };
-    const Channels mean = channels_of(kFeatures);
-    float centred[kLaneTokens][Piece::kChannels];
+// Of the lane's two rows of a band: q . (k - the mean key), in base 2.
+template <typename Element, int kSlabs>
+BLOCKSIEVE_DEVICE void find_own_scores(float (&scores)[2], const Band<kSlabs>& queries, const Band<kSlabs>& keys,
+                                       const FeatureTable& table, int64_t plane_of_keys, float scale) {
+  float sums[2] = {};
 #pragma unroll
-    for (int i = 0; i < kLaneTokens; ++i) {
-      pieces[i].template widen_to<Element>(centred[i]);
+  for (int slab = 0; slab < kSlabs; ++slab) {
+    if (slab >= table.slabs) break;
+    const auto mean = *reinterpret_cast<const Channels*>(table.basis_row(plane_of_keys, slab, kFeatures) + own_eight());
 #pragma unroll
-      for (int channel = 0; channel < Piece::kChannels; ++channel) centred[i][channel] -= mean.at[channel];
-    }
-#pragma unroll
-    for (int group = 0; group < kGroups; ++group) {
-      const Channels basis = channels_of(group * 8 + lane_index() / kQuad);
-#pragma unroll
-      for (int i = 0; i < kBands * Piece::kChannels; i += 2) {
-        const int band = i / Piece::kChannels;
-        const int channel = i % Piece::kChannels;
-        const float* const upper = centred[2 * band] + channel;
-        const float* const lower = centred[2 * band + 1] + channel;
-        multiply_floats(sums_[band][group], {upper[0], lower[0], upper[1], lower[1]},
-                        {basis.at[channel], basis.at[channel + 1]});
-      }
-    }
-  }
-
-  // The lane's quarter of the features of its i-th token.
-  [[nodiscard]] BLOCKSIEVE_DEVICE uint64_t features(int i, float gain) const {
-    uint64_t packed = 0;
-#pragma unroll
-    for (int feature = 0; feature < 2 * kGroups; ++feature) {
-      const float sum = sums_[i / 2][feature / 2][i % 2 * 2 + feature % 2];
-      packed |= uint64_t{static_cast<uint8_t>(as_feature(sum * gain))} << 8 * feature;
-    }
-    return packed;
-  }
-
- private:
-  static constexpr int kBands = kWarp / kWarpRows;
-  static constexpr int kGroups = kFeatures / 8;
-
-  float sums_[kBands][kGroups][4] = {};
-};
-
-// By a warp, for those of its run's queries that see their own keys.
-template <typename Format>
-BLOCKSIEVE_DEVICE void write_own_scores(const Ordering& ordering, const Plane& plane, int first,
-                                        const Interval& queries, const FeatureTable& table, int64_t plane_of_keys) {
-  using Element = Format::Element;
-  using Run = Projection<Element>;
-  const int shift = ordering.layout.shift(Side::kQueries);
-  const typename Format::Rows of_q(ordering.q, plane.batch, plane.head);
-  const typename Format::Rows of_k(ordering.k, plane.batch, ordering.kv_head(plane.head));
-  float sums[Run::kLaneTokens] = {};
-  for (int slab = 0; slab < table.slabs; ++slab) {
-    const int channel = slab * kSlab + Run::quarter() * Piece::kChannels;
-    Piece pieces[Run::kLaneTokens][2];
-#pragma unroll
-    for (int i = 0; i < Run::kLaneTokens; ++i) {
-      const int token = std::min(std::max(first + Run::token(i), queries.begin), queries.end - 1);
-      pieces[i][0] = of_q.read(token, channel);
-      pieces[i][1] = of_k.read(token + shift, channel);
-    }
-    const auto mean =
-        reinterpret_cast<const Channels*>(table.basis_row(plane_of_keys, slab, kFeatures))[Run::quarter()];
-#pragma unroll
-    for (int i = 0; i < Run::kLaneTokens; ++i) {
+    for (int side = 0; side < 2; ++side) {
       float query[Piece::kChannels];
       float key[Piece::kChannels];
-      pieces[i][0].template widen_to<Element>(query);
-      pieces[i][1].template widen_to<Element>(key);
+      queries.at[side][slab].template widen_to<Element>(query);
+      keys.at[side][slab].template widen_to<Element>(key);
 #pragma unroll
-      for (int c = 0; c < Piece::kChannels; ++c) sums[i] = fmaf(query[c], key[c] - mean.at[c], sums[i]);
+      for (int c = 0; c < Piece::kChannels; ++c) sums[side] = fmaf(query[c], key[c] - mean.at[c], sums[side]);
     }
   }
 #pragma unroll
-  for (int i = 0; i < Run::kLaneTokens; ++i) {
-    const float score = ordering.scale * std::numbers::log2e_v<float> * sum_over(kQuad, sums[i]);
-    if (const int token = first + Run::token(i); queries.has(token) && Run::quarter() == 0)
-      *element_at<float>(ordering.own_scores, plane.batch, plane.head, token) = score;
-  }
+  for (int side = 0; side < 2; ++side)
+    scores[side] = scale * std::numbers::log2e_v<float> * sum_over(kQuad, sums[side]);
 }
 
-// A warp takes a run of 32 tokens.
-template <typename Format>
-__global__ void __launch_bounds__(Grid::kCoveringThreads, 4)
+// The lane's quarter of the features of one of its rows.
+BLOCKSIEVE_DEVICE uint64_t own_features(const TileAccumulator& sums, int side, const Channels& offsets, float gain) {
+  uint64_t packed = 0;
+#pragma unroll
+  for (int i = 0; i < Piece::kChannels; ++i) {
+    packed |= uint64_t{static_cast<uint8_t>(as_feature((sums.at(side, i) - offsets.at[i]) * gain))} << 8 * i;
+  }
+  return packed;
+}
+
+// A warp takes a run of 32 tokens, a band at a time.
+template <typename Format, int kSlabs>
+__global__ void __launch_bounds__(Grid::kCoveringThreads, kSlabs > 4 ? 2 : 3)
     video_order_features(const __grid_constant__ Ordering ordering, const FeatureTable table) {
-  using Run = Projection<typename Format::Element>;
+  using Element = Format::Element;
   const RunOrder runs(ordering);
   for_each_warp(runs.count(), [&](int64_t flat) {
     const auto [index, first] = runs.run(flat);
     if (first <= -kWarp) return;
     const Plane plane = ordering.plane(index);
-    const Places places = ordering.places(plane.batch, plane.side);
-    const Interval present = places.present();
     const typename Format::Rows rows(ordering.tokens(plane.side), plane.batch, plane.head);
 #pragma unroll
-    for (int i = 0; i < Run::kLaneTokens; ++i) rows.prefetch(std::max(first + Run::token(i), 0));
+    for (int i = 0; i < 4; ++i) rows.prefetch(std::max(first + i / 2 * kWarpRows + row_in_warp(i % 2), 0));
+    const Places places = ordering.places(plane.batch, plane.side);
     if (const int place = first + lane_index(); place >= 0) ordering.order(plane)[place] = places.token_at(place);
+    const Interval present = places.present().within({first, first + kWarp});
+    if (present.size() == 0) return;
 
-    Run run;
-    for (int slab = 0; slab < table.slabs; ++slab) {
-      Piece pieces[Run::kLaneTokens];
-#pragma unroll
-      for (int i = 0; i < Run::kLaneTokens; ++i) {
-        const int token = first + Run::token(i);
-        pieces[i] = present.has(token) ? rows.read(token, slab * kSlab + Run::quarter() * Piece::kChannels) : Piece{};
-      }
-      run.add_slab(pieces, table.basis_row(index, slab, 0));
-    }
-    const float gain = table.gains[index];
+    const int shift = ordering.layout.shift(Side::kQueries);
+    const bool has_queries = plane.side == Side::kQueries;
+    const Interval seeing_own_keys = present.within({0, has_queries ? ordering.layout.length(plane.batch) - shift : 0});
+    const int64_t kv_head = has_queries ? ordering.kv_head(plane.head) : plane.head;
+    const typename Format::Rows all_keys(ordering.k, plane.batch, kv_head);
     Features* const features = table.features + ordering.first_token(plane);
 #pragma unroll
-    for (int i = 0; i < Run::kLaneTokens; ++i) {
-      if (const int token = first + Run::token(i); present.has(token))
-        reinterpret_cast<uint64_t*>(features + token)[Run::quarter()] = run.features(i, gain);
-    }
-
-    const int seeing = ordering.layout.length(plane.batch) - ordering.layout.shift(Side::kQueries);
-    if (const Interval queries = present.within({0, seeing}); plane.side == Side::kQueries && queries.size() > 0) {
-      write_own_scores<Format>(ordering, plane, first, queries, table,
-                               index - plane.head + ordering.heads + ordering.kv_head(plane.head));
+    for (int done = 0; done < kWarp; done += kWarpRows) {
+      const int band = first + done;
+      const auto token_in = [&](const Interval& tokens, int side) {
+        return std::min(std::max(band + row_in_warp(side), tokens.begin), tokens.end - 1);
+      };
+      Band<kSlabs> tokens;
+#pragma unroll
+      for (int side = 0; side < 2; ++side) tokens.read(side, rows, token_in(present, side));
+      if (seeing_own_keys.size() > 0) {
+        Band<kSlabs> keys;
+#pragma unroll
+        for (int side = 0; side < 2; ++side) keys.read(side, all_keys, token_in(seeing_own_keys, side) + shift);
+        float scores[2];
+        find_own_scores<Element>(scores, tokens, keys, table, index - plane.head + ordering.heads + kv_head,
+                                 ordering.scale);
+#pragma unroll
+        for (int side = 0; side < 2; ++side) {
+          if (const int token = band + row_in_warp(side); seeing_own_keys.has(token) && own_eight() == 0)
+            *element_at<float>(ordering.own_scores, plane.batch, plane.head, token) = scores[side];
+        }
+      }
+      const TileAccumulator sums = BandOperand<kSlabs>(tokens).template times<Element>(table.packed.tile_at(index, 0));
+      const auto offsets = *reinterpret_cast<const Channels*>(table.offsets + index * kFeatures + own_eight());
+#pragma unroll
+      for (int side = 0; side < 2; ++side) {
+        if (const int token = band + row_in_warp(side); present.has(token))
+          reinterpret_cast<uint64_t*>(features + token)[lane_index() % kQuad] =
+              own_features(sums, side, offsets, table.gains[index]);
+      }
     }
   });
 }
@@ -402,7 +378,8 @@ void find_features(const Ordering& ordering, const FeatureTable& table, const Co
   with_format({ordering.q, ordering.k}, [&]<typename Format>(Format /*unused*/) {
     launch(video_order_bases<typename Format::Element>, {static_cast<int>(ordering.planes()), kBasisThreads}, context,
            ordering, table);
-    launch(video_order_features<Format>, Grid::covering(RunOrder(ordering).count() * kWarp), context, ordering, table);
+    launch(with_slabs(ordering.dim, [](auto slabs) { return &video_order_features<Format, slabs()>; }),
+           Grid::covering(RunOrder(ordering).count() * kWarp), context, ordering, table);
   });
 }
 

@@ -3,6 +3,7 @@
 
 #include "core/backend.hpp"
 #include "core/workspace.hpp"
+#include "cuda/video/packed.cuh"
 #include "video/stages/ordering.hpp"
 
 namespace blocksieve::gpu {
@@ -18,13 +19,18 @@ struct FeatureTable {
   static constexpr int kSlab = 32;
 
   int slabs;
-  float* bases;        // [planes, slabs, kFeatures + 1, kSlab], with the mean token in the last row
+  float* bases;  // [planes, slabs, kFeatures + 1, kSlab], with the mean token in the last row
+  // Feature n is gain * (token . column n of the packed basis - offset n).
+  Packed packed;
+  float* offsets;      // [planes, kFeatures]
   float* gains;        // [planes]
   Features* features;  // of all planes' tokens; only those that are present are written
 
   FeatureTable(const Ordering& ordering, Workspace& workspace)
       : slabs(ceil_div(ordering.dim, kSlab)),
         bases(workspace.take<float>(ordering.planes() * slabs * (kFeatures + 1) * kSlab)),
+        packed(ordering.planes(), kFeatures, ordering.dim, workspace),
+        offsets(workspace.take<float>(ordering.planes() * kFeatures)),
         gains(workspace.take<float>(ordering.planes())),
         features(workspace.take<Features>(ordering.all_tokens())) {}
 

@@ -3,7 +3,6 @@
 #include "core/workspace.hpp"
 #include "cuda/common/tokens/teams.cuh"
 #include "cuda/runtime/launch.cuh"
-#include "cuda/video/float_product.cuh"
 #include "cuda/video/tail/moments.hpp"
 #include "cuda/warp/mma.cuh"
 #include "cuda/warp/shared.cuh"

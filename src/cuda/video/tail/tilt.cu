@@ -1,5 +1,4 @@
 // Applies the slope of video/stages/moments.hpp while it copies a video's result back. A warp takes 16 slots at a time.
-#include "cuda/video/float_product.cuh"
 #include "cuda/video/packed.cuh"
 #include "cuda/video/tail/moments.hpp"
 

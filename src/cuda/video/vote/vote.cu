@@ -4,7 +4,6 @@
 #include <numbers>
 
 #include "cuda/common/softmax.cuh"
-#include "cuda/video/float_product.cuh"
 #include "cuda/video/packed.cuh"
 #include "cuda/video/vote/shared_budget.cuh"
 #include "cuda/video/vote/vote.hpp"
