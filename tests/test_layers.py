@@ -14,17 +14,33 @@ PACKAGES = ROOT / "python"
 TRANSLATION = ("block_sparse_attn", "block_sparse_attn_cuda")
 SPADE = ("spade", "spade_hy", "spade_utils")
 
+GPU_BASE = "core", "cuda/warp", "cuda/runtime", "cuda/common"
 # The folders of src/ that each may include, besides itself and the public header.
 NATIVE_LAYERS = {
     "core": (),
     "select": ("core",),
-    "video": ("core", "select"),
-    "cpu": ("core", "select"),
-    "cuda/common": ("core",),
-    "cuda/select": ("core", "select", "cuda/common"),
-    "cuda/sm80": ("core", "cuda/common"),
-    "cuda/sm90": ("core", "cuda/common"),
-    "api": ("core", "select", "video", "cpu", "cuda/common", "cuda/select", "cuda/sm80", "cuda/sm90"),
+    "video/stages": ("core", "select"),
+    "video": ("core", "select", "video/stages"),
+    "cpu": ("core", "select", "video/stages", "video"),
+    "cuda/warp": (),
+    "cuda/runtime": ("core", "cuda/warp"),
+    "cuda/common": ("core", "cuda/warp", "cuda/runtime"),
+    "cuda/select": (*GPU_BASE, "select"),
+    "cuda/video": (*GPU_BASE, "video/stages", "video", "cuda/select"),
+    "cuda/sm80": GPU_BASE,
+    "cuda/sm90": GPU_BASE,
+    "api": (
+        "core",
+        "select",
+        "video/stages",
+        "video",
+        "cpu",
+        "cuda/runtime",
+        "cuda/select",
+        "cuda/video",
+        "cuda/sm80",
+        "cuda/sm90",
+    ),
 }
 # The layers of the package blocksieve, lowest first. Those in one row do not use each other.
 PYTHON_LAYERS = (
@@ -103,7 +119,7 @@ def test_only_the_cuda_layers_need_the_toolkit():
             return name.startswith(("cuda", "cub/"))
         return name.endswith((".cu", ".cuh")) or any(map(needs_toolkit, includes(files[name])))
 
-    assert needs_toolkit("cuda/common/runtime.cpp")
+    assert needs_toolkit("cuda/runtime/runtime.cpp")
     assert [name for name in files if not name.startswith("cuda/") and needs_toolkit(name)] == []
 
 
