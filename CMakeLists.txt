@@ -50,6 +50,7 @@ blocksieve_joint_sources(core
   src/core/visibility.cpp
   src/core/tensor.cpp
   src/video/stages/gathering.cpp
+  src/select/counting.cpp
   src/select/selection.cpp
   src/video/engine.cpp
   src/video/video.cpp

@@ -257,6 +257,22 @@ BLOCKSIEVE_API blocksieve_status blocksieve_mask_from_indices(const blocksieve_t
                                                               const blocksieve_mask* mask,
                                                               const blocksieve_context* context);
 
+/* Counts pairs of a query and a key, for a density. A row of blocks sees the keys that its last query does. */
+typedef struct blocksieve_count_args {
+  size_t size;
+  blocksieve_mask mask;
+  int64_t q_tokens; /* they end in the mask's last blocks */
+  int64_t kv_tokens;
+  blocksieve_tensor key_lengths; /* optional: one for each of the mask's batch. They are clamped. */
+  int32_t causal;
+  int32_t reserved;
+  blocksieve_tensor pairs; /* the result: int64 [the mask's batch, its heads, 2], those kept and those visible */
+} blocksieve_count_args;
+
+/* Needs no workspace. */
+BLOCKSIEVE_API blocksieve_status blocksieve_mask_count(const blocksieve_count_args* args,
+                                                       const blocksieve_context* context);
+
 /* ---- Video ----
  *
  * Self-attention in which the queries are the last keys. Each head's free tokens, those of the grid that are not exact,

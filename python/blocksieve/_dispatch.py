@@ -140,6 +140,12 @@ def mask_to_dense(mask: MaskBits) -> Array:
     return _choose(lambda backend, _: backend.mask_to_dense(mask), mask._bits, _ANY_BACKEND)
 
 
+def count_pairs(mask: MaskBits, q_tokens: int, kv_tokens: int, options: Options) -> Array:
+    return _choose(
+        lambda backend, options: backend.count_pairs(mask, q_tokens, kv_tokens, options), mask._bits, options
+    )
+
+
 def gather(tokens: Array, order: Array, block: int, wanted: Collection[str], options: Options) -> dict[str, Array]:
     return _choose(lambda backend, _: backend.gather(tokens, order, block, wanted), tokens, options)
 

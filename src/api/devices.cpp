@@ -10,6 +10,7 @@
 #include "core/visibility.hpp"
 #include "cpu/cpu.hpp"
 #include "cuda/runtime/device.hpp"
+#include "cuda/select/masks.hpp"
 #include "cuda/sm80/backend.hpp"
 #include "cuda/sm90/backend.hpp"
 #include "cuda/video/operations.hpp"

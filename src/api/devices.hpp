@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "core/backend.hpp"
+#include "select/operations.hpp"
 #include "video/operations.hpp"
 
 namespace blocksieve::api {

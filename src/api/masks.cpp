@@ -83,3 +83,12 @@ blocksieve_status blocksieve_mask_from_indices(const blocksieve_tensor* indices,
     if (has_work(*mask, where)) api::mask_operations(mask->device).from_indices(*indices, *counts, *mask, where);
   });
 }
+
+blocksieve_status blocksieve_mask_count(const blocksieve_count_args* args, const blocksieve_context* context) {
+  return api::guarded([&] {
+    const Counting counting = make_counting(api::read_versioned("args", args));
+    const Context where = api::read_context(context);
+    if (api::runs(where) && counting.planes() > 0)
+      api::mask_operations(counting.pairs.device).count_pairs(counting, where);
+  });
+}

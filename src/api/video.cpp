@@ -16,8 +16,7 @@ struct VideoWork {
   size_t workspace_bytes;
 
   VideoWork(const Video& video, const char* backend)
-      : engine{api::choose_backend(video, backend), api::mask_operations(video.q.device),
-               api::token_operations(video.q)},
+      : engine{api::choose_backend(video, backend), api::token_operations(video.q)},
         workspace_bytes(video.has_work() ? engine.workspace_bytes(video) : 0) {}
 };
 

@@ -1,6 +1,7 @@
 // In a build with no CUDA compiler, everything that needs a GPU says so.
 #include "core/error.hpp"
 #include "cuda/runtime/device.hpp"
+#include "cuda/select/masks.hpp"
 #include "cuda/video/operations.hpp"
 
 namespace blocksieve::gpu {

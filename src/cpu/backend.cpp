@@ -36,9 +36,7 @@ const MaskOperations kMaskOperations{.select_workspace_bytes = select_workspace_
                                      .from_dense = from_dense,
                                      .to_dense = to_dense,
                                      .from_indices = from_indices,
-                                     .list_tail = list_tail,
-                                     .vote_workspace_bytes = vote_workspace_bytes,
-                                     .vote = vote};
+                                     .count_pairs = count_pairs};
 
 const TokenOperations kTokenOperations{.order_workspace_bytes = no_workspace<Ordering>,
                                        .order = order,
@@ -47,6 +45,9 @@ const TokenOperations kTokenOperations{.order_workspace_bytes = no_workspace<Ord
                                        .scatter = scatter,
                                        .moments_workspace_bytes = no_workspace<Moments>,
                                        .find_moments = find_moments,
+                                       .vote_workspace_bytes = vote_workspace_bytes,
+                                       .vote = vote,
+                                       .list_tail = list_tail,
                                        .tilt_workspace_bytes = no_workspace<Tilting>,
                                        .tilt = tilt};
 

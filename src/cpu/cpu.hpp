@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/backend.hpp"
+#include "select/operations.hpp"
 #include "video/operations.hpp"
 
 namespace blocksieve::cpu {

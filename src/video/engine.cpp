@@ -81,7 +81,7 @@ struct Stages {
     // Named, because clang-tidy 23 crashes on a call through a pointer within std::max.
     const auto ordering_bytes = engine.tokens.order_workspace_bytes(ordering);
     const auto moments_bytes = engine.tokens.moments_workspace_bytes(moments);
-    const auto voting_bytes = engine.masks.vote_workspace_bytes(voting);
+    const auto voting_bytes = engine.tokens.vote_workspace_bytes(voting);
     const Tensor ordered_out = shaped(video.q, video.q.dtype, video.q.shape[2], video.dim);
     early_scratch.workspace_bytes = std::max({bytes_of(ordered_out), ordering_bytes, moments_bytes, voting_bytes});
     scattering = {{.tokens = video.out, .order = ordering.q_order, .slots = ordered_out, .key_lengths = {}},
@@ -235,8 +235,8 @@ void Engine::run(const Video& video, const Context& context) const {
   }
   if (!video.has_queries()) return;
   if (runs(BLOCKSIEVE_VIDEO_SELECT)) {
-    masks.vote(stages.voting, stages.early_scratch);
-    masks.list_tail(stages.tail, context);
+    tokens.vote(stages.voting, stages.early_scratch);
+    tokens.list_tail(stages.tail, context);
   }
   if (runs(BLOCKSIEVE_VIDEO_ATTEND)) backend.forward(stages.attention, stages.late_scratch);
   if (!runs(BLOCKSIEVE_VIDEO_SCATTER) || video.is_dense) return;

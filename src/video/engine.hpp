@@ -8,7 +8,6 @@ namespace blocksieve {
 
 struct Engine {
   const Backend& backend;
-  const MaskOperations& masks;
   const TokenOperations& tokens;
 
   // Both are for a video that has work.

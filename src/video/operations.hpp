@@ -1,10 +1,9 @@
-// What a device offers to make masks and to regroup tokens. Each is called only with checked arguments that have work.
+// What a device offers for the stages of a video. Each is called only with checked arguments that have work.
 #pragma once
 
 #include <cstddef>
 
 #include "core/backend.hpp"
-#include "select/selection.hpp"
 #include "video/stages/gathering.hpp"
 #include "video/stages/moments.hpp"
 #include "video/stages/ordering.hpp"
@@ -14,17 +13,6 @@
 
 namespace blocksieve {
 
-struct MaskOperations {
-  size_t (*select_workspace_bytes)(const Selection&);
-  void (*select)(const Selection&, const Context&);
-  void (*from_dense)(const Tensor& blocks, const Mask&, const Context&);
-  void (*to_dense)(const Mask&, const Tensor& blocks, const Context&);
-  void (*from_indices)(const Tensor& indices, const Tensor& counts, const Mask&, const Context&);
-  void (*list_tail)(const Tail&, const Context&);
-  size_t (*vote_workspace_bytes)(const Voting&);
-  void (*vote)(const Voting&, const Context&);
-};
-
 struct TokenOperations {
   size_t (*order_workspace_bytes)(const Ordering&);
   void (*order)(const Ordering&, const Context&);
@@ -33,6 +21,9 @@ struct TokenOperations {
   void (*scatter)(const Regrouping&, const Context&);
   size_t (*moments_workspace_bytes)(const Moments&);
   void (*find_moments)(const Moments&, const Context&);
+  size_t (*vote_workspace_bytes)(const Voting&);
+  void (*vote)(const Voting&, const Context&);
+  void (*list_tail)(const Tail&, const Context&);
   size_t (*tilt_workspace_bytes)(const Tilting&);
   void (*tilt)(const Tilting&, const Context&);
   // Takes the statistics that `pool` needs to quantize. Null on a device with no 8-bit kernel.

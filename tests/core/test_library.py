@@ -68,7 +68,16 @@ def test_the_binding_lays_out_structs_and_numbers_as_a_c_compiler_does(tmp_path)
         fields = [getattr(info, field) for field in header_fields(f"blocksieve_{name}")]
         structs[name] = ctypes.sizeof(info), [(field.offset, field.size) for field in fields]
     parts = "tensor", "mask", "context", "window", "streaming", "packing", "dropout", "budget"
-    for name in *parts, "attention_args", "backward_args", "select_args", "rank_args", "video_args", "gather_args":
+    for name in (
+        *parts,
+        "attention_args",
+        "backward_args",
+        "select_args",
+        "rank_args",
+        "count_args",
+        "video_args",
+        "gather_args",
+    ):
         layout = getattr(header, name.upper())
         structs[name] = layout.size, packed_fields(layout)
 

@@ -6,6 +6,8 @@ import pytest
 import torch
 
 import blocksieve as bs
+from blocksieve import _dispatch
+from blocksieve._types.options import Options
 from support.problems import assert_same, each_index_type, random_qkv
 
 
@@ -16,6 +18,32 @@ def test_blocks_come_back_as_they_went_in(device, kv_blocks):
     assert (mask.shape, mask.block) == (blocks.shape, (64, 192))
     assert_same(mask.to_dense(), blocks)
     assert mask.density() == blocks.sum().item() / max(blocks.numel(), 1)
+
+
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize(
+    ("queries", "keys", "block"), [(300, 4500, (128, 64)), (17_000, 700, (64, 192)), (1, 1, (64, 64))]
+)
+def test_pairs_are_counted(backend, causal, queries, keys, block):
+    blocks = torch.rand(3, 2, -(-queries // block[0]), -(-keys // block[1])) < 0.4
+    lengths = torch.tensor([keys, keys // 2, 0])
+    mask = bs.BlockMask.from_dense(blocks.to(backend.device), block)
+    options = Options(causal=causal, key_lengths=lengths.to(backend.device), backend=backend.name)
+
+    rows = torch.arange(queries).split(block[0])
+    last_keys = torch.tensor([row[-1] + keys - queries if causal else keys for row in rows])
+    visible = (torch.arange(keys) <= last_keys[:, None]) & (torch.arange(keys) < lengths[:, None, None, None])
+    kept = blocks.repeat_interleave(block[1], 3)[..., :keys] & visible
+    counts = [
+        (seen.sum(3) * torch.tensor([len(row) for row in rows])).sum(2) for seen in (kept, visible.expand_as(kept))
+    ]
+    assert _dispatch.count_pairs(mask, queries, keys, options).tolist() == torch.stack(counts, 2).tolist()
+
+
+def test_tokens_that_do_not_fit_the_mask_are_not_counted(device):
+    mask = bs.BlockMask.from_dense(torch.ones(1, 1, 2, 3, dtype=torch.bool, device=device))
+    with pytest.raises(ValueError, match="kv_tokens is 385, expected what makes the mask's 3 blocks of 128"):
+        _dispatch.count_pairs(mask, 256, 385, Options())
 
 
 def test_blocks_may_have_any_strides(device):

@@ -37,6 +37,7 @@ BACKWARD_ARGS = struct.Struct("NP" + f"{TENSOR.size}s" * 5 + "ii")
 SELECT_ARGS = struct.Struct("N" + f"{TENSOR.size}s" * 3 + f"{MASK.size}s" + "diidiiiiqqq")
 BUDGET = struct.Struct(f"d{TENSOR.size}sii")
 RANK_ARGS = struct.Struct(f"N{TENSOR.size}s{MASK.size}s{BUDGET.size}s")
+COUNT_ARGS = struct.Struct(f"N{MASK.size}sqq{TENSOR.size}sii{TENSOR.size}s")
 VIDEO_ARGS = struct.Struct(
     "N"
     + f"{TENSOR.size}s" * 5

@@ -38,6 +38,7 @@ _STATUS_FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "mask_from_dense": (c_char_p, c_char_p, c_char_p),
     "mask_to_dense": (c_char_p, c_char_p, c_char_p),
     "mask_from_indices": (c_char_p, c_char_p, c_char_p, c_char_p),
+    "mask_count": (c_char_p, c_char_p),
     "cpu_isa": (POINTER(c_char_p),),
     "cuda_device_count": (POINTER(c_int32),),
     "cuda_kernel": (c_int32, c_int32, POINTER(KernelInfo)),

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-import numpy as np
-
 from blocksieve import _dispatch
+from blocksieve._abi.header import BLOCK_UNIT
 from blocksieve._arguments import scalars
 from blocksieve._types.mask import MaskBits
+from blocksieve._types.options import Options
 from blocksieve.arrays import Array, is_traced, kind_of
 
 if TYPE_CHECKING:
@@ -58,9 +57,10 @@ class BlockMask(MaskBits):
 
     def density(self) -> float:
         """The share of blocks that are on. Waits for the GPU."""
-        words = kind_of(self._bits, "mask").to_numpy(self._bits)
-        planes = (words[at].view(np.uint8) for at in np.ndindex(*self._shape[:2]))
-        return sum(int(np.count_nonzero(np.unpackbits(plane))) for plane in planes) / max(math.prod(self._shape), 1)
+        whole = MaskBits(self._bits, self._shape[3], (BLOCK_UNIT, BLOCK_UNIT))
+        return kept_share(
+            _dispatch.count_pairs(whole, BLOCK_UNIT * self._shape[2], BLOCK_UNIT * self._shape[3], Options())
+        )
 
     def plot(self, batch: int = 0, head: int = 0, ax: Axes | None = None) -> Axes:
         """Draws one head's blocks, on a new figure unless `ax` is given. Needs the extra `blocksieve[plot]`."""
@@ -73,6 +73,12 @@ class BlockMask(MaskBits):
 
     def __repr__(self) -> str:
         return f"BlockMask(shape={self._shape}, block={self._block})"
+
+
+def kept_share(pairs: Array) -> float:
+    """Of counts [..., 2] of the pairs that are kept, and of those that are visible. Waits for the GPU."""
+    kept, visible = kind_of(pairs, "pairs").to_numpy(pairs).reshape(-1, 2).sum(0).tolist()
+    return float(kept / max(visible, 1))
 
 
 def public_mask(mask: MaskBits) -> BlockMask:

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Callable
 
-import numpy as np
-
-from blocksieve._api.mask import BlockMask, public_mask
+from blocksieve import _dispatch
+from blocksieve._api.mask import BlockMask, kept_share, public_mask
+from blocksieve._arguments.uploads import upload_lists
+from blocksieve._types.options import Options
 from blocksieve._types.video import ChoiceArrays, VideoOptions
-from blocksieve.arrays import Array, kind_of
+from blocksieve.arrays import Array
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,19 +42,7 @@ class VideoChoice:
 
     def density(self) -> float:
         """The share of the pairs of a query and a visible key that were computed exactly. Waits for the GPU."""
-        words = kind_of(self.mask._bits, "mask").to_numpy(self.mask._bits)
-        batch, heads, q_blocks, kv_blocks = self.mask.shape
-        heads_that_keep = np.zeros((batch, q_blocks, kv_blocks), np.int32)
-        for sequence, head in np.ndindex(batch, heads):
-            heads_that_keep[sequence] += np.unpackbits(words[sequence, head].view(np.uint8), 1, kv_blocks, "little")
-        return float(exact_share(self, heads_that_keep, self._host_lengths().astype(np.int64), np.arange))
-
-    def _host_lengths(self) -> Array:
-        if self.key_lengths is None:
-            return np.full(self.k_order.shape[0], self.k_order.shape[2])
-        if isinstance(self.key_lengths, (list, tuple)):
-            return np.array(self.key_lengths)
-        return kind_of(self.key_lengths, "key_lengths").to_numpy(self.key_lengths)
+        return kept_share(count_pairs(self))
 
 
 def public_choice(
@@ -65,12 +53,7 @@ def public_choice(
     return VideoChoice(*arrays, mask, options.grid, options.grid_start, options.attention.key_lengths, exact)
 
 
-def exact_share(choice: VideoChoice, heads_that_keep: Array, lengths: Array, arange: Callable[[int], Array]) -> Array:
-    """The density, from counts [batch, q_blocks, kv_blocks] and int64 lengths: NumPy's arrays, or else torch's."""
-    _, heads, tokens = choice.q_order.shape
-    (q_blocks, kv_blocks), (block_queries, block_keys) = choice.mask.shape[2:], choice.mask.block
-    lengths = lengths.clip(0, choice.k_order.shape[2])
-    queries = (tokens - block_queries * arange(q_blocks)).clip(0, block_queries)
-    keys = (lengths[:, None] - block_keys * arange(kv_blocks)).clip(0, block_keys)
-    exact_pairs = ((heads_that_keep * keys[:, None]).sum(2) * queries).sum()
-    return exact_pairs / (heads * tokens * lengths.sum()).clip(1)
+def count_pairs(choice: VideoChoice) -> Array:
+    """What `kept_share` takes, with no wait for the GPU."""
+    options = upload_lists(Options(key_lengths=choice.key_lengths), choice.k_order)
+    return _dispatch.count_pairs(choice.mask, choice.q_order.shape[2], choice.k_order.shape[2], options)

@@ -45,6 +45,9 @@ class Backend(Protocol):
     def mask_to_dense(self, mask: MaskBits) -> Array:
         """The reverse of `mask_from_dense`."""
 
+    def count_pairs(self, mask: MaskBits, q_tokens: int, kv_tokens: int, options: Options) -> Array:
+        """int64 [the mask's batch, its heads, 2]: those kept, and those visible by causal and key_lengths."""
+
     def gather(self, tokens: Array, order: Array, block: int, wanted: Collection[str]) -> dict[str, Array]:
         """The results of blocksieve_gather_args that are wanted, by name."""
 

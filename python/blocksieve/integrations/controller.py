@@ -35,7 +35,8 @@ import torch
 from torch import Tensor
 
 from blocksieve._api.video import video_attention
-from blocksieve.integrations.recording import Log, Record, Stopwatch, density_on_device
+from blocksieve._api.video_choice import count_pairs
+from blocksieve.integrations.recording import Log, Record, Stopwatch
 from blocksieve.integrations.report import Report
 from blocksieve.integrations.schedule import Position, next_position
 from blocksieve.integrations.settings import Settings
@@ -150,7 +151,7 @@ class Controller:
         step, stopwatch = self._current().step, Stopwatch(device)
         yield
         stopwatch.stop()
-        self._log.add(Record(step, layer, self._model_name, reason, 1.0, stopwatch))
+        self._log.add(Record(step, layer, self._model_name, reason, None, stopwatch))
 
     def sparse(
         self,
@@ -180,8 +181,9 @@ class Controller:
             return out
 
         yield attend
+        pairs = count_pairs(choices.pop())
         stopwatch.stop()
-        self._log.add(Record(step, layer, self._model_name, None, density_on_device(choices.pop()), stopwatch))
+        self._log.add(Record(step, layer, self._model_name, None, pairs, stopwatch))
 
     def report(self) -> Report:
         videos = 0 if self.position is None else self.position.video + 1

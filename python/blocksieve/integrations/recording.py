@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import time
 from collections import deque
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from blocksieve._api.video_choice import VideoChoice, exact_share
+from blocksieve._api.mask import kept_share
 from blocksieve.integrations.report import Call
 
 MOST_CALLS = 32_768  # 50 guided steps of 60 layers are 6,000. Only a loop that never starts a new video gets here.
@@ -44,30 +43,18 @@ class Stopwatch:
         return event
 
 
-def density_on_device(choice: VideoChoice) -> Tensor:
-    """What `choice.density()` gives, as a tensor of one element."""
-    (batch, _, tokens), device = choice.k_order.shape, choice.q_order.device
-    if choice.key_lengths is None:
-        lengths = torch.full((batch,), tokens, device=device)
-    else:
-        # Apple's GPUs would read the temporary after it has been freed.
-        lengths = torch.as_tensor(choice.key_lengths).to(device, torch.int64, non_blocking=device.type == "cuda")
-    heads_that_keep = choice.mask.to_dense().sum(1, dtype=torch.int16)
-    density: Tensor = exact_share(choice, heads_that_keep, lengths, partial(torch.arange, device=device))
-    return density
-
-
 class Record(NamedTuple):
     step: int
     layer: int
     model: str
     dense_reason: str | None
-    density: Tensor | float
+    pairs: Tensor | None  # as `kept_share` takes them; None for a dense call
     stopwatch: Stopwatch
 
     def read(self) -> Call:
         seconds = self.stopwatch.seconds()  # first, since it waits for every stream, and so for the density
-        return Call(self.step, self.layer, self.model, self.dense_reason, float(self.density), seconds)
+        density = 1.0 if self.pairs is None else kept_share(self.pairs)
+        return Call(self.step, self.layer, self.model, self.dense_reason, density, seconds)
 
 
 class Log:

@@ -50,4 +50,10 @@ void from_indices(const Tensor& indices, const Tensor& counts, const Mask& mask,
   });
 }
 
+void count_pairs(const Counting& counting, const Context& context) {
+  const int64_t words = mask_rows(counting.rules.mask) * mask_words(counting.rules.mask);
+  parallel_for(counting.planes(), threads_for(context, kBlockCost * static_cast<double>(words)),
+               [&](int64_t plane) { counting.write(plane, counting.count(plane)); });
+}
+
 }  // namespace blocksieve::cpu

@@ -1,9 +1,14 @@
+// Converts between a mask's bits and its other forms, and counts them.
+#include <cub/block/block_reduce.cuh>
+
 #include "cuda/runtime/launch.cuh"
 #include "cuda/select/masks.hpp"
+#include "cuda/select/select.hpp"
 
 namespace blocksieve::gpu {
 namespace {
 
+constexpr int kCountingThreads = 256;
 static_assert(kWordBits == kWarp, "a warp stands for a word of the mask, and a lane for a bit");
 
 // A warp converts a run of up to as many words of a row as it has lanes.
@@ -73,7 +78,15 @@ __global__ void mask_from_indices(const Tensor indices, const Tensor counts, con
   });
 }
 
-}  // namespace
+// A CTA takes a head.
+__global__ void __launch_bounds__(kCountingThreads) mask_count_pairs(const __grid_constant__ Counting counting) {
+  using Reduce = cub::BlockReduce<PairCounts, kCountingThreads>;
+  __shared__ Reduce::TempStorage storage;
+  const PairCounts own = counting.count(blockIdx.x, static_cast<int>(threadIdx.x), kCountingThreads);
+  const PairCounts all = Reduce(storage).Reduce(
+      own, [](const PairCounts& a, const PairCounts& b) { return PairCounts{a.kept + b.kept, a.visible + b.visible}; });
+  if (threadIdx.x == 0) counting.write(blockIdx.x, all);
+}
 
 void from_dense(const Tensor& blocks, const Mask& mask, const Context& context) {
   const DeviceScope scope(mask.device);
@@ -88,6 +101,19 @@ void to_dense(const Mask& mask, const Tensor& blocks, const Context& context) {
 void from_indices(const Tensor& indices, const Tensor& counts, const Mask& mask, const Context& context) {
   const DeviceScope scope(mask.device);
   launch(mask_from_indices, Grid::covering(mask_rows(mask) * kWarp), context, indices, counts, mask);
+}
+
+void count_pairs(const Counting& counting, const Context& context) {
+  const DeviceScope scope(counting.pairs.device);
+  launch(mask_count_pairs, {static_cast<int>(counting.planes()), kCountingThreads}, context, counting);
+}
+
+}  // namespace
+
+const MaskOperations& mask_operations() {
+  static const MaskOperations operations{select_workspace_bytes, select,     from_dense, to_dense,
+                                         from_indices,           count_pairs};
+  return operations;
 }
 
 }  // namespace blocksieve::gpu

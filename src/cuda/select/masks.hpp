@@ -1,12 +1,10 @@
-// Converts between a mask's bits and its other forms.
+// The GPU's table of operations on masks.
 #pragma once
 
-#include "core/backend.hpp"
+#include "select/operations.hpp"
 
 namespace blocksieve::gpu {
 
-void from_dense(const Tensor& blocks, const Mask& mask, const Context& context);
-void to_dense(const Mask& mask, const Tensor& blocks, const Context& context);
-void from_indices(const Tensor& indices, const Tensor& counts, const Mask& mask, const Context& context);
+const MaskOperations& mask_operations();
 
 }  // namespace blocksieve::gpu

@@ -1,9 +1,7 @@
-// The GPU's tables of operations on masks and on tokens.
+// The GPU's table of operations on tokens.
 #include "cuda/video/operations.hpp"
 
 #include "cuda/common/eight_bit/quantize.hpp"
-#include "cuda/select/masks.hpp"
-#include "cuda/select/select.hpp"
 #include "cuda/video/gather/regroup.hpp"
 #include "cuda/video/order/order.hpp"
 #include "cuda/video/tail/moments.hpp"
@@ -11,16 +9,20 @@
 
 namespace blocksieve::gpu {
 
-const MaskOperations& mask_operations() {
-  static const MaskOperations operations{select_workspace_bytes, select,    from_dense,           to_dense,
-                                         from_indices,           list_tail, vote_workspace_bytes, vote};
-  return operations;
-}
-
 const TokenOperations& token_operations() {
-  static const TokenOperations operations{
-      order_workspace_bytes, order, gather,       pool, scatter, moments_workspace_bytes, find_moments,
-      tilt_workspace_bytes,  tilt,  measure_video};
+  static const TokenOperations operations{.order_workspace_bytes = order_workspace_bytes,
+                                          .order = order,
+                                          .gather = gather,
+                                          .pool = pool,
+                                          .scatter = scatter,
+                                          .moments_workspace_bytes = moments_workspace_bytes,
+                                          .find_moments = find_moments,
+                                          .vote_workspace_bytes = vote_workspace_bytes,
+                                          .vote = vote,
+                                          .list_tail = list_tail,
+                                          .tilt_workspace_bytes = tilt_workspace_bytes,
+                                          .tilt = tilt,
+                                          .measure = measure_video};
   return operations;
 }
 

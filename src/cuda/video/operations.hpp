@@ -4,7 +4,6 @@
 
 namespace blocksieve::gpu {
 
-const MaskOperations& mask_operations();
 const TokenOperations& token_operations();
 
 }  // namespace blocksieve::gpu

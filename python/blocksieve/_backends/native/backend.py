@@ -17,6 +17,7 @@ class NativeBackend:
     mask_from_dense = staticmethod(masks.from_dense)
     mask_from_indices = staticmethod(masks.from_indices)
     mask_to_dense = staticmethod(masks.to_dense)
+    count_pairs = staticmethod(masks.count_pairs)
     gather = staticmethod(stages.gather)
     scatter = staticmethod(stages.scatter)
     rank = staticmethod(stages.rank)

@@ -55,6 +55,19 @@ def to_dense(mask: MaskBits) -> Array:
     return blocks
 
 
+def count_pairs(mask: MaskBits, q_tokens: int, kv_tokens: int, options: Options) -> Array:
+    need_kernels(mask._bits, "mask")
+    kind, described = kind_of(mask._bits, "mask"), describe_mask(mask)
+    lengths = ABSENT if options.key_lengths is None else describe(options.key_lengths, "key_lengths", ("batch",))
+    pairs = kind.empty(mask._bits, (*mask.shape[:2], 2), "int64")
+    args = header.COUNT_ARGS.pack(
+        header.COUNT_ARGS.size, described, q_tokens, kv_tokens, lengths, options.causal, 0, kind.describe_new(pairs)
+    )
+    context, _ = kind.context(mask._bits)
+    check(lib.blocksieve_mask_count(args, context))
+    return pairs
+
+
 def _select_args(inputs: tuple[bytes, bytes], result: MaskBits, selection: SelectOptions, options: Options) -> bytes:
     return header.SELECT_ARGS.pack(
         header.SELECT_ARGS.size,

@@ -67,6 +67,12 @@ class Validator:
     def mask_to_dense(self, mask: MaskBits) -> Array:
         return masks.to_dense(MaskBits(outline(mask._bits, "mask"), mask.shape[3], mask.block))
 
+    def count_pairs(self, mask: MaskBits, q_tokens: int, kv_tokens: int, options: Options) -> Array:
+        of = _Outlines(mask._bits, "mask")
+        return masks.count_pairs(
+            MaskBits(of.first, mask.shape[3], mask.block), q_tokens, kv_tokens, of.options(options)
+        )
+
     def gather(self, tokens: Array, order: Array, block: int, wanted: Collection[str]) -> dict[str, Array]:
         of = _Outlines(tokens, "tokens")
         return stages.gather(of.first, of.shape(order, "order"), block, wanted)

@@ -11,6 +11,7 @@ from blocksieve._backends.torch.attention.backward_pass import backward
 from blocksieve._backends.torch.attention.forward_pass import forward
 from blocksieve._backends.torch.attention.rules import rules_of
 from blocksieve._backends.torch.common.bits import pack_blocks, pack_indices, unpack_blocks
+from blocksieve._backends.torch.select.counting import count_pairs
 from blocksieve._backends.torch.select.selection import select
 from blocksieve._backends.torch.video.forward import video_forward
 from blocksieve._types.mask import MaskBits
@@ -56,6 +57,9 @@ class TorchBackend:
 
     def mask_to_dense(self, mask: MaskBits) -> Array:
         return unpack_blocks(mask._bits, mask.shape[3])
+
+    def count_pairs(self, mask: MaskBits, q_tokens: int, kv_tokens: int, options: Options) -> Array:
+        return count_pairs(mask, q_tokens, kv_tokens, options.key_lengths, options.causal)
 
     def gather(self, tokens: Array, order: Array, block: int, wanted: Collection[str]) -> dict[str, Array]:
         return stages.gather(tokens, order, block, wanted)

@@ -77,7 +77,7 @@ class Attention:
         stopwatch.stop()
         layer = getattr(module, "layer_idx", None) or 0
         step = 0 if self._latest is None else self._latest.step + (layer <= self._latest.layer)
-        self._latest = Record(step, layer, "", outcome.dense_reason, outcome.density, stopwatch)
+        self._latest = Record(step, layer, "", outcome.dense_reason, outcome.pairs, stopwatch)
         self._log.add(self._latest)
         return outcome.out
 

@@ -7,9 +7,11 @@ from typing import NamedTuple, Union
 
 import torch
 
+from blocksieve import _dispatch
 from blocksieve._api.attention import attention
 from blocksieve._api.mask import BlockMask
 from blocksieve._api.select import select
+from blocksieve._types.options import Options
 
 BLOCK = 128, 64
 
@@ -34,7 +36,7 @@ class Settings(NamedTuple):
 
 class Outcome(NamedTuple):
     out: torch.Tensor  # [batch, tokens, heads, dim], with zeros for padding
-    density: torch.Tensor | float  # of the runs whose blocks were chosen
+    pairs: torch.Tensor | None  # kept and visible, in the runs whose blocks were chosen
     dense_reason: str | None  # if there were none
 
 
@@ -63,9 +65,8 @@ def attend(
         results.append(result.transpose(1, 2)[..., :value_dim])
     out = _joined(results, runs, (q.shape[0], q.shape[2], q.shape[1], value_dim), v)
     if not counts:
-        return Outcome(out, 1.0, "sliding window" if any(run.window for run in runs) else "short sequences")
-    kept, visible = torch.stack(counts).sum(0)
-    return Outcome(out, kept / visible, None)
+        return Outcome(out, None, "sliding window" if any(run.window for run in runs) else "short sequences")
+    return Outcome(out, torch.cat(counts), None)
 
 
 def _widened(x: torch.Tensor, dim: int) -> torch.Tensor:
@@ -93,13 +94,10 @@ def _joined(results: list[torch.Tensor], runs: Sequence[Run], shape: tuple[int, 
 def _choose_blocks(
     q: torch.Tensor, k: torch.Tensor, settings: Settings, scale: float | None
 ) -> tuple[BlockMask, torch.Tensor]:
-    """The mask, and how many blocks are kept and how many are visible.
+    """The mask, and how many pairs are kept and how many are visible.
 
     Any chunk of a prompt may be the last, so each has dense queries. This attention is too sharp to spread.
     """
     pins = {"local": settings.local, "dense_queries": settings.dense_queries}
     mask = select(q, k, settings.density, BLOCK, causal=True, scale=scale, spread=False, **pins)
-    kept = mask.to_dense().sum(1, dtype=torch.int16).sum()  # A sum first copies its input to its own dtype.
-    key_ends = torch.arange(1, mask.shape[2] + 1, device=q.device) * BLOCK[0] + k.shape[2] - q.shape[2]
-    visible = (key_ends.clamp(max=k.shape[2]) + BLOCK[1] - 1) // BLOCK[1]
-    return mask, torch.stack([kept, visible.sum() * q.shape[0] * q.shape[1]])
+    return mask, _dispatch.count_pairs(mask, q.shape[2], k.shape[2], Options(causal=True))
