@@ -3,23 +3,11 @@
 import ast
 
 import pytest
-import torch
-from torch.overrides import TorchFunctionMode
 
 import blocksieve as bs
 from support.checkout import ROOT
 from support.problems import random_qkv
-
-
-class Copies(TorchFunctionMode):
-    def __init__(self):
-        super().__init__()
-        self.non_blocking = []
-
-    def __torch_function__(self, function, types, args=(), kwargs=None):
-        if function is torch.Tensor.to and not args[0].requires_grad and args[0].is_cpu and args[0].ndim == 1:
-            self.non_blocking.append((kwargs or {}).get("non_blocking", False))
-        return function(*args, **(kwargs or {}))
+from support.uploads import OnlyCudaCopiesWithoutWaiting
 
 
 @pytest.mark.parametrize(
@@ -33,9 +21,9 @@ class Copies(TorchFunctionMode):
 )
 def test_a_list_is_copied_without_a_wait_only_to_cuda(device, call):
     inputs = random_qkv(device)
-    with Copies() as copies:
+    with OnlyCudaCopiesWithoutWaiting() as copies:
         call(*inputs)
-    assert copies.non_blocking == [device == "cuda"]
+    assert copies.waits_for_lists == [device != "cuda"]
 
 
 def test_every_copy_without_a_wait_asks_for_cuda():
