@@ -61,7 +61,8 @@ def visible_in_sequences(
     left, right = window or (None, None)
     visible = (j < length).expand(-1, 1, len(rows), keys)
     if blocks is not None:
-        on = torch.as_tensor(blocks, device=rows.device)[:, :, rows // block[0]][..., j.flatten() // block[1]]
+        # Keys first, while there are few rows to gather from.
+        on = torch.as_tensor(blocks, device=rows.device)[..., j.flatten() // block[1]].index_select(2, rows // block[0])
         visible = visible & on
     if causal:
         visible = visible & (j <= p)
@@ -143,11 +144,12 @@ def dropped(values, changes, dtype):
 
 def scores_and_weights(q, k, visible, scale, dtype, bias=None):
     products = rounded(rounded(q, dtype) @ rounded(k, dtype).mT, dtype)
-    scores = rounded(products * scale, dtype)
-    scores = (scores if bias is None else rounded(scores + rounded(bias, dtype), dtype)).masked_fill(
-        ~visible, -math.inf
-    )
-    return scores, rounded(scores.softmax(-1), dtype).masked_fill(~visible, 0)
+    scores = rounded(products.mul_(scale), dtype)
+    if bias is not None:
+        scores = rounded(scores.add_(rounded(bias, dtype)), dtype)
+    hidden = ~visible
+    scores.masked_fill_(hidden, -math.inf)
+    return scores, rounded(scores.softmax(-1), dtype).masked_fill_(hidden, 0)
 
 
 def formula(q, k, v, visible, scale, dtype, changes):
@@ -161,10 +163,10 @@ def gradient_formula(q, k, v, d_out, d_lse, weights, scale, dtype, changes):
     """(dq, dk, dv) of each query head, with each step's result rounded to `dtype`."""
     q, k, v, d_out, d_lse = (rounded(tensor, dtype) for tensor in (q, k, v, d_out, d_lse))
     d_weights = dropped(rounded(d_out @ v.mT, dtype), changes, dtype)
-    d_scores = rounded(weights * (d_weights - (weights * d_weights).sum(3, keepdim=True)), dtype)
+    d_scores = rounded(d_weights.sub_((weights * d_weights).sum(3, keepdim=True)).mul_(weights), dtype)
     if d_lse.any():
         d_scores = rounded(d_scores + rounded(weights * d_lse[..., None], dtype), dtype)
-    d_products = rounded(d_scores * scale, dtype)
+    d_products = rounded(d_scores.mul_(scale), dtype)
     dv = dropped(weights, changes, dtype).mT @ d_out
     return [rounded(gradient, dtype) for gradient in (d_products @ k, d_products.mT @ q, dv)]
 
@@ -234,7 +236,7 @@ def assert_accurate(out, q, k, v, *, lse=None, scale=None, rows=None, dropout=No
     exact_out, exact_lse = formula(q[:, :, rows], k, v, visible, scale, torch.float64, changes)
     unfused_out, unfused_lse = formula(q[:, :, rows], k, v, visible, scale, q.dtype, changes)
     eps = torch.finfo(q.dtype).eps
-    spare = TINY_ULPS * eps if visible.sum().item() < TINY_PAIRS else 0.0
+    spare = TINY_ULPS * eps if visible.count_nonzero().item() < TINY_PAIRS else 0.0
 
     def check(name, result, exact, unfused, ceiling):
         bound = 2 * largest((unfused - exact)[sees_keys]) + spare * largest(exact[sees_keys])
@@ -290,7 +292,9 @@ def assert_accurate_gradients(
     weights = dropped(weights, changes, torch.float32)
     sizes = sum_groups(*squared_sizes(*inputs[:2], terms), weights.square().mT @ inputs[3].float().square())
     # In a row with one key the terms cancel exactly, and the unfused formula subtracts a number from itself.
-    cancelled = *sum_groups(*squared_sizes(*inputs[:2], terms * (key_counts == 1))), terms.new_zeros(())
+    cancelled = [terms.new_zeros(())] * 3
+    if (key_counts == 1).any():
+        cancelled[:2] = sum_groups(*squared_sizes(*inputs[:2], terms * (key_counts == 1)))
     is_seen = visible.any(2)[..., None]
     in_use = [counts > 0 for counts in sum_groups(~is_blind, is_seen, is_seen)]
     has_few_pairs = key_counts.sum().item() < TINY_PAIRS

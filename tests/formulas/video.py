@@ -11,7 +11,7 @@ import math
 import torch
 
 from formulas import attention as reference
-from formulas.attention import TINY_PAIRS, TINY_ULPS, Changes, assert_none, largest, mismatch
+from formulas.attention import TINY_PAIRS, TINY_ULPS, Changes, assert_none, largest, mismatch, rounded
 
 BLOCK_QUERIES, BLOCK_KEYS = 128, 64
 GROUP_MEMBERS = 16
@@ -139,15 +139,12 @@ class Formula:
         self._is_pooled = torch.arange(self.visible.shape[3], device=q.device)[:, None] >= keys
 
     def out(self, dtype):
-        *inputs, bias = self._extended(*self._leaves(dtype))
-        plain = reference.formula(*inputs, self.visible, self.scale, dtype, Changes(bias))[0]
-        return (plain + self.tilted_part(dtype)).to(dtype).double().detach()
+        plain, tilted = self._parts(dtype)
+        return (plain.double() + tilted).to(dtype).double()
 
     def tilted_part(self, dtype):
         """What the slope adds to out."""
-        q, k, _, bias = self._extended(*self._leaves(dtype))
-        _, weights = reference.scores_and_weights(q, k, self.visible, self.scale, dtype, bias)
-        return (weights @ self._is_pooled.to(q.dtype) * self._tilts(q)).detach()
+        return self._parts(dtype)[1]
 
     def gradients(self, d_out, dtype):
         """Autograd carries them from the formula's keys back to the tokens."""
@@ -168,6 +165,12 @@ class Formula:
 
     def exact_inputs(self):
         return self._extended(*(x.double() for x in self.inputs))
+
+    @torch.no_grad()
+    def _parts(self, dtype):
+        q, k, v, bias = self._extended(*self._leaves(dtype))
+        _, weights = reference.scores_and_weights(q, k, self.visible, self.scale, dtype, bias)
+        return rounded(weights @ rounded(v, dtype), dtype), weights @ self._is_pooled.to(q.dtype) * self._tilts(q)
 
     def _leaves(self, dtype):
         return [x.detach().to(torch.promote_types(dtype, torch.float32)).requires_grad_() for x in self.inputs]
@@ -193,7 +196,7 @@ def assert_accurate(out, q, k, v, choice, **options):
     assert (out.shape, out.dtype, out.device) == (q.shape, q.dtype, q.device)
     formula = Formula(q, k, v, choice, **options)
     exact, eps = formula.out(torch.float64), torch.finfo(q.dtype).eps
-    spare = TINY_ULPS * eps if formula.visible.sum().item() < TINY_PAIRS else 0.0
+    spare = TINY_ULPS * eps if formula.visible.count_nonzero().item() < TINY_PAIRS else 0.0
     bound = 2 * largest(formula.out(q.dtype) - exact) + spare * largest(exact)
     if q.dtype != torch.float32:
         bound = min(bound, 4 * eps * largest(v.masked_fill(~formula.is_visible.mT, 0)))
