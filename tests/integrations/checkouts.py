@@ -1,16 +1,24 @@
 """Hosts that are repositories, not packages. A variable of the environment says where each is checked out."""
 
+import contextlib
 import os
+import sys
 from pathlib import Path
 
 import pytest
 import torch
 
 
+@contextlib.contextmanager
 def checkout(variable, repository):
+    """Gives the host's folder, to import it from."""
     if not os.environ.get(variable):
-        pytest.skip(f"needs a checkout of {repository} and its requirements: set {variable} to its folder")
-    return Path(os.environ[variable]).resolve(strict=True)
+        pytest.skip(f"needs a checkout of {repository}: tools/test-hosts runs this")
+    try:
+        yield Path(os.environ[variable]).resolve(strict=True)
+    except ModuleNotFoundError as missing:
+        message = f"{repository} needs the module {missing.name}: install it in {sys.prefix}, or put it on PYTHONPATH"
+        raise pytest.fail.Exception(message, pytrace=False) from None
 
 
 def noise(*shape, seed=0, device="cpu"):

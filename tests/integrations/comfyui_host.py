@@ -42,12 +42,13 @@ HUNYUAN = {
 
 def start(base):
     """Keeps ComfyUI's models, custom nodes and outputs under `base`, and returns its module `nodes`."""
-    sys.path.insert(0, str(checkout("BLOCKSIEVE_TEST_COMFYUI", "ComfyUI")))
-    arguments = importlib.import_module("comfy.cli_args").args
-    arguments.cpu, arguments.use_pytorch_cross_attention, arguments.base_directory = True, True, str(base)
-    shutil.copytree(NODE_FOLDER, base / "custom_nodes" / "blocksieve")
-    importlib.import_module("utils.install_util")  # before ComfyUI puts another `utils` on the path
-    nodes = importlib.import_module("nodes")
+    with checkout("BLOCKSIEVE_TEST_COMFYUI", "Comfy-Org/ComfyUI") as folder:
+        sys.path.insert(0, str(folder))
+        arguments = importlib.import_module("comfy.cli_args").args
+        arguments.cpu, arguments.use_pytorch_cross_attention, arguments.base_directory = True, True, str(base)
+        shutil.copytree(NODE_FOLDER, base / "custom_nodes" / "blocksieve")
+        importlib.import_module("utils.install_util")  # before ComfyUI puts another `utils` on the path
+        nodes = importlib.import_module("nodes")
     asyncio.run(nodes.init_extra_nodes(init_api_nodes=False))
     return nodes
 

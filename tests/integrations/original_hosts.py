@@ -23,20 +23,22 @@ WAN_SIZES = {"dim": 64, "ffn_dim": 32, "freq_dim": 16, "text_dim": 8, "num_heads
 @functools.cache
 def wan(version):
     """Both repositories' packages are called `wan`, so here each gets a name of its own."""
-    folder = checkout(f"BLOCKSIEVE_TEST_WAN{version.replace('.', '')}", f"Wan-Video/Wan{version}") / "wan"
-    spec = importlib.util.spec_from_file_location(f"wan{version.replace('.', '')}", folder / "__init__.py")
-    package = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    # The text encoder's file asks for the current GPU as it is imported.
-    with patch("torch.cuda.current_device", return_value=0), warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        spec.loader.exec_module(package)
+    name = f"wan{version.replace('.', '')}"
+    with checkout(f"BLOCKSIEVE_TEST_{name.upper()}", f"Wan-Video/Wan{version}") as folder:
+        spec = importlib.util.spec_from_file_location(name, folder / "wan" / "__init__.py")
+        package = sys.modules[name] = importlib.util.module_from_spec(spec)
+        # The text encoder's file asks for the current GPU as it is imported.
+        with patch("torch.cuda.current_device", return_value=0), warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            spec.loader.exec_module(package)
     return package
 
 
 @functools.cache
 def hyvideo():
-    sys.path.append(str(checkout("BLOCKSIEVE_TEST_HUNYUANVIDEO", "Tencent-Hunyuan/HunyuanVideo")))
-    importlib.import_module("hyvideo.inference")
+    with checkout("BLOCKSIEVE_TEST_HUNYUANVIDEO", "Tencent-Hunyuan/HunyuanVideo") as folder:
+        sys.path.append(str(folder))
+        importlib.import_module("hyvideo.inference")
     return sys.modules["hyvideo"]
 
 
