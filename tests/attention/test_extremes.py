@@ -14,6 +14,7 @@ from support.problems import (
 )
 
 
+@pytest.mark.pairwise
 @each_tile_height
 @each_tuned_dim
 @full_and_causal
@@ -24,6 +25,7 @@ def test_scores_that_climb_or_fall(backend, dtype, climb, causal, dim, block):
     check_attention(backend, q, k, v, random_blocks(q, k, block, 0.8), block, causal=causal)
 
 
+@pytest.mark.pairwise_on_cpu
 @each_tile_height
 @pytest.mark.parametrize("climb", [4, 8, 12, 20, 40, 80, 90])
 def test_scores_that_climb_slowly(backend, dtype, climb, block):
@@ -33,6 +35,7 @@ def test_scores_that_climb_slowly(backend, dtype, climb, block):
     check_attention(backend, q, k, v, random_blocks(q, k, block, 0.9), block)
 
 
+@pytest.mark.pairwise_on_cpu
 @each_tile_height
 @pytest.mark.parametrize("key", [0, 127, 128, 400, 699])
 def test_one_key_far_above_the_rest(backend, dtype, key, block):
@@ -53,6 +56,7 @@ def test_many_small_weights_after_a_large_one(backend, dtype):
     check_attention(backend, q, k, v + 1)
 
 
+@pytest.mark.pairwise_on_cpu
 @each_tile_height
 @pytest.mark.parametrize("offset", [-3000, -200, 200, 3000])
 def test_scores_that_are_all_far_from_zero(backend, dtype, offset, block):
@@ -61,6 +65,7 @@ def test_scores_that_are_all_far_from_zero(backend, dtype, offset, block):
     check_attention(backend, q, k, v, random_blocks(q, k, block, 0.7), block, causal=True)
 
 
+@pytest.mark.pairwise_on_cpu
 @each_tile_height
 @pytest.mark.parametrize("sign", [1, -1, None], ids=["positive", "negative", "mixed"])
 def test_huge_scores(backend, dtype, sign, block):
@@ -104,6 +109,7 @@ def test_lse_has_the_precision_of_float32_and_leaves_the_output_alone(backend, d
     assert torch.equal(out, backend.attention(q, k, v))
 
 
+@pytest.mark.pairwise_on_cpu
 @pytest.mark.parametrize("step", [0.3, 2, 5.5, 9])
 @pytest.mark.parametrize("period", [8, 16, 24])
 def test_weights_in_a_regular_pattern_over_values_of_one_sign(backend, dtype, period, step):
@@ -122,6 +128,7 @@ def test_weights_just_under_half_a_last_place_of_their_neighbours(backend, dtype
     check_attention(backend, q, k, v / 50 + 1.9)
 
 
+@pytest.mark.pairwise_on_cpu
 @pytest.mark.large
 @each_tile_height
 @pytest.mark.parametrize("keys", [81_920, 81_921, 2**17, 655_360, 2**20, 2**22])

@@ -18,6 +18,7 @@ from support.problems import (
 BLOCKS = [*TUNED_BLOCKS, (64, 128), (192, 64), (256, 192), (64, 320), (1024, 1024)]
 
 
+@pytest.mark.pairwise
 @full_and_causal
 @each_tuned_dim
 @pytest.mark.parametrize("block", [None, *BLOCKS], ids=str)
@@ -31,6 +32,7 @@ def test_blocks(backend, dtype, block, dim, causal):
         check_attention(backend, q, k, v, blocks, block, causal=causal)
 
 
+@pytest.mark.pairwise
 @full_and_causal
 @pytest.mark.parametrize("block", [None, (128, 64), (64, 64)], ids=str)
 @pytest.mark.parametrize("queries", [0, 1, 63, 64, 65, 127, 129, 300])
@@ -57,6 +59,7 @@ def test_no_sequences_or_no_heads(backend, batch, heads):
     check_attention(backend, q, k, v, random_blocks(q, k, (128, 128)))
 
 
+@pytest.mark.pairwise
 @each_tuned_block
 @pytest.mark.parametrize("kv_heads", [1, 2, 3])
 def test_grouped_key_heads(backend, dtype, kv_heads, block):
@@ -71,6 +74,7 @@ def test_a_mask_is_shared_along_its_axes_of_one(backend, planes, block):
     check_attention(backend, q, k, v, random_blocks(q, k, block)[: planes[0], : planes[1]], block)
 
 
+@pytest.mark.pairwise
 @full_and_causal
 @each_tuned_dim
 @pytest.mark.parametrize("block", [None, *TUNED_BLOCKS, (192, 192)], ids=str)
@@ -81,6 +85,7 @@ def test_key_lengths_hide_nan(backend, dtype, block, dim, causal):
     check_attention(backend, q, k, v, *mask, causal=causal, key_lengths=hide_past(lengths, k, v))
 
 
+@pytest.mark.pairwise
 @pytest.mark.parametrize("scale", [0.0, -0.125, 1e-30, 0.3, 1])
 @each_tile_height
 def test_scales(backend, dtype, scale, block):

@@ -23,6 +23,7 @@ def results(backend, q, k, v, block):
     return mask.to_dense(), *backend.attention(q, k, v, mask, return_lse=True)
 
 
+@pytest.mark.pairwise
 @each_tile_height
 @pytest.mark.parametrize("dim", [20, 64, 128])
 @pytest.mark.parametrize("layout", LAYOUTS)

@@ -32,6 +32,7 @@ def mixed_blocks(q, k, block):
     return blocks_with_counts(q, k, block, [0, 0, 1, 1, 2, 3, 4, 5, 7, 1000])
 
 
+@pytest.mark.pairwise
 @each_tuned_block
 @each_tuned_dim
 @full_and_causal
@@ -71,6 +72,7 @@ def skewed_problem(backend, dtype, block, dim):
     return q, k, v, blocks
 
 
+@pytest.mark.pairwise
 @each_tuned_block
 @each_tuned_dim
 @full_and_causal
@@ -80,6 +82,7 @@ def test_skewed_masks(backend, dtype, block, dim, causal):
     check_each_key_counts_once(backend, q, k, blocks, block, causal=causal)
 
 
+@pytest.mark.pairwise_on_cpu
 @each_tile_height
 @pytest.mark.parametrize("shape", ["climb", "fall", "slow", "early", "late", "step"])
 def test_long_rows_whose_halves_differ(backend, dtype, shape, block):
@@ -107,6 +110,7 @@ def with_hot_queries(q, k, share):
     return rows[~may_be_hot]
 
 
+@pytest.mark.pairwise
 @each_tile_height
 @each_tuned_dim
 @pytest.mark.parametrize("share", [0.02, 0.3, 1.0])
@@ -119,6 +123,7 @@ def test_overflow_in_some_rows_of_some_tiles(backend, dtype, share, dim, block):
     assert_accurate(out, q, k, v, lse=lse, rows=calm_rows, blocks=blocks, block=block, causal=True)
 
 
+@pytest.mark.pairwise
 @each_tile_height
 @pytest.mark.parametrize("kind", ["mixed", "skewed"])
 def test_every_run_gives_the_same_bits(backend, dtype, kind, block):

@@ -37,6 +37,7 @@ def test_shorter_sequences_keep_every_block_of_a_full_mask(backend, dtype, dim):
         assert_accurate(*sequence)
 
 
+@pytest.mark.pairwise_on_cpu
 @full_and_causal
 @each_tuned_dim
 @pytest.mark.parametrize("block", [None, *TUNED_BLOCKS, (192, 128)], ids=str)

@@ -34,6 +34,7 @@ def test_a_mask_for_another_block_size_is_refused(backend, side, block):
         backend.attention(q, k, v, mask)
 
 
+@pytest.mark.pairwise
 @each_tuned_block
 @pytest.mark.parametrize("empty", [0, -1, slice(None)], ids=["first", "last", "all"])
 def test_an_empty_row_gives_zeros(backend, dtype, block, empty):
@@ -43,6 +44,7 @@ def test_an_empty_row_gives_zeros(backend, dtype, block, empty):
     check_attention(backend, q, k, v, blocks, block)
 
 
+@pytest.mark.pairwise
 @full_and_causal
 @pytest.mark.parametrize("dim", [40, 64, 128])
 @pytest.mark.parametrize("block", [None, (64, 64)], ids=str)
@@ -56,6 +58,7 @@ def test_views_into_buffers_of_nan(backend, dtype, block, dim, causal):
     check_attention(backend, q, k, v, *mask, causal=causal)
 
 
+@pytest.mark.pairwise
 @each_tuned_block
 @each_tuned_dim
 def test_nan_in_blocks_that_are_off(backend, dtype, block, dim):
@@ -90,6 +93,7 @@ def test_causality_is_aligned_bottom_right(backend, queries, keys):
     check_attention(backend, q, k, v, causal=True)
 
 
+@pytest.mark.pairwise
 @each_tile_height
 @pytest.mark.parametrize("lead", [-100, -64, -1, 0, 1, 37, 64])
 def test_causality_hides_the_first_kept_block_from_some_queries(backend, dtype, block, lead):

@@ -147,6 +147,7 @@ def test_rules_that_mean_the_same(backend, rules, same):
     torch.testing.assert_close(lse, attend(backend, q, k, v, **same)[1], rtol=0, atol=1e-4)
 
 
+@pytest.mark.pairwise
 @each_tuned_block
 @full_and_causal
 @pytest.mark.parametrize(

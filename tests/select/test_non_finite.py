@@ -38,6 +38,7 @@ def test_select_keeps_a_key_that_is_not_finite(backend, options, value):
     assert_same(mask.to_dense()[:, 1], clean[:, 1])
 
 
+@pytest.mark.pairwise
 @each_non_finite
 @full_and_causal
 def test_attention_shows_a_query_in_its_row_alone(backend, dtype, causal, value):
@@ -75,6 +76,7 @@ def test_a_few_queries_among_zeros_are_no_strays(backend):
     assert_same(select_on(backend, q, k, density=0.2, spread=False).to_dense(), alone)
 
 
+@pytest.mark.pairwise
 @each_non_finite
 @pytest.mark.parametrize("tail", [True, False], ids=["tail", "no tail"])
 @pytest.mark.parametrize("budget", [{"density": 0.01}, {"top_p": 0.2}], ids=["density", "top_p"])
@@ -91,6 +93,7 @@ def test_video_attention_shows_a_key_or_value(backend, name, budget, tail, value
     torch.testing.assert_close(out[:, 1], clean[:, 1], rtol=0, atol=2**-5 if backend.name == "torch" else 0)
 
 
+@pytest.mark.pairwise
 @pytest.mark.parametrize("factor", [math.nan, math.inf, 100])
 @pytest.mark.parametrize("budget", [{"density": 0.3}, {"top_p": 0.6}], ids=["density", "top_p"])
 @pytest.mark.parametrize("kv_heads", [2, 1])

@@ -18,7 +18,7 @@ from formulas.video import (
 )
 from formulas.video_statistics import assert_best, assert_moments
 from support.layouts import DENSE_LAYOUTS, LAYOUTS
-from support.problems import assert_same, each_index_type, each_tuned_dim, hide_past
+from support.problems import assert_same, each_tuned_dim, hide_past
 from support.video_problems import GRID, arrays_of, check_video, clustered_qkv, correlated_qkv, tokens_of
 
 
@@ -228,15 +228,16 @@ def test_fewer_queries_than_keys(backend, queries):
     assert (choice.density() < 1) == (queries > 128)
 
 
-@each_index_type
-def test_key_lengths(backend, index_type):
+def test_key_lengths(backend):
     """They end in the text after the grid, within the grid, on a block's edge, and in the text before it."""
     lengths = [763, 730, 500, 320, 20, 0]
     q, k, v = clustered_qkv(backend.device, tokens=763, batch=len(lengths), kv_heads=1)
     options = {"density": 0.5, "grid_start": 30}
     clean = attend(backend, q, k, v, GRID, key_lengths=lengths, return_choice=True, **options)
-    hidden = check_video(backend, q, k, v, key_lengths=hide_past(lengths, k, v).to(index_type), **options)
-    assert_same(arrays_of(*hidden), arrays_of(*clean))
+    int32_lengths = hide_past(lengths, k, v)
+    hidden = check_video(backend, q, k, v, key_lengths=int32_lengths, **options)
+    with_int64 = attend(backend, q, k, v, GRID, key_lengths=int32_lengths.long(), return_choice=True, **options)
+    assert_same([arrays_of(*hidden), arrays_of(*with_int64)], [arrays_of(*clean)] * 2)
 
 
 @pytest.mark.parametrize("factor", [0, 10, math.nan])
