@@ -61,9 +61,8 @@ def visible_in_sequences(
     left, right = window or (None, None)
     visible = (j < length).expand(-1, 1, len(rows), keys)
     if blocks is not None:
-        # Keys first, while there are few rows to gather from.
-        on = torch.as_tensor(blocks, device=rows.device)[..., j.flatten() // block[1]].index_select(2, rows // block[0])
-        visible = visible & on
+        on = torch.as_tensor(blocks, device=rows.device)[:, :, rows // block[0]]
+        visible = visible & on.repeat_interleave(block[1], 3)[..., :keys]
     if causal:
         visible = visible & (j <= p)
     if left is not None:
