@@ -1,20 +1,17 @@
 """apply under diffusers' context parallelism gives the result of one process. diffusers_ranks.py has the checks."""
 
-import os
 import sys
 from pathlib import Path
 
 import pytest
 import torch
 
-from support.checkout import ROOT, run_python
+from support.process_groups import run_on_loopback
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the processes are forked")
-def test_two_and_four_processes_with_even_and_uneven_tokens_and_the_refusal_of_ring(device, tmp_path, monkeypatch):
+def test_two_and_four_processes_with_even_and_uneven_tokens_and_the_refusal_of_ring(device, tmp_path):
     counts = [ranks for ranks in (2, 4) if device == "cpu" or ranks <= torch.cuda.device_count()]
     if not counts:
         pytest.skip("needs two GPUs")
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    monkeypatch.setenv("PYTHONPATH", str(ROOT / "tests"), prepend=os.pathsep)
-    run_python(Path(__file__).with_name("diffusers_ranks.py"), tmp_path, device, *map(str, counts))
+    run_on_loopback(Path(__file__).with_name("diffusers_ranks.py"), tmp_path, device, *map(str, counts))

@@ -10,12 +10,17 @@ import torch.distributed as dist
 from support.checkout import ROOT, run_python
 
 
-def torchrun(ranks, *program):
-    loopback = "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"
+def run_on_loopback(*arguments):
+    """Python, with the tests' modules on its path, and with gloo kept to this machine."""
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
     path = os.pathsep.join(filter(None, [str(ROOT / "tests"), os.environ.get("PYTHONPATH")]))
     with mock.patch.dict(os.environ, PYTHONPATH=path):
-        return run_python("-m", "torch.distributed.run", *loopback, f"--nproc-per-node={ranks}", *program)
+        return run_python(*arguments)
+
+
+def torchrun(ranks, *program):
+    loopback = "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"
+    return run_on_loopback("-m", "torch.distributed.run", *loopback, f"--nproc-per-node={ranks}", *program)
 
 
 def leave_process_group():

@@ -1,7 +1,11 @@
-"""One rank of test_distributed.py: runs every case, on synthetic input, and writes down what it saw."""
+"""The ranks of test_distributed.py: each runs every case, on synthetic input, and writes down what it saw.
+
+Under torchrun the arguments are a device and a folder. Otherwise they are a folder and a number of ranks to fork.
+"""
 
 from __future__ import annotations
 
+import importlib
 import json
 import math
 import os
@@ -137,10 +141,11 @@ def error_of(q, /, **changes):
     return "no error"
 
 
-def main(device, folder):
+def main(device, folder, **meeting):
     if device == "cuda":
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
-    dist.init_process_group("gloo" if device == "cpu" else "cpu:gloo,cuda:nccl", timeout=timedelta(seconds=120))
+    backend = "gloo" if device == "cpu" else "cpu:gloo,cuda:nccl"
+    dist.init_process_group(backend, timeout=timedelta(seconds=120), **meeting)
     rank, ranks = dist.get_rank(), dist.get_world_size()
     seen = {name: compare(device, **case) for name, case in CASES.items()}
     groups = [dist.new_group(list(range(first, ranks, 2))) for first in range(min(ranks, 2))]
@@ -164,5 +169,15 @@ def main(device, folder):
     leave_process_group()
 
 
+def forked_main(rank, ranks, folder):
+    torch.set_num_threads(1)
+    main("cpu", folder, init_method=Path(folder, "store").as_uri(), rank=rank, world_size=ranks)
+
+
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    if dist.is_torchelastic_launched():
+        main(*sys.argv[1:])
+    else:
+        folder, ranks = sys.argv[1], int(sys.argv[2])
+        importlib.import_module("torch._dynamo")
+        torch.multiprocessing.start_processes(forked_main, (ranks, folder), ranks, start_method="fork")

@@ -1,13 +1,14 @@
-"""Real processes, started by torchrun, give the result of one. distributed_ranks.py is what each of them runs."""
+"""Real processes give the result of one. distributed_ranks.py is what each of them runs."""
 
 import json
+import sys
 
 import pytest
 import torch
 
 import blocksieve.distributed
 from support.checkout import ROOT
-from support.process_groups import torchrun
+from support.process_groups import run_on_loopback, torchrun
 from video.distributed_ranks import CASES, FAULTS
 
 
@@ -21,7 +22,11 @@ def outcomes(request, tmp_path_factory):
     device, ranks = request.param
     folder = tmp_path_factory.mktemp("ranks")
     ranks = ranks or min(torch.cuda.device_count(), 4)
-    torchrun(ranks, ROOT / "tests" / "video" / "distributed_ranks.py", device, folder)
+    program = ROOT / "tests" / "video" / "distributed_ranks.py"
+    if device == "cpu" and sys.platform == "linux":  # Forks share one import of torch.
+        run_on_loopback(program, folder, str(ranks))
+    else:
+        torchrun(ranks, program, device, folder)
     return [json.loads((folder / f"{rank}.json").read_text()) for rank in range(ranks)]
 
 
