@@ -45,7 +45,8 @@ build_package() {
   fi
   # pip's isolated environment has a new path each time, and at a new path scikit-build-core discards every object.
   quiet_pip install 'scikit-build-core>=1.0' 'cmake>=3.25.2' ninja
-  SKBUILD_BUILD_DIR=$build quiet_pip wheel --no-deps --no-build-isolation --check-build-dependencies --wheel-dir "$1" "$root"
+  SKBUILD_BUILD_DIR=$build quiet_pip wheel --no-deps --no-build-isolation --check-build-dependencies \
+    --wheel-dir "$1" "$root"
 }
 
 # Brings the package in .venv up to date, adds the requirements of the given extras, and puts .venv on the PATH.
