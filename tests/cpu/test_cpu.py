@@ -82,6 +82,7 @@ def test_head_sizes_around_whole_vectors(isa, dtype, dim):
     check_gradients(CPU, q, k, v, random_blocks(q, k, (64, 64), 0.7), (64, 64), causal=True, key_lengths=lengths)
 
 
+@pytest.mark.pairwise
 @each_isa
 @each_modifier
 @pytest.mark.parametrize("scale", [None, -0.1, 0.0, 2.5])
