@@ -3,7 +3,7 @@
 V-JEPA 2 is a video model with 3D rotary positions, and sees the whole clip. DINOv2 is an image model, and sees each
 frame alone. One layer's q, k and v for all patches of all frames make one sequence, on a grid of (frames, rows,
 columns). These are real activations with real structure in space and time, but not a diffusion model's.
-Needs `pip install 'blocksieve[capture]'`.
+Needs `pip install '.[capture]'` in the clone.
 """
 
 from __future__ import annotations

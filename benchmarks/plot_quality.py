@@ -13,6 +13,7 @@ from blocksieve.cli.common import outputs, terminal
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
+MARKED_DENSITY = 0.17
 COLOURS = {
     "Blocksieve, 8 bits": "#0a3069",
     "Blocksieve, 16 bits": "#1f6feb",
@@ -32,6 +33,8 @@ def draw(report: dict[str, Any]) -> Figure:
         points = [(row["speedup"], row["psnr"]) for row in rows]
         ax.plot(*zip(*points), "o-", color=COLOURS[label], label=label, markersize=4)
         for row, point in zip(rows, points):
+            if not label.startswith("Blocksieve") and row["density"] != MARKED_DENSITY:
+                continue  # The peers' points lie too close together.
             text = f"{100 * row['density']:g}%"
             ax.annotate(text, point, (3, 3), textcoords="offset points", fontsize=7, color=COLOURS[label])
     ax.axhline(min(report["noise_floor"].values()), color="grey", linestyle=":", label="noise floor of dense kernels")
@@ -43,7 +46,7 @@ def draw(report: dict[str, Any]) -> Figure:
     ax.minorticks_off()
     ax.grid(color="#eef1f5")
     ax.spines[["top", "right"]].set_visible(False)
-    ax.legend(frameon=False, fontsize=9)
+    ax.legend(frameon=False, fontsize=9, loc="upper left", bbox_to_anchor=(0, 0.94))
     ax.set_title(f"A small video model, {report['steps']} steps, on {report['device']['name']}", parse_math=False)
     return figure
 

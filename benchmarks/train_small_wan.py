@@ -1,6 +1,6 @@
 """Train the model of small_wan.py by flow matching, for a given time, on nine clips. Each clip is a class.
 
-Needs `pip install 'blocksieve[capture]'`. docs/error.md names the clips that its figures come from.
+Needs `pip install '.[capture]'` in the clone.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-# Chooses the GPU architectures to build for. docs/install.md states the rules.
+# Chooses the GPU architectures to build for.
 
 # Sets `wanted` to what the user or the machine asks for, and `source` to which of them did.
 function(blocksieve_wanted_gpus wanted source)

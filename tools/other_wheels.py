@@ -1,4 +1,4 @@
-"""Plans and builds the wheels of other projects for the index. See docs/releasing.md."""
+"""Plans and builds the wheels of other projects for the index. See docs/maintainers/releasing.md."""
 
 from __future__ import annotations
 

@@ -1,6 +1,6 @@
 """Turns a folder of wheels into a static package index (PEP 503), with hashes and metadata files (PEP 658).
 
-Needs Python 3.9 and `packaging`, and not Blocksieve. See docs/wheel-index.md.
+Needs Python 3.9 and `packaging`, and not Blocksieve. See docs/maintainers/releasing.md.
 """
 
 from __future__ import annotations

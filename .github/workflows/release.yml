@@ -1,4 +1,4 @@
-# docs/releasing.md describes this workflow, and the repository settings that it needs.
+# docs/maintainers/releasing.md describes this workflow, and the repository settings that it needs.
 name: Release
 
 on:

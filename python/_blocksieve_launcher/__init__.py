@@ -50,5 +50,5 @@ def _remedy(error: Exception) -> str:
     if os.environ.get("BLOCKSIEVE_LIBRARY"):
         return "Unset BLOCKSIEVE_LIBRARY, or make it name a build of this version of Blocksieve."
     if "GLIBC" in str(error) or "CXXABI" in str(error):
-        return "The library was built for a newer system. Install the release wheel, or build from source here."
+        return "The library was built for a newer system. Install a wheel from tools/build-wheel, or build it here."
     return f"The native library is missing, damaged or of another version. Run {_REINSTALL}."

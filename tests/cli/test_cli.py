@@ -628,7 +628,7 @@ def test_bad_options(refusal, tensors, option, value, cause):
 
 def test_a_plot_without_matplotlib(refusal, tensors, monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib.figure", None)
-    assert "blocksieve[plot]" in refusal(save(tensors), "--plot", "plot.png")
+    assert "pip install matplotlib" in refusal(save(tensors), "--plot", "plot.png")
 
 
 @pytest.mark.parametrize("grid", ["none", "3,10,10"])

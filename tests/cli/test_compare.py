@@ -229,7 +229,7 @@ def test_lpips_is_that_of_its_package(compare, tmp_path, monkeypatch):
     assert len(pictures.plot(report).axes) == 3
 
 
-@pytest.mark.parametrize("cause", ["could not load AlexNet", "at least 31x31", "pip install 'blocksieve[lpips]'"])
+@pytest.mark.parametrize("cause", ["could not load AlexNet", "at least 31x31", "pip install lpips"])
 def test_an_obstacle_to_lpips_is_a_note_unless_it_was_asked_for(compare, refusal, tmp_path, monkeypatch, cause):
     save_random_alexnet(tmp_path).write_bytes(b"damaged")
     if "pip" in cause:
@@ -253,4 +253,4 @@ print(cli.main(["compare", "a", "b"]))
 """
     loaded, message, status = run_python("-c", program).splitlines()
     assert (loaded, status) == ("set()", "2")
-    assert "pip install 'blocksieve[compare]'" in message
+    assert "pip install av scikit-image matplotlib" in message

@@ -89,7 +89,7 @@ def test_healthy_machines(facts):
     [
         ("no-driver", machine(driver=driver.absent()), "no driver", "525 or later"),
         ("driver-too-old", machine(driver=nvidia(cuda="11.8"), gpu_refusal=INSUFFICIENT), "11.8", "525 or later"),
-        ("driver-too-old", machine(gpu_refusal=INSUFFICIENT), "12.8", "580 or later, or install the release wheel"),
+        ("driver-too-old", machine(gpu_refusal=INSUFFICIENT), "12.8", "580 or later, or install a wheel"),
         ("driver-broken", machine(driver=failing(803)), "error 803", "Restart"),
         ("driver-broken", machine(driver=failing(34)), "error 34", "stubs folder"),
         ("driver-broken", machine(driver=failing(100)), "error 100", "--gpus all"),

@@ -12,6 +12,10 @@ from blocksieve import cli
 from blocksieve.cli.common import driver
 from support.checkout import ROOT
 
+OURS = (
+    ("--no-index", "--no-deps", "blocksieve"),
+    ("numpy>=1.23", "ml_dtypes>=0.4", "safetensors>=0.4.3", "rich>=13", "packaging>=23.2"),
+)
 SAMPLE = ROOT / "tests" / "cli" / "gpu_profiles.json"
 RECORDER = """#!/bin/sh
 printf '%s\\037' "${0##*/}" "$@" >> "$RECORD"; echo >> "$RECORD"
@@ -99,7 +103,7 @@ def test_a_shell_makes_the_right_calls(execute):
         *([("-U", "triton-windows<3.5"), (quantised,)] if execute.windows else [("-U", "triton<3.5")]),
         ("fused>=1.0,<2",),
         *[("narrow",)] * execute.windows,
-        ("blocksieve",),
+        *OURS,
     ]
     rest = [*(("python", *PIP, *arguments) for arguments in installs), ("last", "my cache")]
     create = "micromamba", "create", "-y", "-p", "./blocksieve-rtx_40", "-c", "conda-forge", "python=3.12.1", "pip"
@@ -122,7 +126,7 @@ def test_no_field_of_the_file_escapes_into_the_shell(config, execute):
         "env": {**dict.fromkeys(texts, "1"), **{f"V{i}": text for i, text in enumerate(texts)}},
     }
     config["gpu_profiles"]["RTX_40"]["env"]["KERNEL_CACHE"] = AWKWARD
-    expected = [("python", *PIP, url, marker), ("python", *PIP, "blocksieve"), ("last", AWKWARD)]
+    expected = [("python", *PIP, url, marker), *(("python", *PIP, *ours) for ours in OURS), ("last", AWKWARD)]
     assert execute(status=1)[1:] == expected
 
 
@@ -130,7 +134,7 @@ def test_a_profiles_key_cannot_choose_the_folder(config, stack):
     key = "../x\n$(intruder)"
     config["gpu_profiles"][key] = config["gpu_profiles"]["GTX_10"]
     commands = [line for line in stack("--profile", key, "--os", "linux").splitlines() if line and line[0] != "#"]
-    assert len(commands) == 3
+    assert len(commands) == 4
     assert all("./blocksieve--x-intruder-" in command for command in commands)
 
 
@@ -168,7 +172,7 @@ def test_a_shell_line_gets_the_environments_pip(config, stack, execute):
     config["gpu_profiles"]["RTX_40"] = {"python": "new", "kernels": ["fused"]}
     calls = execute(edit=lambda script: script.replace("\n#   ", "\n"))
     assert calls[1:3] == [("python", *PIP, "ninja"), ("python", *PIP, "git+https://example.org/a")]
-    assert execute()[1] == ("python", *PIP, "blocksieve")
+    assert execute()[1] == ("python", *PIP, *OURS[0])
     assert "{pip}" not in json.dumps(stack("--profile", "RTX_40", "--json"))
 
 

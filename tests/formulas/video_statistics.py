@@ -1,6 +1,6 @@
 """What video_attention estimates from samples, in float64 and one head at a time: the tail's statistics and the votes.
 
-src/select/moments.hpp and voting.hpp state the rules. The inputs must have no stray token.
+src/video/stages/moments.hpp and voting.hpp state the rules. The inputs must have no stray token.
 """
 
 from __future__ import annotations

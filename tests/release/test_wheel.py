@@ -1,4 +1,4 @@
-"""The release wheel that the variable WHEEL names, which is installed in this environment. See docs/releasing.md."""
+"""The release wheel that the variable WHEEL names, which is installed in this environment."""
 
 import hashlib
 import importlib.metadata

@@ -63,7 +63,7 @@ class BlockMask(MaskBits):
         )
 
     def plot(self, batch: int = 0, head: int = 0, ax: Axes | None = None) -> Axes:
-        """Draws one head's blocks, on a new figure unless `ax` is given. Needs the extra `blocksieve[plot]`."""
+        """Draws one head's blocks, on a new figure unless `ax` is given. Needs matplotlib."""
         from blocksieve._api.plot import draw_blocks
 
         batch = scalars.integer(batch, "batch", 0, self._shape[0] - 1)

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 try:
     from matplotlib.axes import Axes
 except ImportError as error:
-    raise ImportError("plots need matplotlib: pip install 'blocksieve[plot]'") from error
+    raise ImportError("plots need matplotlib: pip install matplotlib") from error
 
 
 def draw_blocks(blocks: NDArray[np.bool_], block: tuple[int, int], ax: Axes | None) -> Axes:

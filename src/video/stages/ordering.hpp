@@ -21,7 +21,7 @@
 
 namespace blocksieve {
 
-// Tuned on real input: see docs/error.md.
+// Tuned on real input: see docs/maintainers/tuning.md.
 inline constexpr int kSamples = 256;
 inline constexpr int kFeatures = 32;
 inline constexpr int kPowerSteps = 10;

@@ -23,7 +23,7 @@
 
 namespace blocksieve {
 
-// docs/error.md has what other numbers give.
+// docs/maintainers/tuning.md has what other numbers give.
 inline constexpr int kVoters = 8;
 // A round's time grows with the blocks. Shorter rows have more rounds, which then cost little beside the other stages.
 inline constexpr int kBlocksOfOneRound = 512;

@@ -36,7 +36,7 @@ def require_matplotlib() -> None:
     try:
         importlib.import_module("matplotlib.figure")
     except ImportError as error:
-        raise ValueError(f"--plot needs matplotlib: pip install 'blocksieve[plot]' ({error})") from error
+        raise ValueError(f"--plot needs matplotlib: pip install matplotlib ({error})") from error
 
 
 @contextmanager

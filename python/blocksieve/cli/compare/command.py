@@ -25,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--lpips",
         action=argparse.BooleanOptionalAction,
-        help="insist on LPIPS, or leave it out (default: measure it where blocksieve[lpips] is installed)",
+        help="insist on LPIPS, or leave it out (default: measure it where lpips is installed)",
     )
     parser.add_argument("--json", action="store_true", help="print JSON, with each frame's scores, instead of a table")
 
@@ -38,7 +38,7 @@ def execute(options: argparse.Namespace) -> int:
         if options.plot or options.sheet:
             from blocksieve.cli.compare import pictures
     except ImportError as error:
-        raise ValueError(f"compare needs its extra: pip install 'blocksieve[compare]' ({error})") from error
+        raise ValueError(f"compare needs more packages: pip install av scikit-image matplotlib ({error})") from error
     if options.plot and options.sheet and options.plot.resolve() == options.sheet.resolve():
         raise ValueError(f"--plot and --sheet are both {options.plot}, expected two files")
     pairs = videos.find_pairs(options.a, options.b)

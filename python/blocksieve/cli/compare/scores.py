@@ -56,7 +56,7 @@ def _load_lpips() -> Distance:
     try:
         from blocksieve.cli.compare.perceptual import load
     except ImportError as error:
-        raise ValueError(f"LPIPS needs its extra: pip install 'blocksieve[lpips]' ({error})") from error
+        raise ValueError(f"LPIPS needs a package: pip install lpips ({error})") from error
     return load()
 
 

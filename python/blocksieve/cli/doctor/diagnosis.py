@@ -23,7 +23,7 @@ _DRIVER_REMEDIES = {
     802: "Start nvidia-fabricmanager, of the same version as the driver.",
     804: "Remove the cuda-compat package, which does not serve this GPU, or take its folder out of LD_LIBRARY_PATH.",
 }
-_GET_KERNELS = "Install the release wheel, or build again on this machine with nvcc on the PATH"
+_GET_KERNELS = "Install a wheel from tools/build-wheel, or build again on this machine with nvcc on the PATH"
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ def _driver(facts: Facts) -> Iterator[Problem]:
         if major < _OLDEST_CUDA:
             yield Problem("driver-too-old", problem, f"Update it to {_driver_for(_OLDEST_CUDA)}.")
         elif "driver version is insufficient" in refusal:  # Within a major version, the runtime takes any driver.
-            remedy = f"Update it to {_driver_for(major + 1)}, or install the release wheel, which is for CUDA 12."
+            remedy = f"Update it to {_driver_for(major + 1)}, or install a wheel from tools/build-wheel, which is for CUDA 12."
             yield Problem("driver-too-old", problem, remedy)
         elif refusal and _has_kernels(facts):
             yield Problem("driver-broken", f"Blocksieve cannot start CUDA: {refusal}.", _RESTART)

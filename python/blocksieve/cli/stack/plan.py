@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib.metadata
 import re
 from dataclasses import dataclass
 from typing import Any
@@ -52,8 +53,11 @@ class Plan:
             names = profile.get(kind) or []
             for name in names if isinstance(names, list) else [names]:
                 self._install(kind, string(name, f"{kind} of the profile {key}"))
-        label = "Blocksieve, from an index that has it or from the folder in PIP_FIND_LINKS"
-        self.steps.append(Step("blocksieve", label, self._pip(["blocksieve"])))
+        # It is not published, so what an index has under its name is another's.
+        label = "Blocksieve, from the folder in PIP_FIND_LINKS"
+        self.steps.append(Step("blocksieve", label, self._pip(["--no-index", "--no-deps", "blocksieve"])))
+        needed = [line for line in importlib.metadata.requires("blocksieve") or () if "extra ==" not in line]
+        self.steps.append(Step("blocksieve", "What Blocksieve needs", self._pip(needed)))
         for name, value in sorted(mapping(profile.get("env") or {}, f"env of the profile {key}").items()):
             self._set(name, string(value, f"the variable {name} of the profile {key}"))
         for kind in sorted(profile.keys() - {"python", "env", "kernels", *_KINDS, *others}):

@@ -52,7 +52,7 @@ class Report:
         return json.dumps({**self._sums(), "calls": [asdict(call) for call in self.calls]}, indent=2, allow_nan=False)
 
     def plot(self) -> Figure:
-        """Draws density and time over steps and layers, on a new figure. Needs the extra `blocksieve[plot]`."""
+        """Draws density and time over steps and layers, on a new figure. Needs matplotlib."""
         if not self.calls:
             raise ValueError("there is nothing to plot: the model has not run since blocksieve.apply")
         from blocksieve.integrations.report.plot import draw

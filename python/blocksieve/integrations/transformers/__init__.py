@@ -14,7 +14,7 @@ try:
     from transformers.masking_utils import sdpa_mask
 except ImportError as error:
     raise ImportError(
-        "this needs torch, and transformers 5.4 or later: pip install 'blocksieve[transformers]'"
+        "this needs torch, and transformers 5.4 or later: pip install torch 'transformers>=5.4'"
     ) from error
 if "q_length" not in inspect.signature(sdpa_mask).parameters:
     raise ImportError(f"transformers is at {transformers.__version__}, expected 5.4 or later")
