@@ -181,7 +181,7 @@ def test_a_shell_line_gets_the_environments_pip(config, stack, execute):
 def test_the_home_folder_is_filled_in(config, execute, tmp_path, home, rest):
     config["components"]["kernels"]["fused"]["cmd"] = f"'{home}/a-1-py3-none-any.whl'"
     config["gpu_profiles"]["RTX_40"] = {"python": "new", "kernels": ["fused"], "env": {"KERNEL_CACHE": home + rest}}
-    _, wheel, _, variable = execute()
+    _, wheel, *_, variable = execute()
     assert (wheel[-1], variable) == (f"{tmp_path}/a-1-py3-none-any.whl", ("last", f"{tmp_path}{rest}"))
 
 

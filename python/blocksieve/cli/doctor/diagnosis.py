@@ -62,7 +62,7 @@ def _driver(facts: Facts) -> Iterator[Problem]:
         if major < _OLDEST_CUDA:
             yield Problem("driver-too-old", problem, f"Update it to {_driver_for(_OLDEST_CUDA)}.")
         elif "driver version is insufficient" in refusal:  # Within a major version, the runtime takes any driver.
-            remedy = f"Update it to {_driver_for(major + 1)}, or install a wheel from tools/build-wheel, which is for CUDA 12."
+            remedy = f"Update it to {_driver_for(major + 1)}, or install a wheel for CUDA 12 from tools/build-wheel."
             yield Problem("driver-too-old", problem, remedy)
         elif refusal and _has_kernels(facts):
             yield Problem("driver-broken", f"Blocksieve cannot start CUDA: {refusal}.", _RESTART)
