@@ -33,7 +33,7 @@ def measure(options: argparse.Namespace) -> int:
         attention = register(density, min_tokens=0)
         model.set_attn_implementation("blocksieve")
         result, kept = perplexity(), fmean(call.density for call in attention.take_calls())
-        print(f"density {density}: perplexity {result:.2f}, {kept:.0%} of the blocks kept", flush=True)
+        print(f"density {density}: perplexity {result:.2f}, {kept:.0%} of the pairs kept", flush=True)
     return 0
 
 

@@ -11,7 +11,7 @@ from torch.nn.functional import pad
 import blocksieve as bs
 from block_sparse_attn._packing import Packing, spread
 from block_sparse_attn._rules import Rules
-from block_sparse_attn._sight import visible_pairs
+from block_sparse_attn._visibility import visible_pairs
 
 _TILE_ROWS = 128  # Both axes are rounded up to this.
 _SLICE_ELEMENTS = 1 << 25

@@ -17,6 +17,7 @@ struct KernelNeeds {
   int shared_bytes;
 };
 
+// It obeys every rule of a problem, or objects. That includes `chunks` and `quantized`, which video attention sets.
 struct Backend {
   const char* name;
   // Why it cannot run the problem; empty if it can.

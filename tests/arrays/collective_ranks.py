@@ -17,7 +17,6 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distrib
 import blocksieve as bs
 import blocksieve.distributed
 from support.problems import assert_same, random_qkv
-from support.process_groups import leave_process_group
 from support.wrappers import freed
 
 GRID = 2, 8, 12
@@ -139,7 +138,9 @@ def main(device, folder):
     mesh = init_device_mesh(device, (dist.get_world_size(),))
     failures = {check.__name__: failure_of(check, mesh) for check in CHECKS}
     Path(folder, f"{dist.get_rank()}.json").write_text(json.dumps(failures))
-    leave_process_group()
+    dist.barrier()
+    # The mesh keeps its group alive, and a thread of gloo aborts if it wants the GIL while Python shuts down.
+    os._exit(0)
 
 
 if __name__ == "__main__":

@@ -206,7 +206,7 @@ struct Tally {
 
 // Also checks the range row by row.
 template <Side kRows, typename Range>
-std::vector<Truth> survey(const Case& problem, const Range& range, const Span& tile) {
+std::vector<Truth> truths_of(const Case& problem, const Range& range, const Span& tile) {
   constexpr bool kByQuery = kRows == Side::kQueries;
   const int columns = problem.tokens(kByQuery ? Side::kKeys : Side::kQueries);
   std::vector<Truth> chunks(ceil_div(columns, kChunk));
@@ -272,7 +272,7 @@ void check_tiles(const Case& problem, Dice& dice, Tally& tally) {
     const int count = std::min({most, problem.tokens(kRows) - first, block == 0 ? most : block - first % block});
     const Range range(problem.rules, sequence, problem.head, first);
     check_walk(Walk(range.cover(first, count), mask, problem.batch, problem.head, first),
-               survey<kRows>(problem, range, {first, count}), tally);
+               truths_of<kRows>(problem, range, {first, count}), tally);
     first += count;
   }
 }

@@ -124,6 +124,7 @@ def test_select_and_masks(budget):
     q[:, :, 5] = math.nan
     blocks = bs.select(q, k, causal=True, **budget).to_dense()
     assert_same(bs.select(q.cuda(), k.cuda(), causal=True, **budget).to_dense().cpu(), blocks)
+    assert bs.BlockMask.from_dense(blocks.cuda()).density() == blocks.sum().item() / blocks.numel()
     lists = blocks.int().argsort(dim=3, descending=True).cuda(), blocks.sum(3).cuda()
     assert_same(bs.BlockMask.from_indices(*lists, blocks.shape[3], (128, 64)).to_dense().cpu(), blocks)
 

@@ -4,9 +4,11 @@ import re
 
 import pytest
 import torch
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import blocksieve as bs
 from blocksieve import _dispatch
+from blocksieve._api.mask import count_pairs
 from blocksieve._types.options import Options
 from support.problems import assert_same, each_index_type, random_qkv
 
@@ -38,6 +40,16 @@ def test_pairs_are_counted(backend, causal, queries, keys, block):
         (seen.sum(3) * torch.tensor([len(row) for row in rows])).sum(2) for seen in (kept, visible.expand_as(kept))
     ]
     assert _dispatch.count_pairs(mask, queries, keys, options).tolist() == torch.stack(counts, 2).tolist()
+
+
+def test_pairs_are_counted_under_tracers(device):
+    blocks = torch.rand(2, 3, 5, 40, device=device) < 0.5
+    lengths = torch.tensor([2500, 700], device=device)
+
+    def count(blocks, lengths):
+        return count_pairs(bs.BlockMask.from_dense(blocks, (64, 64)), 300, 2500, Options(key_lengths=lengths))
+
+    assert_same(make_fx(count, tracing_mode="fake")(blocks, lengths)(blocks, lengths), count(blocks, lengths))
 
 
 def test_tokens_that_do_not_fit_the_mask_are_not_counted(device):

@@ -157,10 +157,13 @@ def test_a_long_cache_has_some_of_its_blocks_sampled(backend):
 
 @pytest.mark.gpu
 @each_of([one for one in BACKENDS if one.name == "sm90"])
-def test_a_head_that_outgrows_the_l2_cache(backend):
+@pytest.mark.parametrize(
+    "rules", [{}, {"key_lengths": [61_001], "exact": [(100, 300), (50_000, 50_070)]}], ids=["plain", "rules"]
+)
+def test_a_head_that_outgrows_the_l2_cache(backend, rules):
     """Tiles start in the middle of their rows, so pooled keys are followed by others."""
     q, k, v = correlated_qkv(backend.device, tokens=66_000, heads=1, dim=128)
-    check_video(backend, q[:, :, -17_000:], k, v, None, 0.02, rows=range(0, 17_000, 61))
+    check_video(backend, q[:, :, -17_000:], k, v, None, 0.02, rows=range(0, 17_000, 61), **rules)
 
 
 def test_the_least_top_p_keeps_a_block_besides_the_pinned_ones(backend):

@@ -58,9 +58,7 @@ class BlockMask(MaskBits):
     def density(self) -> float:
         """The share of blocks that are on. Waits for the GPU."""
         whole = MaskBits(self._bits, self._shape[3], (BLOCK_UNIT, BLOCK_UNIT))
-        return kept_share(
-            _dispatch.count_pairs(whole, BLOCK_UNIT * self._shape[2], BLOCK_UNIT * self._shape[3], Options())
-        )
+        return kept_share(count_pairs(whole, BLOCK_UNIT * self._shape[2], BLOCK_UNIT * self._shape[3], Options()))
 
     def plot(self, batch: int = 0, head: int = 0, ax: Axes | None = None) -> Axes:
         """Draws one head's blocks, on a new figure unless `ax` is given. Needs matplotlib."""
@@ -73,6 +71,15 @@ class BlockMask(MaskBits):
 
     def __repr__(self) -> str:
         return f"BlockMask(shape={self._shape}, block={self._block})"
+
+
+def count_pairs(mask: MaskBits, q_tokens: int, kv_tokens: int, options: Options) -> Array:
+    """What `kept_share` takes, with no wait for the GPU. It obeys causal, and key_lengths as an array."""
+    if is_traced(type(mask._bits)):
+        from blocksieve import _torch_ops
+
+        return _torch_ops.count_pairs(mask, q_tokens, kv_tokens, options)
+    return _dispatch.count_pairs(mask, q_tokens, kv_tokens, options)
 
 
 def kept_share(pairs: Array) -> float:

@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from blocksieve import _dispatch
-from blocksieve._api.mask import BlockMask, kept_share, public_mask
+from blocksieve._api.mask import BlockMask, count_pairs, kept_share, public_mask
 from blocksieve._arguments.uploads import upload_lists
 from blocksieve._types.options import Options
 from blocksieve._types.video import ChoiceArrays, VideoOptions
@@ -42,7 +41,7 @@ class VideoChoice:
 
     def density(self) -> float:
         """The share of the pairs of a query and a visible key that were computed exactly. Waits for the GPU."""
-        return kept_share(count_pairs(self))
+        return kept_share(chosen_pairs(self))
 
 
 def public_choice(
@@ -53,7 +52,7 @@ def public_choice(
     return VideoChoice(*arrays, mask, options.grid, options.grid_start, options.attention.key_lengths, exact)
 
 
-def count_pairs(choice: VideoChoice) -> Array:
+def chosen_pairs(choice: VideoChoice) -> Array:
     """What `kept_share` takes, with no wait for the GPU."""
     options = upload_lists(Options(key_lengths=choice.key_lengths), choice.k_order)
-    return _dispatch.count_pairs(choice.mask, choice.q_order.shape[2], choice.k_order.shape[2], options)
+    return count_pairs(choice.mask, choice.q_order.shape[2], choice.k_order.shape[2], options)

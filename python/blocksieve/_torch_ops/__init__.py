@@ -8,13 +8,14 @@ whose dispatch would multiply their host time; only video_attention does, and on
 from blocksieve._torch_ops.attending import attention, eager_attention
 from blocksieve._torch_ops.common import checked_autocast
 from blocksieve._torch_ops.dropping import dropout_kept
-from blocksieve._torch_ops.masks import mask_from_dense, mask_from_indices, mask_to_dense, select
+from blocksieve._torch_ops.masks import count_pairs, mask_from_dense, mask_from_indices, mask_to_dense, select
 from blocksieve._torch_ops.video import eager_video_attention, video_attention
 from blocksieve._torch_ops.wrappers import on_wrappers
 
 __all__ = [
     "attention",
     "checked_autocast",
+    "count_pairs",
     "dropout_kept",
     "eager_attention",
     "eager_video_attention",

@@ -40,6 +40,17 @@ def mask_to_dense(mask: MaskBits) -> Any:
     return torch.ops.blocksieve.mask_to_dense(mask._bits, mask.shape[3], mask.block)
 
 
+def count_pairs(mask: MaskBits, q_tokens: int, kv_tokens: int, options: Options) -> Any:
+    arguments = mask._bits, mask.shape[3], mask.block, q_tokens, kv_tokens, options.causal, options.key_lengths
+    return torch.ops.blocksieve.count_pairs(*arguments)
+
+
+def _run_count(bits: Tensor, kv_blocks: int, block: list[int], q_tokens: int, kv_tokens: int, *rules: Any) -> Any:
+    causal, key_lengths = rules
+    options = Options(causal=causal, key_lengths=key_lengths)
+    return _dispatch.count_pairs(join_mask(bits, kv_blocks, block), q_tokens, kv_tokens, options)
+
+
 def _run_select(q: Tensor, k: Tensor, budget: float, by_top_p: bool, spread: bool, block: list[int], *rest: Any) -> Any:
     sink, local, dense_queries, causal, scale, *lengths = rest
     selection = SelectOptions(budget, by_top_p, spread, scalars.block_size(block), sink, local, dense_queries)
@@ -79,4 +90,11 @@ define(
     "(Tensor bits, SymInt kv_blocks, int[] block) -> Tensor",
     lambda bits, kv_blocks, block: _dispatch.mask_to_dense(join_mask(bits, kv_blocks, block)).contiguous(),
     lambda bits, kv_blocks, block: bits.new_empty((*bits.shape[:3], kv_blocks), dtype=torch.bool),
+)
+define(
+    "count_pairs",
+    "(Tensor bits, SymInt kv_blocks, int[] block, SymInt q_tokens, SymInt kv_tokens, bool causal, Tensor? key_lengths)"
+    " -> Tensor",
+    _run_count,
+    lambda bits, *rest: bits.new_empty((*bits.shape[:2], 2), dtype=torch.int64),
 )

@@ -35,7 +35,7 @@ import torch
 from torch import Tensor
 
 from blocksieve._api.video import video_attention
-from blocksieve._api.video_choice import count_pairs
+from blocksieve._api.video_choice import chosen_pairs
 from blocksieve.integrations.recording import Log, Record, Stopwatch
 from blocksieve.integrations.report import Report
 from blocksieve.integrations.schedule import Position, next_position
@@ -181,7 +181,7 @@ class Controller:
             return out
 
         yield attend
-        pairs = count_pairs(choices.pop())
+        pairs = chosen_pairs(choices.pop())
         stopwatch.stop()
         self._log.add(Record(step, layer, self._model_name, None, pairs, stopwatch))
 

@@ -59,7 +59,8 @@ class TorchBackend:
         return unpack_blocks(mask._bits, mask.shape[3])
 
     def count_pairs(self, mask: MaskBits, q_tokens: int, kv_tokens: int, options: Options) -> Array:
-        return count_pairs(mask, q_tokens, kv_tokens, options.key_lengths, options.causal)
+        lengths: Array = options.key_lengths
+        return count_pairs(mask, q_tokens, kv_tokens, lengths, options.causal)
 
     def gather(self, tokens: Array, order: Array, block: int, wanted: Collection[str]) -> dict[str, Array]:
         return stages.gather(tokens, order, block, wanted)

@@ -70,7 +70,7 @@ class Attention:
         stopwatch = Stopwatch(q.device)
         if plan.runs is None:
             warnings.warn(f"blocksieve leaves {type(module).__name__} dense: {plan.obstacle}", stacklevel=1)
-            outcome = _prefill.Outcome(_sdpa(module, q, k, v, plan, keywords), 1.0, plan.obstacle)
+            outcome = _prefill.Outcome(_sdpa(module, q, k, v, plan, keywords), None, plan.obstacle)
         else:
             scale, dropout = keywords.get("scaling"), keywords.get("dropout", 0.0)
             outcome = _prefill.attend(q, k, v, plan.runs, self._settings, scale, dropout)

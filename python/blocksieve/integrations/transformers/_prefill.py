@@ -7,9 +7,8 @@ from typing import NamedTuple, Union
 
 import torch
 
-from blocksieve import _dispatch
 from blocksieve._api.attention import attention
-from blocksieve._api.mask import BlockMask
+from blocksieve._api.mask import BlockMask, count_pairs
 from blocksieve._api.select import select
 from blocksieve._types.options import Options
 
@@ -100,4 +99,4 @@ def _choose_blocks(
     """
     pins = {"local": settings.local, "dense_queries": settings.dense_queries}
     mask = select(q, k, settings.density, BLOCK, causal=True, scale=scale, spread=False, **pins)
-    return mask, _dispatch.count_pairs(mask, q.shape[2], k.shape[2], Options(causal=True))
+    return mask, count_pairs(mask, q.shape[2], k.shape[2], Options(causal=True))

@@ -16,7 +16,7 @@ struct Bytes {
   static BLOCKSIEVE_DEVICE int column(int i) { return i / 2 * 16 + lane_index() % kQuad * 4; }
 };
 
-// The result of a product of int8, laid out as Sums.
+// The result of a product of int8, laid out as an Accumulator.
 template <int kColumns>
 struct IntegerAccumulator {
   static constexpr int kSize = kColumns / 2;

@@ -41,14 +41,14 @@ __global__ void __launch_bounds__(kThreads, 1) sm90_backward(const __grid_consta
   auto& shared = *reinterpret_cast<BackwardMemory<Config>*>(memory);
   shared.init();
   const int warp = gpu::warp_index();
-  if (warp < kConsumerWarps) {
+  if (warp < kProducerWarps) {
     Budget::shrink();
     if (warp < Config::kPipelines && is_elected()) {
       BackwardProducer<Config>(arguments, shared, Config::kPipelines == 1 ? 0 : warp).run();
     }
   } else {
     Budget::grow();
-    BackwardConsumer<Config>(arguments, shared, warp - kConsumerWarps).run();
+    BackwardConsumer<Config>(arguments, shared, warp - kProducerWarps).run();
   }
 }
 

@@ -16,6 +16,8 @@ namespace blocksieve::sm90 {
 inline constexpr int kWarpgroup = 128;
 inline constexpr int kConsumers = 2;
 inline constexpr int kConsumerWarps = 4;
+// The first warpgroup of a CTA, which holds its schedulers and producers.
+inline constexpr int kProducerWarps = 4;
 inline constexpr int kConsumerRows = 64;
 inline constexpr int kThreads = (1 + kConsumers) * kWarpgroup;
 

@@ -1,5 +1,6 @@
 // Tiles go head after head, so that those running together share keys in the L2 cache, and within a head the longest
 // first, so that its tiles end together. A tile leaves its head only if it would start too late to end with the rest.
+// With Plan::keeps_order, that is the only tile that moves.
 #include <cooperative_groups.h>
 #include <cooperative_groups/scan.h>
 

@@ -215,8 +215,9 @@ class Consumer {
   const Arguments& args_;
   ConsumerState<Config>& state_;
   PingPong ping_pong_;
-  int stages_ = 0;                              // of the current task
-  gpu::Counted counted_ = gpu::Counted::kNone;  // of the latest scores
+  int stages_ = 0;  // of the current task
+  // Which chunks of the latest scores also enter a sum in registers: all for lse, or the pooled ones for their share.
+  gpu::Counted counted_ = gpu::Counted::kNone;
 };
 
 template <typename Config>

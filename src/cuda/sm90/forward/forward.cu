@@ -7,10 +7,12 @@
 //
 // Roles
 //   scheduler.cuh   one warp         draws jobs, and lists their stages in batches, ahead of the producer
+//   chunk_list.cuh                   how its lanes share the walk along a row of the mask
 //   producer.cuh    one thread       starts the TMA loads: Q into its buffer, K and V into a ring of slots
 //   consumer.cuh    two warpgroups   64 queries each, with Q, S, P and O in registers; epilogue.cuh stores O
 //
 // config.cuh lays out the ring. The 8-bit kernel shares the scheduler, the pipeline and the epilogue.
+// docs/maintainers/tuning.md has a glossary.
 //
 // With tiles of 128 queries the consumers share one pipeline (pipeline.cuh). With tiles of 64 each has its own, with a
 // scheduler and a producer. Either way they play ping-pong: one's softmax runs under the other's products.
@@ -58,7 +60,7 @@ __global__ void __launch_bounds__(kThreads, 1) sm90_forward(const __grid_constan
   static_assert(sizeof shared <= kMostSharedBytes);
   shared.init();
   const int warp = gpu::warp_index();
-  if (warp < kConsumerWarps) {
+  if (warp < kProducerWarps) {
     Budget::shrink();
     const int pipeline = Config::kPipelines == 1 ? 0 : warp % Config::kPipelines;
     if (warp < Config::kPipelines) {
@@ -68,7 +70,7 @@ __global__ void __launch_bounds__(kThreads, 1) sm90_forward(const __grid_constan
     }
   } else {
     Budget::grow();
-    consume(arguments, shared, warp - kConsumerWarps);
+    consume(arguments, shared, warp - kProducerWarps);
   }
 }
 

@@ -22,10 +22,10 @@ struct alignas(kMapAlignment) Arguments {
   int most_workers = 1;  // of any plan on this device
 };
 
-// Queues the kernel, right behind the one that fills the plan. The problem's tensors have vector rows.
 // Whether a head's keys and values, in 16 bits, are too many for the half of the L2 cache that is near a worker.
 bool outgrows_cache(const Problem& problem);
 
+// Queues the kernel, right behind the one that fills the plan. The problem's tensors have vector rows.
 void launch_forward(const Problem& problem, const Plan& plan, const Context& context);
 
 void list_forward(std::vector<KernelNeeds>& kernels);

@@ -32,10 +32,11 @@ struct Task {
 template <int kChunks>
 struct StageMask {
   static constexpr uint32_t kOnEdge = 1U << kChunks;
+  // The chunk has the pooled keys of a video's tail: see core/chunks.hpp. These two are neighbours, like the chunks.
   static constexpr uint32_t kFirstPooled = 2 * kOnEdge;
   static constexpr uint32_t kLastPooled = 4 * kOnEdge;
 
-  uint32_t flags;  // those, and a bit for each chunk mask that applies. What is not among them is stale.
+  uint32_t flags;  // those, above a bit for each chunk mask that applies. If it is 0, the rest is stale.
   gpu::Columns chunks[kChunks];
   gpu::ChunkMask chunk_masks[kChunks];
 };

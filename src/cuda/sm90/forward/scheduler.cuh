@@ -118,6 +118,7 @@ class TileScheduler {
     at.keys = keys.count;
     at.walk = route.walk();
     at.head = args_.chunks.head(keys.slab, keys.head);
+    // The 8-bit kernel takes every stage's own maximum, and reads half the bytes, so it starts at the beginning.
     at.first_chunk = Config::kHasCarefulPass ? first_chunk(tile, range, at.walk) : 0;
     control_.scheduled_tasks.push(task_state_);
   }

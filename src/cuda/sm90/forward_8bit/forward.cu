@@ -32,7 +32,7 @@ __global__ void __launch_bounds__(kThreads, 1) sm90_forward_8bit(const __grid_co
   static_assert(sizeof shared <= kMostSharedBytes);
   shared.init();
   const int warp = gpu::warp_index();
-  if (warp < kConsumerWarps) {
+  if (warp < kProducerWarps) {
     Budget::shrink();
     const int pipeline = Config::kPipelines == 1 ? 0 : warp % Config::kPipelines;
     if (warp < Config::kPipelines) {
@@ -42,7 +42,7 @@ __global__ void __launch_bounds__(kThreads, 1) sm90_forward_8bit(const __grid_co
     }
   } else {
     Budget::grow();
-    Consumer<Config>(arguments, shared, warp - kConsumerWarps).run();
+    Consumer<Config>(arguments, shared, warp - kProducerWarps).run();
   }
 }
 
