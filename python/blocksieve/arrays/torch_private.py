@@ -8,10 +8,12 @@ from __future__ import annotations
 import sys
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
-from typing import Any, Callable
+from typing import Any, Callable, TypeVar
 
 from blocksieve.arrays.kind import Array
 from blocksieve.arrays.torch_state import imported_torch, is_tensor, torch_is_imported
+
+_Function = TypeVar("_Function")
 
 
 def is_traced(*array_types: type[Any]) -> bool:
@@ -115,6 +117,39 @@ def views_tracked() -> AbstractContextManager[None]:
 def write_count(tensor: Array) -> int:
     """It rises with each change in place. A tensor of inference mode has none."""
     return int(tensor._version)
+
+
+def viewed_tensor(tensor: Array) -> Array:
+    """The tensor of which this one is a view, or itself. They share a write count."""
+    return tensor if tensor._base is None else tensor._base
+
+
+def is_transformed() -> bool:
+    """Whether torch.vmap or another transform of torch.func is at work."""
+    return bool(imported_torch()._C._are_functorch_transforms_active())
+
+
+def constant_to_compiler(function: _Function) -> _Function:
+    """torch.compiler.assume_constant_result, which would take seconds to import the compiler."""
+    vars(function)["_dynamo_marked_constant"] = True
+    return function
+
+
+def own_attention(
+    q: Array, k: Array, v: Array, mask: Array, dropout_p: float, is_causal: bool, scale: float | None, gqa: bool
+) -> Any:
+    """torch's scaled_dot_product_attention, whatever a host has put in its place in torch.nn.functional."""
+    import torch
+
+    attend = torch._C._nn.scaled_dot_product_attention
+    if mask is not None and type(mask).__name__ == "CausalBias":
+        # It acts only for the function that torch.nn.functional now holds. Any other would add its unset memory.
+        current = torch.nn.functional.scaled_dot_product_attention
+        options = {"scale": scale, "enable_gqa": gqa} if gqa else {"scale": scale}
+        return mask.__torch_function__(current, (type(mask),), (q, k, v, mask, dropout_p, is_causal), options)
+    if gqa is False:  # torch 2.4 has no such keyword.
+        return attend(q, k, v, mask, dropout_p, is_causal, scale=scale)
+    return attend(q, k, v, mask, dropout_p, is_causal, scale=scale, enable_gqa=gqa)
 
 
 def hidden_wrapper(tensor: Array) -> str | None:

@@ -12,6 +12,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from blocksieve._backends.torch.attention.batch import Batch
 from blocksieve._backends.torch.attention.problem import Problem
+from blocksieve.arrays.torch_private import own_attention
 
 # Not cuDNN, which builds a plan for each new shape: the shapes here change with the mask.
 KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
@@ -53,7 +54,7 @@ def attend(batch: Batch, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tenso
     visible = batch.visible()
     with _own_kernels():
         mask = None if visible is None else visible[:, None]
-        out = torch.nn.functional.scaled_dot_product_attention(*inputs, attn_mask=mask, scale=scale)[:, 0]
+        out: Tensor = own_attention(*inputs, mask, dropout_p=0.0, is_causal=False, scale=scale, gqa=False)[:, 0]
     # What a row with no key gets depends on the kernel.
     return out if visible is None else out.masked_fill_(~visible.any(2, keepdim=True), 0)
 
