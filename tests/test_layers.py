@@ -72,6 +72,7 @@ OPTIONAL_LIBRARIES = {
         "_backends.torch",
         "_torch_ops",
         "_api.flex",
+        "_api.sdpa",
         "integrations",
         "distributed",
     },

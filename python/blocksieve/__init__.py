@@ -18,6 +18,7 @@ from blocksieve._abi.library import version as _version
 from blocksieve._api.attention import attention, backends, varlen_attention
 from blocksieve._api.dropout import Dropout
 from blocksieve._api.mask import BlockMask
+from blocksieve._api.sdpa.function import scaled_dot_product_attention
 from blocksieve._api.select import select
 from blocksieve._api.video import video_attention
 from blocksieve._api.video_choice import VideoChoice
@@ -33,6 +34,7 @@ __all__ = [
     "apply",
     "attention",
     "backends",
+    "scaled_dot_product_attention",
     "select",
     "varlen_attention",
     "video_attention",

@@ -1,0 +1,56 @@
+"""scaled_dot_product_attention: torch's signature, for hosts that swap one function."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from blocksieve._api.sdpa.length import is_long
+from blocksieve._arguments import scalars
+from blocksieve._arguments.defaults import DEFAULT_DENSITY
+from blocksieve._arguments.video import checked_exact, checked_share
+from blocksieve._types.options import PRECISIONS
+from blocksieve.arrays import Array
+from blocksieve.arrays.torch_private import own_attention
+
+
+def scaled_dot_product_attention(
+    query: Array,
+    key: Array,
+    value: Array,
+    attn_mask: Array | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+    *,
+    density: float | None = None,
+    min_tokens: int = 8192,
+    precision: str = "full",
+    exact: Sequence[Sequence[int]] | None = None,
+) -> Any:
+    """torch's function of this name, but long self-attention is approximated by `video_attention`.
+
+    What is short or causal goes to torch's own. So does a long call that has dropout, a mask that does more than hide
+    tokens, or no native kernel; that warns once, with the reason. There is no schedule of dense steps or layers.
+
+    Args:
+        query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa: as in torch.
+        density: in (0, 1]: the share to keep of the blocks that hold no exact token; by default 0.15.
+        min_tokens: a call is long if it has at least so many queries, and at least so many keys. If it has fewer
+            queries than keys, they are the last tokens, as over a causal model's cache.
+        precision: of the long calls, as in `video_attention`.
+        exact: ranges (start, stop) of a long call's keys, such as text or audio, whose tokens attend, and are attended,
+            exactly. They count hidden keys too.
+    """
+    # video_attention's own default would leave a call dense that a lower min_tokens has made long.
+    share = DEFAULT_DENSITY if density is None else checked_share(scalars.real(density, "density"), "density")
+    if precision not in PRECISIONS:
+        raise ValueError(f"precision is {precision!r}, expected 'full' or '8bit'")
+    edges = checked_exact(exact)
+    if is_long(query, key, scalars.reach(min_tokens, "min_tokens")) and is_causal is False:
+        from blocksieve._api.sdpa import routing
+
+        settings = routing.Settings(share, precision, edges)
+        return routing.route(query, key, value, attn_mask, dropout_p, scale, enable_gqa, settings)
+    return own_attention(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
