@@ -51,7 +51,7 @@ def _for_each_sample(of_tokens: Tensor, call: Call, tokens: int) -> Tensor:
 def _attend_reordered(engine: Engine, call: Call, visible: Tensor, lengths: Tensor, exact: Ranges) -> Tensor:
     q_tokens, kv_tokens = call.q.shape[2], call.k.shape[2]
     tokens = torch.arange(kv_tokens, device=visible.device)
-    ranks = torch.where(visible, 1, 2).to(torch.uint8)
+    ranks = 2 - visible.to(torch.uint8)  # 0 if exact, 1 if otherwise visible, and 2 if hidden
     # Exact tokens go first. Only the device knows how many are visible, so others take the places of the hidden ones.
     exact_tokens = 0
     for index, (start, stop) in enumerate(exact):

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from blocksieve._abi import header
 from blocksieve._backends.native import support
-from blocksieve._torch_ops.common import autocast, checked_autocast
+from blocksieve._torch_ops.common import checked_autocast
 from blocksieve.arrays import is_traced, wants_gradient
 from blocksieve.arrays.torch_memory import is_dtensor
 from blocksieve.arrays.torch_private import constant_to_compiler, is_transformed, may_have_tangents
@@ -48,7 +48,7 @@ def examine(query: Tensor, key: Tensor, value: Any, mask: Any, dropout_p: Any, s
     if reason:
         return reason
     if is_traced(type(query), type(key), type(value)):
-        q, k, v = autocast(query), autocast(key), autocast(value)
+        q, k, v = cast(query), cast(key), cast(value)
     else:
         q, k, v = checked_autocast(query, "query"), checked_autocast(key, "key"), checked_autocast(value, "value")
     if not q.dtype == k.dtype == v.dtype:
@@ -63,6 +63,21 @@ def examine(query: Tensor, key: Tensor, value: Any, mask: Any, dropout_p: Any, s
         if reason:
             return reason
     return _fold(q, k, v, mask, None if scale is None else float(scale), leading, gqa)
+
+
+def cast(tensor: Tensor) -> Tensor:
+    """As autocast would. torch 2.4 cannot trace the operators' own way of doing this."""
+    return tensor.to(_cast_dtype(tensor))
+
+
+def _cast_dtype(tensor: Tensor) -> torch.dtype:
+    return _dtype_under_autocast(tensor.device.type, tensor.dtype)
+
+
+@constant_to_compiler
+def _dtype_under_autocast(device_type: str, dtype: torch.dtype) -> torch.dtype:
+    is_eligible = dtype.is_floating_point and dtype != torch.float64 and device_type in ("cpu", "cuda")
+    return torch.get_autocast_dtype(device_type) if is_eligible and torch.is_autocast_enabled(device_type) else dtype
 
 
 def _against_numbers(dropout_p: Any, scale: Any) -> str | None:
@@ -103,8 +118,7 @@ def _against_mask(mask: Tensor, q: Tensor, scores_shape: Sequence[int]) -> str |
         return "it has both DTensors and a mask"
     if mask.is_nested or mask.layout != torch.strided or mask.device != q.device:
         return "attn_mask is not a strided tensor on the device of query"
-    # The slice spares a large mask the cast.
-    if mask.ndim < 2 or autocast(mask[..., :0]).dtype not in (torch.bool, torch.float32, q.dtype):
+    if mask.ndim < 2 or _cast_dtype(mask) not in (torch.bool, torch.float32, q.dtype):
         return "attn_mask has an unusual dtype, or fewer than two axes"
     if mask.ndim > len(scores_shape) or any(
         size != 1 and size != wanted for size, wanted in zip(mask.shape, scores_shape[-mask.ndim :])

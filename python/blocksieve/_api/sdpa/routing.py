@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from blocksieve._api.sdpa.attending import attend, objection
-from blocksieve._api.sdpa.call import examine
+from blocksieve._api.sdpa.call import cast, examine
 from blocksieve._api.sdpa.hiding import Hiding, evident_hiding, inspected_hiding, remembered_hiding
 from blocksieve._api.video import video_attention
-from blocksieve._torch_ops.common import autocast, define, needs_gradient
+from blocksieve._torch_ops.common import define, needs_gradient
 from blocksieve.arrays import WrapperError, is_traced
 from blocksieve.arrays.torch_private import constant_to_compiler, own_attention
 
@@ -73,7 +73,7 @@ def _sparse(
         if is_traced(type(query), type(key), type(value)):
             if needs_gradient(query, key, value):
                 return f"it is traced with gradients, {_NOT_EVIDENT}"
-            tensors = [autocast(tensor) for tensor in (query, key, value, mask)]
+            tensors = [cast(tensor) for tensor in (query, key, value, mask)]
             scale = None if scale is None else float(scale)
             return torch.ops.blocksieve.masked_attention.default(
                 *tensors, scale, gqa, density, precision, edges, call.out_shape
