@@ -107,6 +107,62 @@ def test_the_report_and_the_output_follow_the_formula(run, tensors):
     assert (report["backend"], report["dtype"], report["notes"]) == ("cpu", "float32", [])
 
 
+@pytest.mark.parametrize("grid", ["none", "3,10,10"])
+def test_a_sweep_has_each_densitys_own_report(run, tensors, device, grid):
+    sweep = run(save(tensors), "--grid", grid, "--density", "0.6,0.3,1,0.3", device=device)
+    rows = sweep.pop("sweep")
+    assert [row["requested_density"] for row in rows] == [0.3, 0.6, 1]
+    for row in rows:
+        alone = run("in.safetensors", "--grid", grid, "--density", str(row["requested_density"]), device=device)
+        assert {*sweep, *row} == set(alone)
+        untimed = set(alone) - {"seconds", "speedup", "speedup_with_select", "timings"}
+        assert {key: {**sweep, **row}[key] for key in untimed} == {key: alone[key] for key in untimed}
+        assert set(row["seconds"]) == set(alone["seconds"])
+        assert row["speedup"] == rows[0]["seconds"]["dense"] / row["seconds"]["sparse"]
+
+
+def test_a_sweeps_table_and_picture(tensors, capsys, tmp_path):
+    assert cli.main(["run", "--sweep", save(tensors), "--grid", "all", "--device", "cpu", "--plot", "sweep.svg"]) == 0
+    head, *rows = capsys.readouterr().out.split("\n\n")[1].splitlines()
+    assert head.split()[0] == "--density"
+    assert [row.split()[0] for row in rows] == ["0.05", "0.1", "0.15", "0.2", "0.3", "0.5"]
+    assert "Error against time" in (tmp_path / "sweep.svg").read_text()
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ("--density 0.1,0.2", "--out stores one result, and there are 2 densities"),
+        ("--density 0,2", "got '0', expected a number in (0, 1]"),
+        ("--density 0.1,", "got '', expected a number in (0, 1]"),
+        ("--sweep --density 0.1", "not allowed with argument --sweep"),
+    ],
+)
+def test_a_bad_sweep(refusal, tensors, options, message):
+    assert message in refusal(save(tensors), *options.split())
+
+
+def test_options_override_a_saved_call_and_other_files_have_none(run, tensors):
+    entries = {"density": "0.4", "scale": "0.25", "precision": "8bit"}
+    report = run(save(tensors, **entries))
+    assert (report["method"], report["requested_density"], report["scale"], report["notes"]) == (
+        "select",
+        0.15,
+        None,
+        [],
+    )
+    assert "in 8 bits" in run(save(tensors, **entries, method="video_attention"))["notes"][0]
+    report = run("in.safetensors", "--density", "1", "--precision", "full", "--grid", "none", "--out", "out.npz")
+    assert (report["method"], report["notes"]) == ("select", [])
+    assert report["relative_error"] < 1e-5
+    assert distance(stored("out.npz"), formula(2 * tensors["q"], tensors["k"], tensors["v"])) < 1e-5
+
+
+@pytest.mark.parametrize(("key", "text"), [("density", "17"), ("scale", "nan"), ("scale", "big"), ("precision", "4")])
+def test_a_saved_call_with_a_bad_entry(refusal, tensors, key, text):
+    assert f"its `{key}` is {text!r}, expected" in refusal(save(tensors, method="video_attention", **{key: text}))
+
+
 def test_causal_grouped_heads(run, tensors):
     tensors.update(k=tensors["k"][:, :1], v=tensors["v"][:, :1])
     report = run(save(tensors), "--causal", "--density", "1", "--block", "64x64", "--out", "out.npz")

@@ -29,8 +29,13 @@ class Inputs:
     unused_grid: str | None = None  # why the input's `grid` is not taken
     exact: ranges.Ranges = ()
     unused_exact: str | None = None  # why the input's `exact_ranges` is not taken
+    call: remarks.SavedCall | None = None
     saved_layout: str = layouts.DEFAULT
     saved_axes: int = 4
+
+    @property
+    def scale(self) -> float | None:
+        return self.call.scale if self.call else None
 
     @property
     def whole_grid(self) -> grids.Grid | None:

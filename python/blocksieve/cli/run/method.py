@@ -35,13 +35,14 @@ def choose(options: argparse.Namespace, inputs: Inputs, causal: bool) -> Method:
     """An option that asks for video_attention is obeyed or refused. What the input says only suggests it."""
     video, notes = _video(options, inputs, causal)
     keys = inputs.k.shape[2]
-    if video and options.density is None and keys < LEAST_SPARSE_KEYS:
+    density = options.density[0] if options.density else inputs.call and inputs.call.density
+    if video and density is None and keys < LEAST_SPARSE_KEYS:
         notes.append(
             f"Nothing was skipped: by default, fewer than {LEAST_SPARSE_KEYS:,} keys are attended exactly, "
             f"and k has {keys:,}. Pass --density D to skip blocks."
         )
         return Method(None, options.block, causal, video, tuple(notes))
-    return Method(options.density or DEFAULT_DENSITY, options.block, causal, video, tuple(notes))
+    return Method(density or DEFAULT_DENSITY, options.block, causal, video, tuple(notes))
 
 
 def _video(options: argparse.Namespace, inputs: Inputs, causal: bool) -> tuple[Video | None, list[str]]:
@@ -55,7 +56,7 @@ def _video(options: argparse.Namespace, inputs: Inputs, causal: bool) -> tuple[V
         takes_exact and inputs.unused_exact
     )
     unused_grid = None if options.grid else inputs.unused_grid
-    if not (asking or inputs.grid or (takes_exact and inputs.exact)):
+    if not (asking or inputs.call or inputs.grid or (takes_exact and inputs.exact)):
         advice = f"Pass --grid F,H,W or --grid {ALL} for video_attention."
         return None, [f"Used select: {unused_grid}. {advice}"] * bool(unused_grid) + notes
     if objection := _objection(options.block, inputs, causal):

@@ -55,7 +55,7 @@ def draw(inputs: Inputs, trial: Trial) -> Figure:
         panels[1].suptitle(title, fontsize=11)
     headline = "{density:.0%} of the work, {speedup_with_select:.1f}x as fast, relative error {relative_error:.2g}"
     figure.suptitle(headline.format(**report), fontsize=16, fontweight="bold")
-    figure.supxlabel(_caption(report), fontsize=9, color=_MUTED, parse_math=False)
+    figure.supxlabel(caption(report), fontsize=9, color=_MUTED, parse_math=False)
     return figure
 
 
@@ -69,10 +69,11 @@ class _Weights:
         self._q = inputs.q[0, head, q_order].astype(np.float64)
         self._k = inputs.k[0, kv_head, k_order].astype(np.float64)
         self._causal = causal
+        self._scale = 1 / math.sqrt(self._q.shape[1]) if inputs.scale is None else inputs.scale
 
     def of_queries(self, queries: NDArray[Any]) -> NDArray[Any]:
         """[queries, kv_tokens]"""
-        scores = self._q[queries] @ self._k.T / math.sqrt(self._q.shape[1])
+        scores = self._q[queries] @ self._k.T * self._scale
         lowest = np.finfo(scores.dtype).min
         if self._causal:
             scores[np.arange(len(self._k)) > queries[:, None] + len(self._k) - len(self._q)] = -np.inf
@@ -200,7 +201,7 @@ def token_errors(out: NDArray[Any], dense: NDArray[Any]) -> NDArray[Any]:
     return np.asarray(np.sqrt(misses / (size or 1)))
 
 
-def _caption(report: dict[str, Any]) -> str:
+def caption(report: dict[str, Any]) -> str:
     source = ": ".join(filter(None, (Path(report["source"]).name, report["description"])))
     blocks = "{} with {} x {} blocks".format(report["method"], *report["block"])
     setting = f"{terminal.shape_text(report)}, {blocks}; back end {report['backend']} on {report['device']['name']}"

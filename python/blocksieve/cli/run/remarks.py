@@ -3,15 +3,25 @@
 from __future__ import annotations
 
 import math
+from contextlib import suppress
 from typing import Any, Callable, NamedTuple
 
 from numpy.typing import NDArray
 
+from blocksieve._types.options import PRECISIONS
 from blocksieve.cli.common import grids
 from blocksieve.cli.run import ranges
 from blocksieve.cli.run.tensor_files import TensorFile
 
 _MOST_NUMBERS = 1 << 12
+
+
+class SavedCall(NamedTuple):
+    """The arguments of the call of video_attention that a file holds, as `handle.save_call` writes them."""
+
+    density: float | None = None
+    scale: float | None = None
+    precision: str | None = None
 
 
 class Remarks(NamedTuple):
@@ -21,13 +31,35 @@ class Remarks(NamedTuple):
     unused_grid: str | None  # why the file's `grid` is not taken: it may mean something else to the file's author
     exact: ranges.Ranges
     unused_exact: str | None  # likewise for its `exact_ranges`
+    call: SavedCall | None
 
 
 def read(file: TensorFile, queries: int, keys: int) -> Remarks:
-    return Remarks(_entry(file, "description", _as_text) or None, *_grid(file, queries, keys), *_exact(file, keys))
+    description, call = _entry(file, "description", _as_text) or None, _saved_call(file)
+    return Remarks(description, *_grid(file, queries, keys, is_sure=call is not None), *_exact(file, keys), call)
 
 
-def _grid(file: TensorFile, queries: int, keys: int) -> tuple[grids.Sizes | None, int, str | None]:
+def _saved_call(file: TensorFile) -> SavedCall | None:
+    """In any other file, entries of these names may mean something else."""
+    if file.metadata.get("method") != "video_attention":
+        return None
+    precision = file.metadata.get("precision")
+    if precision not in (None, *PRECISIONS):
+        raise ValueError(f"its `precision` is {precision!r}, expected {' or '.join(PRECISIONS)}")
+    density = _number(file, "density", lambda number: 0 < number <= 1, "a number in (0, 1]")
+    return SavedCall(density, _number(file, "scale", math.isfinite, "a finite number"), precision)
+
+
+def _number(file: TensorFile, key: str, is_valid: Callable[[float], bool], wanted: str) -> float | None:
+    if (text := file.metadata.get(key)) is None:
+        return None
+    with suppress(ValueError):
+        if is_valid(float(text)):
+            return float(text)
+    raise ValueError(f"its `{key}` is {text!r}, expected {wanted}")
+
+
+def _grid(file: TensorFile, queries: int, keys: int, is_sure: bool) -> tuple[grids.Sizes | None, int, str | None]:
     grid_text, start_text = (_entry(file, key, _as_numbers) for key in ("grid", "grid_start"))
     sizes, start = grids.parse(grid_text or ""), 0 if start_text is None else grids.parse_start(start_text)
     if grid_text is None:
@@ -40,7 +72,7 @@ def _grid(file: TensorFile, queries: int, keys: int) -> tuple[grids.Sizes | None
         # A tensor of that name may well hold a latent's size, from before it was cut into patches. And q and k of
         # different lengths may not be of one clip.
         cause = f"the file's `grid` {grids.sizes_text(sizes)} ends at token {end:,}, and k has {keys:,}"
-    elif math.prod(sizes) <= queries < keys:
+    elif math.prod(sizes) <= queries < keys and not is_sure:
         # Taken for the first keys, such a grid would leave the rest of the cache, and the queries, exact.
         cause = f"the file's `grid` {grids.sizes_text(sizes)} may be that of the {queries:,} queries, not of the keys"
     else:
