@@ -80,7 +80,7 @@ OPTIONAL_LIBRARIES = {
     "rich": {"integrations.report.table"},
     "diffusers": {"integrations.diffusers"},
     "transformers": {"integrations.transformers"},
-    "safetensors": set(),
+    "safetensors": {"integrations.saving.call_file"},
 }
 # The only modules that may import by a name that these tests cannot see.
 DYNAMIC_IMPORTERS = {"blocksieve.cli.common.outputs", "blocksieve.cli.doctor.isolation"}

@@ -68,6 +68,7 @@ def check_model(device, ranks, heads, grid, apply_first, **config):
         parallelise(model, device, ulysses_degree=ranks, **config)
     check(sparse)
     assert places(handle.report()) == expected_places(1, 1, 0)
+    assert any(call.error for call in handle.report().calls)
     handle.remove()
     check(stock)
 

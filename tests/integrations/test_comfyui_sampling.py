@@ -145,7 +145,9 @@ def test_the_log_says_what_was_sparse_and_warns_if_nothing_was(patch, caplog):
         (
             logging.INFO,
             f"Blocksieve: 2 of {2 * LAYERS} self-attention calls were sparse, at a mean density of 1.00. "
-            "Dense: 3 (early step), 1 (first layer)",
+            "Dense: 3 (early step), 1 (first layer). "
+            "Mean error 0.0000 in 1 measured call; the largest is 0.0000, at step 1, layer 1. "
+            "Worst: layer 1 (mean 0.0000) and step 1 (mean 0.0000).",
         ),
         (logging.WARNING, caplog.messages[-1]),
     ]

@@ -43,8 +43,10 @@ def video(model):
 def test_no_step_layer_or_later_apply_is_compiled_anew(compiled):
     model = hosts.wan()
     stock = video(model)
-    with bs.apply(model, 0.3, dense_steps=1):
+    with bs.apply(model, 0.3, dense_steps=1) as handle:
         eager = video(model)
+    errors = [call.error for call in handle.report().calls]
+    assert any(errors)
     counter = CompileCounterWithBackend("eager")
     model = compiled(model, backend=counter, fullgraph=True)
     assert torch.equal(video(model), stock)
@@ -54,6 +56,7 @@ def test_no_step_layer_or_later_apply_is_compiled_anew(compiled):
         handle = bs.apply(model, 0.3, dense_steps=1)
         assert torch.equal(video(model), eager)
         assert places(handle.report()) == expected_places(3, 2, 1)
+        assert [call.error for call in handle.report().calls] == errors
         graphs.append(counter.frame_count - stock_graphs)
     assert 0 < graphs[0] == graphs[1] <= stock_graphs + 1  # The hook may be a graph of its own.
     handle.remove()

@@ -28,6 +28,10 @@ REPORT = Report(
     videos=3,
     forgotten_calls=0,
 )
+ERRORS = {(0, 0): [0.01, 0.09], (0, 1): [None], (1, 0): [0.02, None], (1, 1): [0.07], (2, 1): [0.06]}
+MEASURED = Report(
+    tuple(Call(*place, "", None, 0.2, 0.001, error) for place, errors in ERRORS.items() for error in errors), 1, 0
+)
 
 
 @pytest.mark.parametrize(
@@ -132,6 +136,9 @@ def test_json():
         "sparse_calls": 2,
         "sparse_density": 0.25,
         "sparse_seconds": 0.006,
+        "measured_calls": 0,
+        "mean_error": None,
+        "max_error": None,
         "dense_calls": 1,
         "dense_seconds": 0.011,
         "dense_reasons": {"first layer": 1},
@@ -147,11 +154,48 @@ def test_plot(tmp_path):
     pyplot.close(figure)
 
 
+def test_errors_in_the_table():
+    columns = "sparse calls  density  sparse ms  dense calls  dense ms  measured  mean error  max error  dense because"
+    assert str(MEASURED).splitlines()[1:] == [
+        "Mean error 0.0500 in 5 measured calls; the largest is 0.0900, at step 0, layer 0.",
+        "Worst: layer 1 (mean 0.0650) and step 2 (mean 0.0600).",
+        "",
+        f"step  {columns}",
+        "   0             3    20.0%        3.0            0         -         2      0.0500     0.0900",
+        "   1             3    20.0%        3.0            0         -         2      0.0450     0.0700",
+        "   2             1    20.0%        1.0            0         -         1      0.0600     0.0600",
+        "",
+        f"layer  {columns}",
+        "    0             4    20.0%        4.0            0         -         3      0.0400     0.0900",
+        "    1             3    20.0%        3.0            0         -         2      0.0650     0.0700",
+    ]
+
+
+def test_errors_in_json():
+    parsed = json.loads(MEASURED.to_json())
+    assert tuple(Call(**call) for call in parsed["calls"]) == MEASURED.calls
+    assert parsed["worst"] == {
+        "call": parsed["calls"][1],
+        "layer": {"layer": 1, "mean_error": pytest.approx(0.065)},
+        "step": {"step": 2, "mean_error": 0.06},
+    }
+    assert [(row["measured_calls"], row["max_error"]) for row in parsed["layers"]] == [(3, 0.09), (2, 0.07)]
+    assert json.loads(REPORT.to_json())["worst"] is None
+
+
+def test_errors_in_the_plot():
+    figure = MEASURED.plot()
+    ax = figure.axes[2]
+    np.testing.assert_allclose(ax.images[0].get_array().filled(-1), [[0.05, 0.02, -1], [-1, 0.07, 0.06]])
+    assert ax.get_title() == "Error: largest 0.0900 at step 0, layer 0"
+    pyplot.close(figure)
+
+
 def test_plot_says_how_to_get_matplotlib(monkeypatch):
     for name in "blocksieve._api.plot", "blocksieve.integrations.report.plot":
         monkeypatch.delitem(sys.modules, name, raising=False)
     monkeypatch.setitem(sys.modules, "matplotlib.axes", None)
-    with pytest.raises(ImportError, match=r"pip install 'blocksieve\[plot\]'"):
+    with pytest.raises(ImportError, match="pip install matplotlib"):
         REPORT.plot()
 
 

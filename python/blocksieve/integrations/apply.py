@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -30,6 +31,13 @@ class Handle:
         """The self-attention calls of the latest video, also after `remove`. Waits for the GPU."""
         return self._controller.report()
 
+    def save_call(self, path: str | os.PathLike[str], *, step: int, layer: int) -> None:
+        """Has the next sparse call at this step and layer write its q, k and v for `blocksieve run`.
+
+        Call it before the video. `path` ends in .safetensors. If no such call comes, or writing fails, it warns.
+        """
+        self._controller.save_call(path, step, layer)
+
     def remove(self) -> None:
         """Restores the model. A second call does nothing, nor does one after a later `apply` to the same model."""
         self._controller.remove()
@@ -48,6 +56,7 @@ def apply(
     dense_steps: float | None = None,
     dense_layers: int = 1,
     precision: str = "full",
+    measure_error: bool | str = True,
 ) -> Handle:
     """Sends the self-attention of Wan or HunyuanVideo through `video_attention`, in place of any earlier `apply`.
 
@@ -58,8 +67,10 @@ def apply(
             rounded up. By default 0.2; or, where no pipeline tells their number, those with a timestep above 950.
         dense_layers: how many of the first layers keep the host's attention in every step.
         precision: as in `video_attention`.
+        measure_error: whether the report gives the error of as many calls as fit into 3% of the sparse calls' time.
+            "all" measures every call, whatever that costs.
     """
-    settings = Settings.checked(density, dense_steps, dense_layers, precision)
+    settings = Settings.checked(density, dense_steps, dense_layers, precision, measure_error)
     if hasattr(pipe_or_model, "__dict__"):
         for host in _HOSTS:
             if host.recognises(pipe_or_model):

@@ -27,6 +27,7 @@ A host that does not go through `apply` makes a `Controller(Settings.checked(...
 from __future__ import annotations
 
 import math
+import os
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any, Callable, NoReturn
@@ -36,10 +37,14 @@ from torch import Tensor
 
 from blocksieve._api.video import video_attention
 from blocksieve._api.video_choice import count_pairs
+from blocksieve.arrays import may_autocast
+from blocksieve.integrations.measuring import Meter
 from blocksieve.integrations.recording import Log, Record, Stopwatch
 from blocksieve.integrations.report import Report
+from blocksieve.integrations.saving import Saver
 from blocksieve.integrations.schedule import Position, next_position
 from blocksieve.integrations.settings import Settings
+from blocksieve.integrations.sparse_call import SparseCall
 
 UNKNOWN_STEP = "blocksieve does not know the step: call model(...), not its forward or one of its layers"
 _CLAIM = "_blocksieve_claim"
@@ -64,7 +69,7 @@ class Controller:
         self.settings = settings
         self.position: Position | None = None
         self._model_name = ""
-        self._log = Log()
+        self._log, self._meter, self._saver = Log(), Meter(settings), Saver(settings)
         self._changes = ExitStack()
         self._models: tuple[object, ...] = ()
         self._installer: Callable[[Controller], None] | None = None
@@ -111,6 +116,13 @@ class Controller:
     def remove(self) -> None:
         self._models, self._installer = (), None
         self._changes.close()
+        self._saver.close()
+
+    def save_call(self, path: str | os.PathLike[str], step: int, layer: int) -> None:
+        """For `Handle.save_call`."""
+        if self._installer is None:
+            raise ValueError("this handle was removed or replaced, and sees no calls: use that of a new apply")
+        self._saver.request(path, step, layer)
 
     def begin_forward(
         self,
@@ -137,9 +149,11 @@ class Controller:
         position = next_position(self.position, value, step, steps, new_video)
         if position.steps is None:
             self.settings.schedule.check_without_step_count()
-        if self.position is not None and position.video != self.position.video:
-            self._log = Log()
+        new_video = self.position is not None and position.video != self.position.video
+        if new_video:
+            self._log, self._meter = Log(), Meter(self.settings)
         self.position, self._model_name = position, model
+        self._saver.begin_forward(position, new_video)
 
     def dense_reason(self, layer: int) -> str | None:
         """Why the schedule keeps this layer dense in this step, or None if it is sparse. Layers count from 0."""
@@ -152,6 +166,7 @@ class Controller:
         yield
         stopwatch.stop()
         self._log.add(Record(step, layer, self._model_name, reason, None, stopwatch))
+        self._saver.dense_call(step, layer, reason)
 
     def sparse(
         self,
@@ -171,21 +186,31 @@ class Controller:
 
     @contextmanager
     def sparse_block(self, layer: int, device: torch.device) -> Iterator[Callable[..., Tensor]]:
-        """`sparse` for a host with more to time, such as an exchange. Gives a `video_attention` to be called once."""
-        step, stopwatch, choices = self._current().step, Stopwatch(device), []
+        """`sparse` for a host with more to time, such as an exchange. Gives a `video_attention` to be called once.
+
+        The call is measured and saved after the block, outside its time, so the block must not write to its tensors.
+        """
+        step, stopwatch, calls = self._current().step, Stopwatch(device), []
         density, precision = self.settings.density, self.settings.precision
 
         def attend(q: Tensor, k: Tensor, v: Tensor, grid: Sequence[int], **options: Any) -> Any:
+            if may_autocast(q):  # Otherwise measuring would cast all of k and v a second time.
+                from blocksieve._torch_ops import checked_autocast
+
+                q, k, v = map(checked_autocast, (q, k, v), "qkv")
             out, choice = video_attention(q, k, v, grid, density, precision=precision, return_choice=True, **options)
-            choices.append(choice)
+            calls.append(SparseCall(q, k, v, options.get("scale"), out, choice))
             return out
 
         yield attend
-        pairs = count_pairs(choices.pop())
+        call = calls.pop()
+        pairs = count_pairs(call.choice)
         stopwatch.stop()
-        self._log.add(Record(step, layer, self._model_name, None, pairs, stopwatch))
+        self._log.add(Record(step, layer, self._model_name, None, pairs, stopwatch, self._meter.measure(layer, call)))
+        self._saver.sparse_call(step, layer, self._model_name, call)
 
     def report(self) -> Report:
+        self._saver.remind()
         videos = 0 if self.position is None else self.position.video + 1
         return Report(self._log.read(), videos, self._log.forgotten)
 

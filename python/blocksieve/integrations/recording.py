@@ -1,4 +1,4 @@
-"""Notes the density and the time of each call without waiting for the device. Only `read` waits."""
+"""Notes the density, the time and the error of each call without waiting for the device. Only `read` waits."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from blocksieve._api.mask import kept_share
+from blocksieve.integrations.measuring.rows import relative_error
 from blocksieve.integrations.report import Call
 
 MOST_CALLS = 32_768  # 50 guided steps of 60 layers are 6,000. Only a loop that never starts a new video gets here.
@@ -50,11 +51,13 @@ class Record(NamedTuple):
     dense_reason: str | None
     pairs: Tensor | None  # as `kept_share` takes them; None for a dense call
     stopwatch: Stopwatch
+    norms: Tensor | None = None  # as `relative_error` takes them, if the call was measured
 
     def read(self) -> Call:
-        seconds = self.stopwatch.seconds()  # first, since it waits for every stream, and so for the density
+        seconds = self.stopwatch.seconds()  # first, since it waits for every stream, and so for the tensors
         density = 1.0 if self.pairs is None else kept_share(self.pairs)
-        return Call(self.step, self.layer, self.model, self.dense_reason, density, seconds)
+        error = None if self.norms is None else relative_error(self.norms)
+        return Call(self.step, self.layer, self.model, self.dense_reason, density, seconds, error)
 
 
 class Log:

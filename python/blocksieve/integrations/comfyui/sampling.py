@@ -12,7 +12,8 @@ from blocksieve._arguments import scalars
 from blocksieve.integrations.comfyui.layout import layout_of
 from blocksieve.integrations.comfyui.override import ForwardPass
 from blocksieve.integrations.controller import Controller
-from blocksieve.integrations.report import Call, sums_of
+from blocksieve.integrations.report import Call, sums_of, worst_of
+from blocksieve.integrations.report.table import error_sentences
 from blocksieve.integrations.schedule import EARLY_STEP
 from blocksieve.integrations.settings import Settings
 
@@ -99,4 +100,6 @@ def _log(calls: Sequence[Call]) -> None:
         message += f", at a mean density of {sums['sparse_density']:.2f}"
     if sums["dense_calls"]:
         message += ". Dense: " + ", ".join(f"{count} ({reason})" for reason, count in sums["dense_reasons"].items())
+    if worst := worst_of(calls):
+        message += ". " + " ".join(error_sentences(sums, worst))
     _logger.log(logging.INFO if sums["sparse_calls"] else logging.WARNING, message)

@@ -11,6 +11,7 @@ from rich.table import Column, Table
 
 Sums = Mapping[str, Any]
 _NUMBERS = "sparse calls", "density", "sparse ms", "dense calls", "dense ms"
+_ERRORS = "measured", "mean error", "max error"
 
 
 def text(report: Sums) -> str:
@@ -22,9 +23,21 @@ def text(report: Sums) -> str:
     console.print(f"Video {report['videos']}: {_overview(total)}")
     if report["forgotten_calls"]:
         console.print(f"Its first {report['forgotten_calls']:,} calls are left out.")
-    console.print("", _table("step", report["steps"], with_models=len(total["models"]) > 1))
-    console.print("", _table("layer", report["layers"], with_models=False))
+    if with_errors := report["worst"] is not None:
+        console.print(*error_sentences(total, report["worst"]), sep="\n")
+    console.print("", _table("step", report["steps"], with_errors, with_models=len(total["models"]) > 1))
+    console.print("", _table("layer", report["layers"], with_errors, with_models=False))
     return "\n".join(line.rstrip() for line in page.getvalue().splitlines())
+
+
+def error_sentences(total: Sums, worst: Sums) -> tuple[str, str]:
+    count, call = total["measured_calls"], worst["call"]
+    means = (f"{axis} {worst[axis][axis]} (mean {_error(worst[axis]['mean_error'])})" for axis in ("layer", "step"))
+    return (
+        f"Mean error {_error(total['mean_error'])} in {count:,} measured call{'s' * (count != 1)}; "
+        f"the largest is {_error(call['error'])}, at step {call['step']}, layer {call['layer']}.",
+        f"Worst: {' and '.join(means)}.",
+    )
 
 
 def _overview(total: Sums) -> str:
@@ -40,8 +53,8 @@ def _overview(total: Sums) -> str:
     return "; ".join(parts)
 
 
-def _table(axis: str, rows: Sequence[Sums], with_models: bool) -> Table:
-    numbers = (Column(name, justify="right") for name in (axis, *_NUMBERS))
+def _table(axis: str, rows: Sequence[Sums], with_errors: bool, with_models: bool) -> Table:
+    numbers = (Column(name, justify="right") for name in (axis, *_NUMBERS, *_ERRORS * with_errors))
     table = Table(*numbers, "dense because", *["model"] * with_models, box=None, pad_edge=False)
     for row in rows:
         sparse, dense = row["sparse_calls"], row["dense_calls"]
@@ -52,10 +65,15 @@ def _table(axis: str, rows: Sequence[Sums], with_models: bool) -> Table:
             _milliseconds(row["sparse_seconds"] if sparse else None),
             f"{dense:,}",
             _milliseconds(row["dense_seconds"] if dense else None),
+            *[f"{row['measured_calls']:,}", _error(row["mean_error"]), _error(row["max_error"])] * with_errors,
             ", ".join(row["dense_reasons"]),
             *[", ".join(row["models"])] * with_models,
         )
     return table
+
+
+def _error(error: float | None) -> str:
+    return "-" if error is None else f"{error:.4f}"
 
 
 def _milliseconds(seconds: float | None) -> str:
