@@ -14,12 +14,13 @@ from blocksieve._abi.header import VIDEO_BLOCK
 
 _BUDGET = 0.025  # of the sparse calls' time
 _TILE = VIDEO_BLOCK[0]  # Fewer queries take a worker just as long.
-_OTHER_STAGES = 0.05  # Ordering, pooling and the tail take at least as long as this much density, in 8 bits too.
+_LEAST_TILES = 8  # in all heads together
+# As shares of dense attention's time, on Hopper in 8 bits, where a sparse call is quickest.
+_KEPT_BLOCKS, _OTHER_STAGES = 0.7, 0.05
 
 
 class Machine(NamedTuple):
     workers: int
-    rows: int  # to sample at least, in all heads together
     small_operations: int  # the time of a measurement's other work
 
 
@@ -32,17 +33,18 @@ class Shape(NamedTuple):
 
 def machine_of(device: torch.device) -> Machine:
     if device.type == "cpu":
-        return Machine(torch.get_num_threads(), rows=1024, small_operations=1 << 16)
+        return Machine(torch.get_num_threads(), small_operations=1 << 16)
     return gpu(torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 128)
 
 
 def gpu(multiprocessors: int) -> Machine:
-    """More rows than on a CPU, since they go to multiprocessors that would be idle. The rest is 0.15 ms on Hopper."""
-    return Machine(multiprocessors, rows=4096, small_operations=1 << 21)
+    return Machine(multiprocessors, small_operations=1 << 21)  # 0.2 ms on Hopper
 
 
 def rows_of_a_head(machine: Machine, shape: Shape) -> int:
-    return min(_TILE * math.ceil(machine.rows / (_TILE * shape.heads)), shape.queries)
+    """Enough to leave no worker idle: that takes hardly longer, and a few rows may hold most of the error."""
+    tiles = max(machine.workers // shape.heads, math.ceil(_LEAST_TILES / shape.heads))
+    return min(_TILE * tiles, shape.queries)
 
 
 def affordable_share(machine: Machine, shape: Shape, density: float) -> float:
@@ -51,5 +53,5 @@ def affordable_share(machine: Machine, shape: Shape, density: float) -> float:
     tiles = shape.heads * math.ceil(rows_of_a_head(machine, shape) / _TILE)
     measuring = math.ceil(tiles / machine.workers) * walk + machine.small_operations
     dense = shape.heads * shape.queries / _TILE / machine.workers * walk
-    sparse = dense * (density + _OTHER_STAGES) + machine.small_operations / 4
+    sparse = dense * (_KEPT_BLOCKS * density + _OTHER_STAGES) + machine.small_operations / 4
     return min(_BUDGET * sparse / measuring, 1)
