@@ -76,7 +76,8 @@ def test_run_repeats_the_call(device, applied, name, capsys):
     assert (report["method"], report["requested_density"], report["notes"]) == ("video_attention", 0.3, [])
     assert report["description"].startswith("step 4, layer 2 of transformer_2")
     assert out.shape == expected.shape
-    if "key_lengths" not in options:
+    # Without its padding a call may have other blocks, if that was exact, and on a GPU may round differently.
+    if "key_lengths" not in options or (device == "cpu" and "exact" not in options):
         assert torch.equal(out, expected)
     assert 1 / 1.5 < handle.report().calls[0].error / report["relative_error"] < 1.5
 
@@ -95,6 +96,8 @@ def test_each_request_gets_the_first_such_call_once(applied, tmp_path):
         video(controller)
         handle.report(), handle.remove()
     assert [path.stem for path in tmp_path.iterdir()] == ["b"]
+    (tmp_path / "ordinary").touch()
+    assert len({path.stat().st_mode for path in tmp_path.iterdir()}) == 1
 
 
 @pytest.mark.parametrize(

@@ -40,5 +40,5 @@ def draw(calls: Sequence[Call], worst: Mapping[str, Any] | None) -> Figure:
         ax.locator_params(integer=True, min_n_ticks=1)
         figure.colorbar(image, ax=ax, label=unit)
     if worst:
-        axes[-1].plot(worst["call"]["step"], worst["call"]["layer"], "ko", markersize=14, markerfacecolor="none")
+        axes[-1].plot(worst["call"]["step"], worst["call"]["layer"], "co", markersize=14, mew=2, markerfacecolor="none")
     return figure

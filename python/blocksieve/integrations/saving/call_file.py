@@ -75,7 +75,10 @@ def _on_the_host(tensor: Tensor) -> Tensor:
 def _publish(path: Path, tensors: dict[str, Tensor], metadata: dict[str, str]) -> None:
     draft = path.with_name(f".blocksieve-{secrets.token_hex(8)}")
     try:
+        draft.touch()
+        mode = (path if path.exists() else draft).stat().st_mode  # safetensors would leave it to its owner alone
         safetensors.torch.save_file(tensors, draft, metadata)
+        draft.chmod(mode)
         draft.replace(path)
     except (OSError, safetensors.SafetensorError) as error:
         raise ValueError(f"writing failed ({error})") from error
