@@ -91,6 +91,14 @@ BLOCKSIEVE_DEVICE ChannelSums join(const ChannelSums& a, const ChannelSums& b) {
 // A block that one query keeps must not reach the others through the statistics, even if it holds NaN.
 BLOCKSIEVE_DEVICE float finite_or_zero(float value) { return fabsf(value) <= FLT_MAX ? value : 0; }
 
+template <typename Element>
+BLOCKSIEVE_DEVICE void add_key(ChannelSums (&sums)[kChannels], const Piece& piece, float factor) {
+  float key[kChannels];
+  piece.widen_to<Element>(key);
+#pragma unroll
+  for (int c = 0; c < kChannels; ++c) sums[c].keys = fmaf(finite_or_zero(key[c]), factor, sums[c].keys);
+}
+
 // A CTA takes one part of a head.
 template <typename Format, int kWidth>
 __global__ void __launch_bounds__(kMeasuringWarps* kWarp)
@@ -135,11 +143,8 @@ __global__ void __launch_bounds__(kMeasuringWarps* kWarp)
       if (!with_keys) continue;
 #pragma unroll
       for (int i = 0; i < kAhead; ++i) {
-        float key[kChannels];
-        tokens[i].key.template widen_to<typename Format::Element>(key);
         keys_seen += factor_of(i);
-#pragma unroll
-        for (int c = 0; c < kChannels; ++c) sums[c].keys = fmaf(finite_or_zero(key[c]), factor_of(i), sums[c].keys);
+        add_key<typename Format::Element>(sums, tokens[i].key, factor_of(i));
       }
     }
   }

@@ -280,6 +280,16 @@ class RunOrder {
   int stretches_;
 };
 
+// The 16 tokens from `first` on. A row that is not among the `wanted` gets one that is.
+template <int kSlabs, typename Rows>
+BLOCKSIEVE_DEVICE Band<kSlabs> read_band(const Rows& rows, int first, const Interval& wanted, int shift = 0) {
+  Band<kSlabs> band;
+#pragma unroll
+  for (int side = 0; side < 2; ++side)
+    band.read(side, rows, std::min(std::max(first + row_in_warp(side), wanted.begin), wanted.end - 1) + shift);
+  return band;
+}
+
 // Of the lane's two rows of a band: q . (k - the mean key), in base 2.
 template <typename Element, int kSlabs>
 BLOCKSIEVE_DEVICE void find_own_scores(float (&scores)[2], const Band<kSlabs>& queries, const Band<kSlabs>& keys,
@@ -314,6 +324,15 @@ BLOCKSIEVE_DEVICE uint64_t own_features(const TileAccumulator& sums, int side, c
   return packed;
 }
 
+// Calls `write(side, token)` for those of the lane's two rows that are among the `wanted`.
+template <typename Write>
+BLOCKSIEVE_DEVICE void for_wanted_rows(int first, const Interval& wanted, const Write& write) {
+#pragma unroll
+  for (int side = 0; side < 2; ++side) {
+    if (const int token = first + row_in_warp(side); wanted.has(token)) write(side, token);
+  }
+}
+
 // A warp takes a run of 32 tokens, a band at a time.
 template <typename Format, int kSlabs>
 __global__ void __launch_bounds__(Grid::kCoveringThreads, kSlabs > 4 ? 2 : 3)
@@ -341,33 +360,21 @@ __global__ void __launch_bounds__(Grid::kCoveringThreads, kSlabs > 4 ? 2 : 3)
 #pragma unroll
     for (int done = 0; done < kWarp; done += kWarpRows) {
       const int band = first + done;
-      const auto token_in = [&](const Interval& tokens, int side) {
-        return std::min(std::max(band + row_in_warp(side), tokens.begin), tokens.end - 1);
-      };
-      Band<kSlabs> tokens;
-#pragma unroll
-      for (int side = 0; side < 2; ++side) tokens.read(side, rows, token_in(present, side));
+      const Band<kSlabs> tokens = read_band<kSlabs>(rows, band, present);
       if (seeing_own_keys.size() > 0) {
-        Band<kSlabs> keys;
-#pragma unroll
-        for (int side = 0; side < 2; ++side) keys.read(side, all_keys, token_in(seeing_own_keys, side) + shift);
         float scores[2];
-        find_own_scores<Element>(scores, tokens, keys, table, index - plane.head + ordering.heads + kv_head,
-                                 ordering.scale);
-#pragma unroll
-        for (int side = 0; side < 2; ++side) {
-          if (const int token = band + row_in_warp(side); seeing_own_keys.has(token) && own_eight() == 0)
-            *element_at<float>(ordering.own_scores, plane.batch, plane.head, token) = scores[side];
-        }
+        find_own_scores<Element>(scores, tokens, read_band<kSlabs>(all_keys, band, seeing_own_keys, shift), table,
+                                 index - plane.head + ordering.heads + kv_head, ordering.scale);
+        for_wanted_rows(band, seeing_own_keys, [&](int side, int token) {
+          if (own_eight() == 0) *element_at<float>(ordering.own_scores, plane.batch, plane.head, token) = scores[side];
+        });
       }
       const TileAccumulator sums = BandOperand<kSlabs>(tokens).template times<Element>(table.packed.tile_at(index, 0));
       const auto offsets = *reinterpret_cast<const Channels*>(table.offsets + index * kFeatures + own_eight());
-#pragma unroll
-      for (int side = 0; side < 2; ++side) {
-        if (const int token = band + row_in_warp(side); present.has(token))
-          reinterpret_cast<uint64_t*>(features + token)[lane_index() % kQuad] =
-              own_features(sums, side, offsets, table.gains[index]);
-      }
+      for_wanted_rows(band, present, [&](int side, int token) {
+        reinterpret_cast<uint64_t*>(features + token)[lane_index() % kQuad] =
+            own_features(sums, side, offsets, table.gains[index]);
+      });
     }
   });
 }
