@@ -19,7 +19,7 @@ from blocksieve._backends.native.backend import NativeBackend
 from blocksieve._types.mask import MaskBits
 from blocksieve._types.options import TORCH, Options, SelectOptions
 from blocksieve._types.video import ChoiceArrays, VideoOptions
-from blocksieve.arrays import Array, is_tensor, type_text
+from blocksieve.arrays import Array, is_tensor, kind_of, type_text
 
 _Options = TypeVar("_Options", Options, VideoOptions)
 _Result = TypeVar("_Result")
@@ -89,7 +89,7 @@ def _warn_once(message: str) -> None:
 
 def backends(q: Array) -> list[str]:
     """Their names, in the order in which `_choose` would try them."""
-    if not support.lacks_kernels(q, "q"):
+    if not support.lacks_kernels(kind_of(q, "q"), q):
         return [*support.backends(q), TORCH] if is_tensor(q) else support.backends(q)
     from blocksieve._backends.native.validation import outline
 

@@ -60,8 +60,11 @@ def is_array(value: object) -> bool:
 def block_size(block: Sequence[int], name: str = "block") -> tuple[int, int]:
     if not isinstance(block, (tuple, list)) or len(block) != 2:
         raise TypeError(f"{name} is {block!r}, expected a pair (queries, keys)")
-    name, least, most = f"a side of {name}", header.BLOCK_UNIT, header.MAX_TOKENS
-    return integer(block[0], name, least, most), integer(block[1], name, least, most)
+    (queries, keys), least, most = block, header.BLOCK_UNIT, header.MAX_TOKENS
+    if type(queries) is type(keys) is int and least <= queries <= most and least <= keys <= most:
+        return queries, keys  # Hosts make a mask in every layer, and the calls below would show.
+    name = f"a side of {name}"
+    return integer(queries, name, least, most), integer(keys, name, least, most)
 
 
 def block_count(kv_blocks: object) -> int:

@@ -12,11 +12,11 @@ from blocksieve._backends.native.support import need_kernels
 from blocksieve._types.mask import MaskBits, empty_mask
 from blocksieve._types.options import Options, SelectOptions
 from blocksieve._types.shapes import BLOCK_AXES, KV_AXES, LIST_AXES, Q_AXES, ROW_AXES, mask_shape
-from blocksieve.arrays import Array, describe, kind_of
+from blocksieve.arrays import Array, describe
 
 
 def select(q: Array, k: Array, selection: SelectOptions, options: Options) -> MaskBits:
-    need_kernels(q, "q")
+    kind = need_kernels(q, "q")
     inputs = describe(q, "q", Q_AXES), describe(k, "k", KV_AXES)
     scalars.check_tokens(q, "q")
     scalars.check_tokens(k, "k")
@@ -24,31 +24,30 @@ def select(q: Array, k: Array, selection: SelectOptions, options: Options) -> Ma
         options = upload_lists(options, k)
     mask = empty_mask(q, mask_shape(q, k, selection.block), selection.block)
     args = _select_args(inputs, mask, selection, options)
-    call(lib.blocksieve_select, lib.blocksieve_select_query, args, kind_of(q, "q"), q, names_backend=False)
+    call(lib.blocksieve_select, lib.blocksieve_select_query, args, kind, q, names_backend=False)
     return mask
 
 
 def from_dense(blocks: Array, block: tuple[int, int]) -> MaskBits:
-    need_kernels(blocks, "blocks")
+    kind = need_kernels(blocks, "blocks")
     tensor = describe(blocks, "blocks", BLOCK_AXES)
     mask = empty_mask(blocks, blocks.shape, block)
-    context, _ = kind_of(blocks, "blocks").context(blocks)
+    context, _ = kind.context(blocks)
     check(lib.blocksieve_mask_from_dense(tensor, describe_mask(mask), context))
     return mask
 
 
 def from_indices(indices: Array, counts: Array, kv_blocks: int, block: tuple[int, int]) -> MaskBits:
-    need_kernels(indices, "indices")
+    kind = need_kernels(indices, "indices")
     lists = describe(indices, "indices", LIST_AXES), describe(counts, "counts", ROW_AXES)
     mask = empty_mask(indices, (*indices.shape[:3], kv_blocks), block)
-    context, _ = kind_of(indices, "indices").context(indices)
+    context, _ = kind.context(indices)
     check(lib.blocksieve_mask_from_indices(*lists, describe_mask(mask), context))
     return mask
 
 
 def to_dense(mask: MaskBits) -> Array:
-    need_kernels(mask._bits, "mask")
-    kind, described = kind_of(mask._bits, "mask"), describe_mask(mask)
+    kind, described = need_kernels(mask._bits, "mask"), describe_mask(mask)
     blocks = kind.empty(mask._bits, mask.shape, "bool")
     context, _ = kind.context(mask._bits)
     check(lib.blocksieve_mask_to_dense(described, kind.describe_new(blocks), context))
@@ -56,8 +55,7 @@ def to_dense(mask: MaskBits) -> Array:
 
 
 def count_pairs(mask: MaskBits, q_tokens: int, kv_tokens: int, options: Options) -> Array:
-    need_kernels(mask._bits, "mask")
-    kind, described = kind_of(mask._bits, "mask"), describe_mask(mask)
+    kind, described = need_kernels(mask._bits, "mask"), describe_mask(mask)
     lengths = ABSENT if options.key_lengths is None else describe(options.key_lengths, "key_lengths", ("batch",))
     pairs = kind.empty(mask._bits, (*mask.shape[:2], 2), "int64")
     args = header.COUNT_ARGS.pack(

@@ -9,7 +9,7 @@ from blocksieve._abi import header, library
 from blocksieve._abi.errors import UnsupportedError
 from blocksieve._abi.header import ABSENT
 from blocksieve._types.shapes import Q_AXES
-from blocksieve.arrays import Array, describe, kind_of
+from blocksieve.arrays import Array, Kind, describe, kind_of
 
 
 def refusal(
@@ -44,17 +44,19 @@ def backends(q: Array) -> list[str]:
     return [name for name in library.BACKENDS if refusal(dtype, device, sizes[3], name) is None]
 
 
-def lacks_kernels(array: Array, name: str) -> bool:
+def lacks_kernels(kind: Kind, array: Array) -> bool:
     """Whether this is a torch tensor on a device where no native code runs."""
-    if kind_of(array, name).needs_torch(array):
+    if kind.needs_torch(array):
         return True
     return getattr(array, "is_cuda", False) and not _has_kernels(array.get_device() + 1)
 
 
-def need_kernels(array: Array, name: str) -> None:
+def need_kernels(array: Array, name: str) -> Kind:
     """For all but attention: only there does the library itself ask whether the GPU can run its kernels."""
-    if lacks_kernels(array, name):
+    kind = kind_of(array, name)
+    if lacks_kernels(kind, array):
         raise UnsupportedError(f"{name} is on {array.device}, for which this build has no native code")
+    return kind
 
 
 @functools.cache
