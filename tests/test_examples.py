@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from integrations import saved_pipelines
+from integrations.diffusers_host import saved_pipelines
 from support.checkout import ROOT, run_python
 from support.process_groups import torchrun
 

@@ -4,15 +4,15 @@ import copy
 import math
 import sys
 
-import diffusers_hosts as hosts
 import pytest
 import torch
 from diffusers.models import attention_dispatch
 from diffusers.models.transformers.transformer_wan import WanAttnProcessor
-from diffusers_hosts import ALL_SPARSE, GRID, LAYERS, expected_places, forward, places
 
 import blocksieve as bs
 from formulas.eight_bit import each_device_and_precision, no_falling_back  # noqa: F401
+from integrations.diffusers_host import models as hosts
+from integrations.diffusers_host.models import ALL_SPARSE, GRID, LAYERS, expected_places, forward, places
 
 
 @pytest.fixture(params=hosts.MODELS)

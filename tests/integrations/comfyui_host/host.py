@@ -8,9 +8,9 @@ import sys
 
 import pytest
 import torch
-from checkouts import checkout, noise, randomised
 
 from support.checkout import ROOT
+from support.hosts import checkout, noise, randomised
 
 NODE_FOLDER = ROOT / "comfyui"
 WORKFLOW = NODE_FOLDER / "example_workflows" / "wan_text_to_video.json"

@@ -2,12 +2,12 @@
 
 import accelerate
 import diffusers
-import diffusers_hosts as hosts
 import pytest
 import torch
-from diffusers_hosts import LAYERS, expected_places, places
 
 import blocksieve as bs
+from integrations.diffusers_host import models as hosts
+from integrations.diffusers_host.models import LAYERS, expected_places, places
 
 
 @pytest.mark.parametrize("build", hosts.PROGRAMS)

@@ -7,10 +7,10 @@ from pathlib import Path
 
 import pytest
 import torch
-from checkouts import error, noise, sparse_places
-from comfyui_host import LATENTS, LAYERS, build, sample, start, workflow_as_prompt
 
 from blocksieve.integrations.controller import Controller
+from integrations.comfyui_host.host import LATENTS, LAYERS, build, sample, start, workflow_as_prompt
+from support.hosts import error, noise, sparse_places
 
 ROUNDING = 1e-5
 FRAME = 16 * 20

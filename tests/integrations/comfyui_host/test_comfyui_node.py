@@ -8,7 +8,6 @@ import sys
 
 import pytest
 import torch
-from comfyui_host import NODE_FOLDER, WORKFLOW
 
 import blocksieve as bs
 from blocksieve.integrations.comfyui.layout import Layout, check_supported
@@ -18,6 +17,7 @@ from blocksieve.integrations.controller import Controller
 from blocksieve.integrations.settings import Settings
 from formulas.attention import assert_accurate
 from formulas.eight_bit import each_device_and_precision, no_falling_back  # noqa: F401
+from integrations.comfyui_host.host import NODE_FOLDER, WORKFLOW
 from support.checkout import ROOT
 
 GRID, PROMPT, TOKENS = (2, 16, 20), 30, 670

@@ -6,14 +6,14 @@ import sys
 import weakref
 
 import diffusers
-import diffusers_hosts as hosts
 import pytest
 import torch
 from diffusers.models import attention_dispatch
 from diffusers.models.transformers.transformer_wan import WanAttnProcessor
-from diffusers_hosts import ALL_SPARSE, LAYERS, expected_places, forward, places
 
 import blocksieve as bs
+from integrations.diffusers_host import models as hosts
+from integrations.diffusers_host.models import ALL_SPARSE, LAYERS, expected_places, forward, places
 from support.checkout import run_python
 
 

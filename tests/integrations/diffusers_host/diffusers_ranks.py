@@ -6,14 +6,14 @@ from pathlib import Path
 from unittest import mock
 
 import diffusers
-import diffusers_hosts as hosts
 import pytest
 import torch
 import torch.distributed as dist
-from checkouts import error
-from diffusers_hosts import expected_places, forward, places
 
 import blocksieve as bs
+from integrations.diffusers_host import models as hosts
+from integrations.diffusers_host.models import expected_places, forward, places
+from support.hosts import error
 from support.process_groups import leave_process_group
 
 EVEN_GRID = 4, 10, 12

@@ -2,13 +2,13 @@
 
 import sys
 
-import diffusers_hosts as hosts
 import pytest
 import torch
-from diffusers_hosts import expected_places, forward, places
 from torch._dynamo.testing import CompileCounterWithBackend
 
 import blocksieve as bs
+from integrations.diffusers_host import models as hosts
+from integrations.diffusers_host.models import expected_places, forward, places
 
 pytestmark = pytest.mark.skipif(sys.version_info < (3, 10), reason="this Python's newest diffusers does not compile")
 

@@ -4,8 +4,8 @@ import diffusers
 import tokenizers
 import transformers
 
-from integrations import diffusers_hosts
-from integrations.diffusers_hosts import CHANNELS, TEXT
+from integrations.diffusers_host import models
+from integrations.diffusers_host.models import CHANNELS, TEXT
 
 _WORDS = {"<pad>": 0, "<unknown>": 1, "kite": 2}
 _ENCODER = {"vocab_size": len(_WORDS), "intermediate_size": 8, "num_hidden_layers": 2, "num_attention_heads": 2}
@@ -24,15 +24,15 @@ def _with_text_encoder(pipe):
 
 
 def wan21():
-    return _with_text_encoder(diffusers_hosts.wan21_text().pipe)
+    return _with_text_encoder(models.wan21_text().pipe)
 
 
 def wan22():
-    return _with_text_encoder(diffusers_hosts.wan22_text().pipe)
+    return _with_text_encoder(models.wan22_text().pipe)
 
 
 def wan22_5b():
-    return _with_text_encoder(diffusers_hosts.wan22_5b_text().pipe)
+    return _with_text_encoder(models.wan22_5b_text().pipe)
 
 
 def hunyuan_video():
@@ -43,7 +43,7 @@ def hunyuan_video():
         tokenizer=_tokenizer(),
         text_encoder_2=transformers.CLIPTextModel(clip),
         tokenizer_2=_tokenizer(),
-        transformer=diffusers_hosts.hunyuan(),
+        transformer=models.hunyuan(),
         vae=diffusers.AutoencoderKLHunyuanVideo(latent_channels=CHANNELS, **vae_sizes),
         scheduler=diffusers.FlowMatchEulerDiscreteScheduler(shift=7),
     )

@@ -9,10 +9,10 @@ from types import MethodType, SimpleNamespace
 import pytest
 import torch
 import torch.distributed as dist
-from checkouts import error, noise, randomised, sparse_places
-from original_hosts import LATENTS, LAYERS, HunyuanHost, float64_attention, wan, wan_host
 
 import blocksieve as bs
+from integrations.original_host.models import LATENTS, LAYERS, HunyuanHost, float64_attention, wan, wan_host
+from support.hosts import error, noise, randomised, sparse_places
 from support.process_groups import leave_process_group
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(autocast|Disabling)")

@@ -7,10 +7,19 @@ from types import MethodType
 
 import pytest
 import torch
-from checkouts import error, sparse_places
-from original_hosts import HOSTS, LATENTS, LAYERS, CudaIsCpu, HunyuanHost, float64_attention, formula, wan_host
 
 import blocksieve as bs
+from integrations.original_host.models import (
+    HOSTS,
+    LATENTS,
+    LAYERS,
+    CudaIsCpu,
+    HunyuanHost,
+    float64_attention,
+    formula,
+    wan_host,
+)
+from support.hosts import error, sparse_places
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(autocast|Disabling)")
 every_host = pytest.mark.parametrize("host", HOSTS, indirect=True)

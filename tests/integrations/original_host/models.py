@@ -12,8 +12,9 @@ from types import SimpleNamespace
 from unittest.mock import patch
 
 import torch
-from checkouts import checkout, noise, randomised
 from torch.overrides import TorchFunctionMode
+
+from support.hosts import checkout, noise, randomised
 
 LAYERS = 3
 LATENTS = 3, 32, 40  # frames, rows and columns: 960 tokens
