@@ -44,7 +44,7 @@ NATIVE_LAYERS = {
 }
 # The layers of the package blocksieve, lowest first. Those in one row do not use each other.
 PYTHON_LAYERS = (
-    ("_abi",),
+    ("_abi", "_files"),
     ("arrays",),
     ("_types",),
     ("_arguments",),

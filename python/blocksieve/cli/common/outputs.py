@@ -6,7 +6,6 @@ import argparse
 import importlib
 import io
 import os
-import secrets
 import shutil
 import signal
 import sys
@@ -16,6 +15,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import BinaryIO, Callable
+
+from blocksieve._files import drafting, naming
 
 PICTURE_SUFFIXES = ".png", ".svg", ".pdf", ".jpg", ".jpeg"
 _TERMINATING_SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
@@ -50,37 +51,20 @@ def replacing(path: Path, inputs: Iterable[Path] = ()) -> Iterator[BinaryIO]:
             raise ValueError(f"cannot write {path}: it is also the input")
         if not os.access(target, os.W_OK):
             raise ValueError(f"cannot write {path}: it is read-only")
-    with _naming(path), tempfile.TemporaryFile(dir=target.parent) as probe:
+    with naming(path), tempfile.TemporaryFile(dir=target.parent) as probe:
         probe.write(b"\0")  # A full disk still takes an empty file.
     # In memory, so nothing is left behind however the process ends. A signal handler could not see to that: it would
     # have to wait for a native call, which may take minutes.
     content = io.BytesIO()
     yield content
     content.seek(0)
-    with _naming(path):
+    with naming(path):
         _publish(content, target)
 
 
-@contextmanager
-def _naming(path: Path) -> Iterator[None]:
-    """The error of a write names no file, and the others name a temporary one."""
-    try:
-        yield
-    except OSError as error:
-        raise ValueError(f"cannot write {path}: {error.strerror or error}") from error
-
-
 def _publish(content: BinaryIO, target: Path) -> None:
-    draft = target.with_name(f".blocksieve-{secrets.token_hex(8)}")
-    with _unwinding_on_termination():
-        try:
-            with draft.open("xb") as file:
-                shutil.copyfileobj(content, file)
-            if target.exists():
-                shutil.copymode(target, draft)
-            draft.replace(target)
-        finally:
-            draft.unlink(missing_ok=True)
+    with _unwinding_on_termination(), drafting(target) as draft, draft.open("wb") as file:
+        shutil.copyfileobj(content, file)
 
 
 @contextmanager

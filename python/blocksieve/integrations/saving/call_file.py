@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 import math
 import os
-import secrets
 import tempfile
 from pathlib import Path
 
@@ -14,6 +13,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
+from blocksieve._files import drafting, naming
 from blocksieve.integrations.settings import Settings
 from blocksieve.integrations.sparse_call import SparseCall
 
@@ -29,10 +29,8 @@ def checked_path(path: str | os.PathLike[str]) -> Path:
         raise ValueError(f"path is {str(path)!r}, expected a name that ends in {_SUFFIX}")
     if target.exists() and not (target.is_file() and os.access(target, os.W_OK)):
         raise ValueError(f"cannot write {path}: it is a folder, a device or read-only")
-    try:
+    with naming(path):
         tempfile.TemporaryFile(dir=target.parent).close()
-    except OSError as error:
-        raise ValueError(f"cannot write {path}: {error.strerror or error}") from error
     return target
 
 
@@ -73,14 +71,8 @@ def _on_the_host(tensor: Tensor) -> Tensor:
 
 
 def _publish(path: Path, tensors: dict[str, Tensor], metadata: dict[str, str]) -> None:
-    draft = path.with_name(f".blocksieve-{secrets.token_hex(8)}")
     try:
-        draft.touch()
-        mode = (path if path.exists() else draft).stat().st_mode  # safetensors would leave it to its owner alone
-        safetensors.torch.save_file(tensors, draft, metadata)
-        draft.chmod(mode)
-        draft.replace(path)
+        with drafting(path) as draft:
+            safetensors.torch.save_file(tensors, draft, metadata)
     except (OSError, safetensors.SafetensorError) as error:
         raise ValueError(f"writing failed ({error})") from error
-    finally:
-        draft.unlink(missing_ok=True)

@@ -1,0 +1,32 @@
+"""Files that appear whole or not at all."""
+
+from __future__ import annotations
+
+import secrets
+import stat
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+
+@contextmanager
+def drafting(target: Path) -> Iterator[Path]:
+    """An empty file that replaces `target` if the block succeeds. It gets the target's mode, or that of a new file."""
+    draft = target.with_name(f".blocksieve-{secrets.token_hex(8)}")
+    try:
+        draft.touch(exist_ok=False)
+        new_mode = draft.stat().st_mode  # A writer such as safetensors would leave the file to its owner alone.
+        yield draft
+        draft.chmod(stat.S_IMODE(target.stat().st_mode if target.exists() else new_mode))
+        draft.replace(target)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+@contextmanager
+def naming(path: object) -> Iterator[None]:
+    """The error of a write names no file, and the others name a temporary one."""
+    try:
+        yield
+    except OSError as error:
+        raise ValueError(f"cannot write {path}: {error.strerror or error}") from error
