@@ -56,7 +56,7 @@ def _choose(
     run(validator, options)
     result = run(backend, options)
     if warns and reason is not None:
-        _warn_once(f"blocksieve is using its slower back end 'torch' because {reason}; backend='torch' silences this")
+        warn_once(f"blocksieve is using its slower back end 'torch' because {reason}; backend='torch' silences this")
     return result
 
 
@@ -78,13 +78,13 @@ def _reason(refusal: UnsupportedError, eight_bit: bool) -> str:
 
 
 def warn_of_full_precision(reason: str) -> None:
-    _warn_once(f"blocksieve is computing in full precision because {reason}; precision='full' silences this")
+    warn_once(f"blocksieve is computing in full precision because {reason}; precision='full' silences this")
 
 
-def _warn_once(message: str) -> None:
+def warn_once(message: str, stacklevel: int = 4) -> None:
     if message not in _warned:
         _warned.add(message)
-        warnings.warn(message, stacklevel=4)
+        warnings.warn(message, stacklevel=stacklevel)
 
 
 def backends(q: Array) -> list[str]:

@@ -5,7 +5,7 @@ import functools
 import torch
 
 import blocksieve as bs
-from blocksieve._api.sdpa import routing
+from blocksieve import _dispatch
 from support.fallback_warnings import warnings_of
 
 TOKENS = 400
@@ -29,7 +29,7 @@ def additive(mask, low=-torch.inf, dtype=torch.float16):
 
 
 def with_warnings(function, *arguments, **options):
-    routing._warned.clear()
+    _dispatch._warned.clear()
     results = []
     said = warnings_of(lambda: results.append(function(*arguments, **options)))
     return results[0], said

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Sequence
 from typing import Any, Callable, NamedTuple, Optional
 
 import torch
 from torch import Tensor
 
+from blocksieve import _dispatch
 from blocksieve._api.sdpa.attending import attend, objection
 from blocksieve._api.sdpa.call import cast, examine
 from blocksieve._api.sdpa.hiding import Hiding, evident_hiding, inspected_hiding, remembered_hiding
@@ -20,7 +20,6 @@ from blocksieve.arrays.torch_private import constant_to_compiler, own_attention
 _Reader = Callable[[Tensor], Optional[Hiding]]
 
 _NOT_EVIDENT = "and attn_mask is not bool [batch, 1, 1, keys]"
-_warned: set[str] = set()
 
 
 class Settings(NamedTuple):
@@ -96,9 +95,7 @@ def _sparse(
 @constant_to_compiler
 def _warn_of_dense(reason: str) -> bool:
     """torch.compile runs this as it traces, where a warning would otherwise break the graph."""
-    if reason not in _warned:
-        _warned.add(reason)
-        warnings.warn(f"blocksieve is leaving a long call to torch's dense attention because {reason}", stacklevel=4)
+    _dispatch.warn_once(f"blocksieve is leaving a long call to torch's dense attention because {reason}", stacklevel=5)
     return True
 
 
