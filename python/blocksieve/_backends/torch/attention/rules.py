@@ -56,7 +56,7 @@ def rules_of(options: Options, q: Tensor) -> Rules:
     return Rules(
         causal=options.causal,
         scale=options.scale_for(q),
-        key_lengths=options.key_lengths,  # type: ignore[arg-type]  # no longer a list
+        key_lengths=options.key_lengths,  # type: ignore[arg-type]  # lists have been uploaded
         window=options.window or (None, None),
         deterministic=options.deterministic,
         chunk_lengths=options.chunk_lengths,
