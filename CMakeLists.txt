@@ -4,7 +4,7 @@ project(blocksieve VERSION 0.1.0 LANGUAGES CXX)
 option(BLOCKSIEVE_CUDA "Build the GPU kernels if there is a CUDA compiler" ON)
 option(BLOCKSIEVE_STRICT "Treat warnings as errors" OFF)
 set(BLOCKSIEVE_EXPORT_FATBINS "" CACHE PATH "A folder in which a build with nvcc also leaves its kernels")
-set(BLOCKSIEVE_FATBINS "" CACHE PATH "Such a folder, of the same sources, to embed with no nvcc and no CUDA runtime")
+set(BLOCKSIEVE_FATBINS "" CACHE PATH "Such a folder, of the same sources, to embed with no nvcc")
 set(BLOCKSIEVE_CUDA_INCLUDE "" CACHE PATH "With BLOCKSIEVE_FATBINS: the folder of cuda.h, in the toolkit that made them")
 set(BLOCKSIEVE_CUDA_ARCHS "" CACHE STRING "Compute capabilities to build for, such as 8.6;9.0, or all")
 
@@ -22,8 +22,7 @@ set(CMAKE_COMPILE_WARNING_AS_ERROR ${BLOCKSIEVE_STRICT})
 if(MSVC)
   # Without the conforming preprocessor, a macro passes on its __VA_ARGS__ as one argument. /Zc:__cplusplus must stay
   # off: with it CUDA 13 aligns a tensor map to 128 bytes, which MSVC refuses for a kernel's parameter.
-  add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:/Zc:preprocessor;/utf-8;/bigobj>"
-                      "$<$<COMPILE_LANGUAGE:CUDA>:-Xcompiler=/Zc:preprocessor,/utf-8,/bigobj>")
+  add_compile_options(/Zc:preprocessor /utf-8 /bigobj)
   # The C++ runtime is linked in, so that no redistributable is needed. The C runtime is Windows' own, so that the
   # library sees the environment variables that its caller sets.
   set(CMAKE_MSVC_RUNTIME_LIBRARY MultiThreaded)
@@ -44,9 +43,7 @@ elseif(BLOCKSIEVE_CUDA)
   include(cmake/find_nvcc.cmake)
 endif()
 if(with_cuda AND NOT BLOCKSIEVE_FATBINS)
-  set(CMAKE_CUDA_STANDARD 20)
-  set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
-  set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
+  # Only to find nvcc's host compiler, flags and headers.
   enable_language(CUDA)
 endif()
 
@@ -78,7 +75,7 @@ target_compile_definitions(blocksieve PRIVATE
   BLOCKSIEVE_BUILDING BLOCKSIEVE_VERSION="${PROJECT_VERSION}" BLOCKSIEVE_WITH_CUDA=$<BOOL:${with_cuda}>)
 target_compile_options(blocksieve PRIVATE "$<$<COMPILE_LANG_AND_ID:CXX,GNU,Clang,AppleClang>:-Wall;-Wextra;-Wshadow>")
 if(LINUX)
-  # The process may hold another CUDA runtime, torch's for one: only the C ABI is exported.
+  # The process may hold another C++ library: only the C ABI is exported.
   target_link_options(blocksieve PRIVATE
     LINKER:--version-script=${PROJECT_SOURCE_DIR}/cmake/exports.map LINKER:--no-undefined)
 endif()

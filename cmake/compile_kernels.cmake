@@ -1,20 +1,37 @@
-# Defines blocksieve_module for a build with nvcc. The CUDA runtime, which is linked in, loads the modules.
+# Defines blocksieve_module for a build with nvcc, which compiles device code alone.
 include(${CMAKE_CURRENT_LIST_DIR}/cuda_architectures.cmake)
 execute_process(COMMAND ${CMAKE_CUDA_COMPILER} --list-gpu-code OUTPUT_VARIABLE known COMMAND_ERROR_IS_FATAL ANY)
 string(REGEX MATCHALL "[0-9]+" known "${known}")
 blocksieve_cuda_architectures(architectures "${known}")
-set_property(TARGET blocksieve PROPERTY CUDA_ARCHITECTURES ${architectures})
 
-# The compiler's own headers and runtime: where two toolkits are installed, FindCUDAToolkit may mix them.
+# The compiler's own headers: where two toolkits are installed, FindCUDAToolkit may mix them.
 target_include_directories(blocksieve SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
 
+set(nvcc ${CMAKE_CUDA_COMPILER})
+if(CMAKE_CUDA_HOST_COMPILER)
+  list(APPEND nvcc -ccbin=${CMAKE_CUDA_HOST_COMPILER})
+endif()
+string(TOUPPER "${CMAKE_BUILD_TYPE}" type)
+separate_arguments(flags NATIVE_COMMAND "${CMAKE_CUDA_FLAGS} ${CMAKE_CUDA_FLAGS_${type}}")
+# The core calls std::min and its kin on the device.
+list(APPEND nvcc -forward-unknown-to-host-compiler ${flags} --fatbin -std=c++20 --expt-relaxed-constexpr
+     -I${PROJECT_SOURCE_DIR}/include -I${PROJECT_SOURCE_DIR}/src)
+if(MSVC)
+  list(APPEND nvcc -Xcompiler=/Zc:preprocessor,/utf-8 -DNOMINMAX)
+endif()
+if(BLOCKSIEVE_STRICT)
+  list(APPEND nvcc -Werror=all-warnings)
+endif()
+
+set(fatbins ${CMAKE_CURRENT_BINARY_DIR})
 if(BLOCKSIEVE_EXPORT_FATBINS)
   include(${CMAKE_CURRENT_LIST_DIR}/kernel_sources.cmake)
-  file(MAKE_DIRECTORY "${BLOCKSIEVE_EXPORT_FATBINS}")
-  add_custom_target(blocksieve_fatbins ALL VERBATIM
-    COMMAND ${CMAKE_COMMAND} -E touch "${BLOCKSIEVE_EXPORT_FATBINS}/${kernels_hash}.sources")
-  file(GLOB earlier "${BLOCKSIEVE_EXPORT_FATBINS}/*.sources")
-  file(REMOVE ${earlier} "${BLOCKSIEVE_EXPORT_FATBINS}/${kernels_hash}.sources")
+  set(fatbins ${BLOCKSIEVE_EXPORT_FATBINS})
+  file(MAKE_DIRECTORY "${fatbins}")
+  file(GLOB earlier "${fatbins}/*.sources")
+  file(REMOVE ${earlier} "${fatbins}/${kernels_hash}.sources")
+  add_custom_target(blocksieve_fatbins ALL VERBATIM COMMAND ${CMAKE_COMMAND} -E touch ${fatbins}/${kernels_hash}.sources)
+  add_dependencies(blocksieve_fatbins blocksieve)
 endif()
 
 # Its sources are compiled as one file, so their private names must differ.
@@ -22,27 +39,19 @@ function(blocksieve_module name)
   cmake_parse_arguments(PARSE_ARGV 1 module TUNED ONLY_FOR "")
   list(TRANSFORM module_UNPARSED_ARGUMENTS REPLACE ".+" "#include \"cuda/\\0\"\n" OUTPUT_VARIABLE lines)
   list(JOIN lines "" lines)
-  file(CONFIGURE OUTPUT ${name}.cu CONTENT "${lines}")
-  set(target blocksieve_${name})
-  add_library(${target} OBJECT ${CMAKE_CURRENT_BINARY_DIR}/${name}.cu)
+  set(source ${CMAKE_CURRENT_BINARY_DIR}/${name}.cu)
+  file(CONFIGURE OUTPUT ${source} CONTENT "${lines}")
+
   if(module_ONLY_FOR)
     set(architectures ${module_ONLY_FOR}-real)
   endif()
-  set_target_properties(${target} PROPERTIES CUDA_ARCHITECTURES "${architectures}" POSITION_INDEPENDENT_CODE ON)
-  target_include_directories(${target} PRIVATE ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src)
-  # The core calls std::min and its kin on the device.
-  target_compile_options(${target} PRIVATE --expt-relaxed-constexpr)
+  list(TRANSFORM architectures REPLACE "^([0-9]+)$" "-gencode=arch=compute_\\1,code=[compute_\\1,sm_\\1]")
+  list(TRANSFORM architectures REPLACE "^(.+)-real$" "-gencode=arch=compute_\\1,code=sm_\\1")
   if(module_TUNED AND BLOCKSIEVE_STRICT)
-    target_compile_options(${target} PRIVATE -Xptxas=-v)
-    set_property(TARGET ${target} PROPERTY
-      CUDA_COMPILER_LAUNCHER ${CMAKE_COMMAND} -P ${PROJECT_SOURCE_DIR}/cmake/check_ptxas.cmake --)
+    set(nvcc ${CMAKE_COMMAND} -P ${PROJECT_SOURCE_DIR}/cmake/check_ptxas.cmake -- ${nvcc} -Xptxas=-v)
   endif()
-  target_sources(blocksieve PRIVATE $<TARGET_OBJECTS:${target}>)
-
-  if(BLOCKSIEVE_EXPORT_FATBINS)
-    add_custom_target(${target}_fatbin VERBATIM COMMAND ${CMAKE_OBJCOPY} --output-target=binary
-      --only-section=.nv_fatbin $<TARGET_OBJECTS:${target}> "${BLOCKSIEVE_EXPORT_FATBINS}/${name}.fatbin")
-    add_dependencies(${target}_fatbin ${target})
-    add_dependencies(blocksieve_fatbins ${target}_fatbin)
-  endif()
+  set(fatbin ${fatbins}/${name}.fatbin)
+  add_custom_command(OUTPUT ${fatbin} DEPENDS ${source} DEPFILE ${source}.d COMMENT "Compiling the kernels of ${name}"
+    COMMAND ${nvcc} ${architectures} -MD -MF ${source}.d -o ${fatbin} ${source} VERBATIM)
+  blocksieve_embed(${name} ${fatbin})
 endfunction()

@@ -128,7 +128,7 @@ def test_only_the_cuda_layers_need_the_toolkit():
             return name.startswith(("cuda", "cub/"))
         return name.endswith((".cu", ".cuh")) or any(map(needs_toolkit, includes(files[name])))
 
-    assert needs_toolkit("cuda/runtime/with_driver/launch.cpp")
+    assert needs_toolkit("cuda/runtime/launch.cpp")
     assert [name for name in files if not name.startswith("cuda/") and needs_toolkit(name)] == []
 
 

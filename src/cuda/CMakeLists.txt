@@ -24,16 +24,19 @@ blocksieve_joint_sources(gpu_stages
   video/tail/moments.cpp
   video/vote/vote.cpp)
 
+blocksieve_joint_sources(gpu_runtime
+  runtime/contexts.cpp
+  runtime/functions.cpp
+  runtime/launch.cpp
+  runtime/memory.cpp
+  runtime/runtime.cpp)
+
+include(${PROJECT_SOURCE_DIR}/cmake/embed_fatbin.cmake)
 if(BLOCKSIEVE_FATBINS)
-  include(${PROJECT_SOURCE_DIR}/cmake/embed_fatbins.cmake)
-  set(runtime contexts.cpp functions.cpp launch.cpp memory.cpp)
-  list(TRANSFORM runtime PREPEND runtime/with_driver/)
+  include(${PROJECT_SOURCE_DIR}/cmake/given_kernels.cmake)
 else()
   include(${PROJECT_SOURCE_DIR}/cmake/compile_kernels.cmake)
-  set(runtime device.cpp launch.cpp runtime.cpp)
-  list(TRANSFORM runtime PREPEND runtime/with_cudart/)
 endif()
-blocksieve_joint_sources(gpu_runtime runtime/runtime.cpp ${runtime})
 
 # Device code: the modules of runtime/kernel_list.hpp. The slowest come first. A TUNED one must not spill registers.
 blocksieve_module(sm80_backward TUNED sm80/backward/backward.cu)

@@ -1,5 +1,3 @@
-// A build with the CUDA runtime loads the driver here too. cudaGetDriverEntryPoint asks for the runtime's own version,
-// which an older driver may refuse, and toolkits before 12.5 have no call that names another.
 #include "cuda/runtime/driver.hpp"
 
 #include "core/error.hpp"

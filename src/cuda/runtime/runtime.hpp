@@ -1,6 +1,4 @@
 // GPUs, as the kernels' host code uses them. A `device` is BLOCKSIEVE_CUDA(index).
-//
-// with_driver/ and with_cudart/ each implement this, device.hpp and launch.hpp. A build has one of them.
 #pragma once
 
 #include <cstddef>

@@ -4,9 +4,9 @@
 
 #include "cuda/runtime/launch.hpp"
 #include "cuda/runtime/runtime.hpp"
-#include "cuda/runtime/with_driver/functions.hpp"
+#include "cuda/runtime/functions.hpp"
 
-// cmake/embed_fatbins.cmake defines these.
+// cmake/embed_fatbin.cmake defines these.
 #define BLOCKSIEVE_DECLARE_FATBIN(module, ...) extern "C" const unsigned char sieve_fatbin_##module[];
 BLOCKSIEVE_MODULES(BLOCKSIEVE_DECLARE_FATBIN, BLOCKSIEVE_KERNEL_ID)
 

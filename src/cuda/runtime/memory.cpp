@@ -6,7 +6,7 @@
 
 #include "cuda/runtime/device.hpp"
 #include "cuda/runtime/runtime.hpp"
-#include "cuda/runtime/with_driver/functions.hpp"
+#include "cuda/runtime/functions.hpp"
 
 namespace blocksieve::gpu {
 namespace {

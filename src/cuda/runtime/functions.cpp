@@ -1,4 +1,4 @@
-#include "cuda/runtime/with_driver/functions.hpp"
+#include "cuda/runtime/functions.hpp"
 
 #include "core/error.hpp"
 
