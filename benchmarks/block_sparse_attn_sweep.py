@@ -1,4 +1,4 @@
-"""Time the functions of block_sparse_attn on the CPU beside torch's, as `blocksieve bench cpu-sweep` does our own."""
+"""Time the functions of block_sparse_attn beside torch's, as the sweeps of `blocksieve bench` do our own."""
 
 from __future__ import annotations
 
@@ -38,28 +38,35 @@ def cached(q: Tensor, k: Tensor, v: Tensor) -> Pair:
 
 def masked(q: Tensor, k: Tensor, v: Tensor) -> Pair:
     (blocks, seen), tensors = random_blocks(q), tokens_first(q, k, v)
-    rules = starts(q), starts(k), torch.ones(q.shape[1], dtype=torch.int32), None, blocks, q.shape[2], k.shape[2]
+    rules = starts(q), starts(k), q.new_ones(q.shape[1], dtype=torch.int32), None, blocks, q.shape[2], k.shape[2]
     q, k, v = (tensor.flatten(0, 1) for tensor in tensors)
     return Pair(
         partial(block_sparse_attn_func, q, k, v, *rules), partial(torch_on_tokens_first, *tensors, attn_mask=seen)
     )
 
 
-CALLS = (
+CPU_CALLS = (
     Call("flash_attn_func", dense, (shapes.TINY, shapes.PATCHES), ["bfloat16"]),
     Call("flash_attn_with_kvcache", cached, shapes.DECODING, ["bfloat16"]),
     Call("block_sparse_attn_func", masked, (shapes.TEXT,), ["bfloat16"]),
 )
+GPU_CALLS = (
+    Call("flash_attn_func", dense, (shapes.TINY, shapes.IMAGES, shapes.DOCUMENT), ["bfloat16"]),
+    Call("flash_attn_with_kvcache", cached, (shapes.LATE_TOKEN, shapes.LONG_CACHE, shapes.MANY_CACHES), ["bfloat16"]),
+    Call("block_sparse_attn_func", masked, (shapes.TEXT, shapes.DOCUMENT), ["bfloat16"]),
+)
 
 
 def execute(options: argparse.Namespace) -> int:
-    report = run_sweep(CALLS, options.burst_ms / 1000, None, terminal.progress)
+    calls = GPU_CALLS if options.gpu else CPU_CALLS
+    report = run_sweep(calls, options.gpu, options.burst_ms / 1000, None, terminal.progress)
     show_sweep(report)
     return int(any(row["wrong_result"] for row in report["calls"]))
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = terminal.Parser(prog="block_sparse_attn_sweep.py", description=__doc__)
+    parser.add_argument("--gpu", action="store_true", help="on the GPU, and not the CPU")
     add_burst_argument(parser)
     return terminal.execute(parser, execute, arguments)
 

@@ -330,14 +330,17 @@ typedef struct blocksieve_video_args {
   blocksieve_tensor variances; /* float32 [batch, kv_heads, key blocks] */
   blocksieve_tensor slope;     /* of q's dtype, [batch, kv_heads, dim, dim] */
   blocksieve_tensor reach;     /* float32 [batch, kv_heads] */
+
+  /* Optional results for a backward pass: float32 [batch, heads, q_tokens], by place. */
+  blocksieve_tensor lse;         /* of each query's whole softmax, to within the rounding of its weights */
+  blocksieve_tensor tail_shares; /* the tail's share of that. It is written only by a sparse call with a tail. */
 } blocksieve_video_args;
 
 BLOCKSIEVE_API blocksieve_status blocksieve_video_query(const blocksieve_video_args* args, const char** backend,
                                                         size_t* workspace_bytes);
 BLOCKSIEVE_API blocksieve_status blocksieve_video(const blocksieve_video_args* args, const blocksieve_context* context);
 
-/* The gradients of that formula, tail included, with all that the forward call chose held fixed. Only the CPU has this
- * pass: on a GPU it is BLOCKSIEVE_UNSUPPORTED. */
+/* The gradients of that formula, tail included, with all that the forward call chose held fixed. */
 typedef struct blocksieve_video_backward_args {
   size_t size;
   const blocksieve_video_args* forward; /* of the forward call, with every optional result, as that call left them */
@@ -345,6 +348,8 @@ typedef struct blocksieve_video_backward_args {
   blocksieve_tensor dq;                 /* the results: like q, k and v, and overlapping no input and no other */
   blocksieve_tensor dk;
   blocksieve_tensor dv;
+  int32_t deterministic; /* as for attention */
+  int32_t reserved;
 } blocksieve_video_backward_args;
 
 BLOCKSIEVE_API blocksieve_status blocksieve_video_backward_query(const blocksieve_video_backward_args* args,

@@ -28,7 +28,7 @@ NATIVE_LAYERS = {
     "cuda/select": (*GPU_BASE, "select"),
     "cuda/video": (*GPU_BASE, "video/stages", "video", "cuda/select"),
     "cuda/sm80": GPU_BASE,
-    "cuda/sm90": GPU_BASE,
+    "cuda/sm90": (*GPU_BASE, "cuda/sm80"),
     "cuda/layouts": ("cuda/common", "cuda/select", "cuda/video", "cuda/sm80", "cuda/sm90"),
     "api": (
         "core",

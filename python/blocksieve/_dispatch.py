@@ -14,7 +14,7 @@ from typing import Callable, TypeVar
 from blocksieve._abi.errors import UnsupportedError
 from blocksieve._arguments.defaults import TUNING
 from blocksieve._backends.interface import Backend
-from blocksieve._backends.native import support, video
+from blocksieve._backends.native import support
 from blocksieve._backends.native.backend import NativeBackend
 from blocksieve._types.mask import MaskBits
 from blocksieve._types.options import TORCH, Options, SelectOptions
@@ -122,11 +122,10 @@ def video_attention(
     return _choose(lambda backend, options: backend.video_attention(q, k, v, options, with_choice), q, options, True)
 
 
-def native_video_backward(
-    q: Array, k: Array, v: Array, d_out: Array, chosen: ChoiceArrays, options: VideoOptions
+def video_backward(
+    q: Array, k: Array, v: Array, out: Array, d_out: Array, chosen: ChoiceArrays, options: VideoOptions
 ) -> tuple[Array, Array, Array]:
-    """Only the back end `cpu` has one. `_torch_ops.video_backward` composes it for the others."""
-    return video.backward(q, k, v, d_out, chosen, options)
+    return _choose(lambda backend, options: backend.video_backward(q, k, v, out, d_out, chosen, options), q, options)
 
 
 def select(q: Array, k: Array, selection: SelectOptions, options: Options) -> MaskBits:

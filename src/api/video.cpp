@@ -3,7 +3,6 @@
 
 #include "api/boundary.hpp"
 #include "api/devices.hpp"
-#include "core/error.hpp"
 #include "select/spread.hpp"
 #include "video/engine.hpp"
 
@@ -26,14 +25,7 @@ Engine engine_for(const Video& video, const char* backend) {
   return {api::choose_backend(video, backend), api::token_operations(video.q)};
 }
 
-Engine engine_for(const VideoBackward& pass, const char* backend) {
-  const Engine engine = engine_for(pass.video, backend);
-  if (engine.backend.chunked_backward == nullptr) {
-    throw Error(BLOCKSIEVE_UNSUPPORTED,
-                text("the back end '", engine.backend.name, "' has no backward pass of a video"));
-  }
-  return engine;
-}
+Engine engine_for(const VideoBackward& pass, const char* backend) { return engine_for(pass.video, backend); }
 
 void check_values(const Video& video, const Context& context) {
   api::check_rules(video, context);

@@ -33,7 +33,7 @@ struct Backend {
   bool has_eight_bits = false;
   // Whether its kernel can add the term of this slope to a video's result. Null if it never can.
   bool (*tilts)(const Slope&) = nullptr;
-  // The backward pass of a video, with the workspace of `backward`. Null if it has none.
+  // A video's backward pass in one, with the workspace of `backward`. If it is null, `backward` takes pooled keys.
   void (*chunked_backward)(const ChunkedBackward&, const Context&) = nullptr;
 };
 

@@ -1,6 +1,7 @@
 // What regrouped tokens add to the rules: chunks that are short, chunks of pooled keys, and an order of the queries.
 #pragma once
 
+#include <cmath>
 #include <cstdint>
 
 #include "core/range.hpp"
@@ -41,11 +42,10 @@ struct ChunkRules {
   Tensor biases{};
   // Optional, [batch]: as in Head. It spares a walk the reading of each chunk's length.
   const int32_t* whole_chunks = nullptr;
-  // A result, if there are pooled keys: float32 [batch, heads, queries], their share of each row's softmax. The problem
-  // then has no lse.
+  // A result, if there are pooled keys: float32 [batch, heads, queries], their share of each row's softmax.
   Tensor shares{};
-  // Optional, with blocks of 128 queries: int32 [batch, heads, queries], with a last stride of 1. The mask and `shares`
-  // then count places, while q and out are by token.
+  // Optional, with blocks of 128 queries: int32 [batch, heads, queries], with a last stride of 1. The mask, lse and
+  // `shares` then count places, while q and out are by token.
   Tensor q_order{};
 
   [[nodiscard]] BLOCKSIEVE_HOST_DEVICE bool any() const { return is_given(lengths); }
@@ -76,6 +76,39 @@ struct ChunkRules {
 
   [[nodiscard]] BLOCKSIEVE_HOST_DEVICE int length_of(const Head& head, int chunk) const {
     return head.lengths[chunk * lengths.strides[2]];
+  }
+};
+
+// The same rule for a problem that has the pooled keys alone: key n is seen by the rows that leave out block n.
+struct PooledKeys {
+  struct Row {
+    const uint32_t* kept;
+    const float* biases;
+    int blocks;
+
+    // What is added to the key's scaled score, in base 2.
+    [[nodiscard]] BLOCKSIEVE_HOST_DEVICE float term(int key) const {
+      const auto block = static_cast<uint32_t>(std::min(key, blocks - 1));
+      const float bias = biases[block];
+      return key >= blocks || (kept[block / kWordBits] >> block % kWordBits & 1) != 0 ? -INFINITY : bias;
+    }
+  };
+
+  const uint32_t* kept = nullptr;  // the bits of a mask with all of the problem's heads. Null: keys are not pooled.
+  const float* biases = nullptr;   // as in ChunkRules, and -inf for a block past a length
+  int heads = 0;
+  int group = 0;  // query heads to a key head
+  int rows = 0;   // of the mask, for each head
+  int words = 0;  // of each row
+  int blocks = 0;
+  int per_head = 0;  // of the biases
+
+  [[nodiscard]] BLOCKSIEVE_HOST_DEVICE bool any() const { return kept != nullptr; }
+
+  [[nodiscard]] BLOCKSIEVE_HOST_DEVICE Row row(int batch, int head, int query) const {
+    const auto plane = static_cast<uint32_t>(batch * heads + head);
+    return {kept + (int64_t{plane} * rows + query / (2 * kChunk)) * words,
+            biases + int64_t{plane / static_cast<uint32_t>(group)} * per_head, blocks};
   }
 };
 

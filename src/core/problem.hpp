@@ -38,24 +38,27 @@ struct Problem : Pairs {
   bool eight_bit = false;
   // NOLINTNEXTLINE(readability-redundant-member-init): else -Wextra objects to an initializer that leaves it out
   Quantized quantized{};  // k and v, if they have been made into 8 bits already
-  Slope slope{};          // only for a back end that `tilts`: it adds the term, and gives no shares
+  Slope slope{};          // only for a back end that `tilts`: it adds the term
 };
 
 // `out` and `lse` hold the forward pass's results.
+//
+// A video's pass on a GPU is two of these, over its kept blocks and over its tail, with the lse of both together. Their
+// tensors are by place, but for `out`, which they read through `chunks.q_order`.
 struct Backward : Problem {
   Tensor d_out{};
   Tensor d_lse{};  // optional
   Tensor dq{};
-  Tensor dk{};
+  Tensor dk{};  // with pooled keys these two are float32, since each gathers the gradient of a whole block
   Tensor dv{};
   bool deterministic = false;
+  PooledKeys pooled{};
+  Tensor d_biases{};  // with pooled keys, a result: like the biases, and their gradient if they were in base e
 };
 
-// A backward pass that may have `chunks`, whose `shares` are then a result of it. It reads neither out nor lse. Its dk
-// and dv may be float32, since a pooled key gathers the gradient of a whole block.
+// A video's pass as one problem, with `chunks`, whose `shares` are a result of it. It reads neither out nor lse.
 struct ChunkedBackward : Backward {
   Tensor d_shares{};  // if there are pooled keys: the gradient of the shares, and like them
-  Tensor d_biases{};  // then a result: like the biases, and their gradient if they were in base e
 };
 
 // `scale` is null for the default. The result has no mask.

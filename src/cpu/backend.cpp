@@ -54,6 +54,7 @@ const TokenOperations kTokenOperations{.order_workspace_bytes = no_workspace<Ord
                                        .tilt_workspace_bytes = no_workspace<Tilting>,
                                        .tilt = tilt,
                                        .restore_biases = restore_biases,
+                                       .tilt_gradients_workspace_bytes = no_workspace<TiltGradients>,
                                        .find_d_shares = find_d_shares,
                                        .add_tilt_to_dq = add_tilt_to_dq,
                                        .unpool = unpool};

@@ -7,6 +7,7 @@ blocksieve_joint_sources(gpu_attention
   sm80/backend.cpp
   sm80/backward/launch.cpp
   sm80/common/tile_order.cpp
+  sm80/few_queries/launch.cpp
   sm80/forward/launch.cpp
   sm90/backend.cpp
   sm90/backward/launch.cpp
@@ -19,6 +20,7 @@ blocksieve_joint_sources(gpu_stages
   select/masks.cpp
   select/select.cpp
   video/gather/regroup.cpp
+  video/gradients/gradients.cpp
   video/operations.cpp
   video/order/order.cpp
   video/tail/moments.cpp
@@ -56,6 +58,8 @@ blocksieve_module(halve_tail_vote
   video/vote/vote.cu)
 blocksieve_module(sm80_forward TUNED sm80/forward/forward.cu)
 blocksieve_module(sm80_forward_8bit TUNED sm80/forward_8bit/forward.cu)
+blocksieve_module(video_gradients video/gradients/tilt.cu video/gradients/unpool.cu)
+blocksieve_module(sm80_few_queries TUNED sm80/few_queries/few_queries.cu)
 blocksieve_module(common
   layouts/layouts.cpp
   common/backward/steps.cu

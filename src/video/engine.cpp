@@ -59,7 +59,7 @@ class GroupStages {
   }
 
  private:
-  [[nodiscard]] bool tilts_apart() const { return is_given(attention_.chunks.shares); }
+  [[nodiscard]] bool tilts_apart() const { return is_given(attention_.chunks.shares) && !attention_.slope.exists(); }
   [[nodiscard]] Tilting tilting() const {
     return {video_.q, video_.out, attention_.chunks, ordering_.probe, moments_.slope, video_.scale};
   }
@@ -100,8 +100,10 @@ class GroupStages {
     if (!video_.has_tail) return;
     if (engine_.backend.tilts != nullptr && engine_.backend.tilts(moments_.slope)) {
       attention_.slope = moments_.slope;
+      attention_.chunks.shares = video_.tail_shares;
     } else {
-      attention_.chunks.shares = take_lists(workspace, video_.q, BLOCKSIEVE_FLOAT32, video_.layout.q_tokens);
+      attention_.chunks.shares =
+          take_lists(workspace, video_.q, BLOCKSIEVE_FLOAT32, video_.layout.q_tokens, video_.tail_shares);
     }
   }
 

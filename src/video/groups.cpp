@@ -13,18 +13,18 @@ constexpr int kGroupMebibytes = 768;
 
 }  // namespace
 
-int64_t group_size(const Video& video) {
+int64_t group_size(const Video& video, int fraction) {
   const int64_t most_bytes = int64_t{integer_setting("BLOCKSIEVE_GROUP_MIB", 0).value_or(kGroupMebibytes)} << 20;
   const int pair_bytes = 2 * element_bytes(video.k.dtype);
   const int64_t head_bytes = video.batch * video.k.shape[2] * video.dim * pair_bytes;
-  const int64_t groups = ceil_div(video.kv_heads, std::max<int64_t>(most_bytes / head_bytes, 1));
+  const int64_t groups = ceil_div(video.kv_heads, std::max<int64_t>(most_bytes / fraction / head_bytes, 1));
   return ceil_div(video.kv_heads, groups);
 }
 
 Video HeadGroup::of(Video video) const {
   video.heads = count_ * members_;
   video.kv_heads = count_;
-  for (Tensor* tensor : {&video.q, &video.out, &video.q_order}) cut_by_queries(*tensor);
+  for (Tensor* tensor : {&video.q, &video.out, &video.q_order, &video.lse, &video.tail_shares}) cut_by_queries(*tensor);
   cut_by_queries(video.budget.head_shares, 0);
   for (Tensor* tensor :
        {&video.k, &video.v, &video.k_order, &video.probe, &video.variances, &video.slope_matrix, &video.reach}) {

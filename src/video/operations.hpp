@@ -27,13 +27,13 @@ struct TokenOperations {
   void (*list_tail)(const Tail&, const Context&);
   size_t (*tilt_workspace_bytes)(const Tilting&);
   void (*tilt)(const Tilting&, const Context&);
+  void (*restore_biases)(const Biasing&, const Context&);
+  size_t (*tilt_gradients_workspace_bytes)(const TiltGradients&);
+  void (*find_d_shares)(const TiltGradients&, const Context&);
+  void (*add_tilt_to_dq)(const TiltGradients&, const Context&);
+  void (*unpool)(const Unpooling&, const Context&);
   // Takes the statistics that `pool` needs to quantize. Null on a device with no 8-bit kernel.
   void (*measure)(const Problem&, const Quantized&, const Context&) = nullptr;
-  // Null on a device with no `chunked_backward`.
-  void (*restore_biases)(const Biasing&, const Context&) = nullptr;
-  void (*find_d_shares)(const TiltGradients&, const Context&) = nullptr;
-  void (*add_tilt_to_dq)(const TiltGradients&, const Context&) = nullptr;
-  void (*unpool)(const Unpooling&, const Context&) = nullptr;
 };
 
 }  // namespace blocksieve

@@ -105,6 +105,11 @@ void check_results(const blocksieve_video_args& args, Video& video) {
   video.slope_matrix =
       checked_result("slope", args.slope, k.dtype, "batch, kv_heads, dim, dim", k, video.dim, video.dim);
   video.reach = checked_result("reach", args.reach, BLOCKSIEVE_FLOAT32, "batch, kv_heads", k);
+  const auto by_place = [&](const char* name, const Tensor& result) {
+    return checked_result(name, result, BLOCKSIEVE_FLOAT32, "batch, heads, tokens", args.q, args.q.shape[2]);
+  };
+  video.lse = by_place("lse", args.lse);
+  video.tail_shares = by_place("tail_shares", args.tail_shares);
   if (!is_given(args.mask)) return;
   if (args.mask.block[0] != kVideoQueries || args.mask.block[1] != kChunk) {
     bad_value("the block of mask is ", shape_text(args.mask.block), ", expected [", kVideoQueries, ", ", kChunk, "]");
@@ -138,7 +143,7 @@ Video make_video(const blocksieve_video_args& args) {
 }
 
 VideoBackward make_video_backward(const blocksieve_video_args& forward, const blocksieve_video_backward_args& args) {
-  const VideoBackward pass{make_video(forward), args.d_out, args.dq, args.dk, args.dv};
+  const VideoBackward pass{make_video(forward), args.d_out, args.dq, args.dk, args.dv, args.deterministic != 0};
   check_gradients(pass.dense());
   for (const auto& [name, is_there] : {std::pair{"q_order", is_given(forward.q_order)},
                                        {"k_order", is_given(forward.k_order)},
@@ -146,7 +151,9 @@ VideoBackward make_video_backward(const blocksieve_video_args& forward, const bl
                                        {"mask", is_given(forward.mask)},
                                        {"variances", is_given(forward.variances)},
                                        {"slope", is_given(forward.slope)},
-                                       {"reach", is_given(forward.reach)}}) {
+                                       {"reach", is_given(forward.reach)},
+                                       {"lse", is_given(forward.lse)},
+                                       {"tail_shares", is_given(forward.tail_shares)}}) {
     if (!is_there) bad_value(name, " is absent, expected the forward call's in a backward pass");
   }
   return pass;

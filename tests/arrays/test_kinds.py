@@ -143,7 +143,7 @@ def test_a_back_end_is_listed_where_it_runs(backend, dtype, dim):
     q, k, v = random_qkv(backend.device, dtype, queries=10, dim=dim)
     names = bs.backends(q)
     assert set(names) <= {other.name for other in BACKENDS if other.device == backend.device}
-    if dtype in backend.dtypes and dim <= backend.max_dim:
+    if dtype in backend.dtypes:
         assert backend.name in names
         assert names[-1] == "torch"
         assert_same(bs.attention(q, k, v), bs.attention(q, k, v, backend=names[0]))

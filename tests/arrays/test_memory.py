@@ -13,7 +13,7 @@ from block_sparse_attn import flash_attn_func
 from blocksieve._api import stages
 from support.foreign import on_foreign_device
 from support.layouts import LAYOUTS
-from support.problems import assert_same, each_modifying_backend, random_qkv, to_numpy
+from support.problems import assert_same, random_qkv, to_numpy
 from support.wrappers import Pending, Transparent, Wrapper, at_an_offset, freed, shrunk
 
 GRID = 2, 8, 12
@@ -132,7 +132,6 @@ def test_an_array_that_has_its_values_is_taken(backend, call, change):
         assert torch.equal(run(), expected)
 
 
-@each_modifying_backend
 @pytest.mark.parametrize("name", [SEED, "alibi_slopes"])
 def test_seeds_and_slopes(backend, name):
     arrays = good_arrays(backend.device)

@@ -5,12 +5,10 @@ import torch
 from torch.autograd import forward_ad
 
 import blocksieve as bs
-from support.backend_table import BACKENDS
 from support.problems import (
     assert_same,
     attend,
     check_gradients,
-    each_modifying_backend,
     hide_past,
     random_blocks,
     random_d_results,
@@ -20,7 +18,6 @@ from support.problems import (
 )
 
 
-@each_modifying_backend
 def test_the_bias_is_the_slope_times_the_distance_from_the_querys_key(backend):
     """Two queries stand at keys 1 and 2, and each step away halves a weight in one head and doubles it in the other."""
     q = torch.zeros(1, 2, 2, 3, dtype=torch.float16, device=backend.device)
@@ -31,7 +28,6 @@ def test_the_bias_is_the_slope_times_the_distance_from_the_querys_key(backend):
     torch.testing.assert_close(lse, weights.sum(3).log())
 
 
-@each_modifying_backend
 @pytest.mark.parametrize(
     ("slopes_shape", "dim", "block", "causal"),
     [((4,), 64, None, True), ((2, 4), 128, (128, 64), False), ((1, 4), 256, (64, 64), True), ((2, 4), 20, None, False)],
@@ -46,7 +42,6 @@ def test_both_passes_are_accurate(backend, slopes_shape, dim, block, causal):
     check_gradients(backend, q, k, v, *mask, d_results=random_d_results(q), alibi_slopes=slopes, **options)
 
 
-@each_modifying_backend
 @pytest.mark.parametrize("scale", [-0.1, 0.0])
 def test_any_scale_and_slopes_of_any_sign_and_stride(backend, scale):
     q, k, v = random_qkv(backend.device, torch.float16, heads=3, queries=130, keys=200)
@@ -54,29 +49,15 @@ def test_any_scale_and_slopes_of_any_sign_and_stride(backend, scale):
     check_gradients(backend, q, k, v, scale=scale, alibi_slopes=slopes)
 
 
-@each_modifying_backend
 def test_with_dropout_and_a_window_in_packed_sequences(backend):
     q, k, v, packing = random_packed(backend.device, torch.bfloat16, [129, 0, 200, 37], [150, 50, 65, 1], kv_heads=1)
     options = {"window": (70, 20), "dropout": bs.Dropout(0.2, 1), "alibi_slopes": random_slopes(q, 4, 2)}
     check_gradients(backend, q, k, v, packing=packing, **options)
 
 
-@each_modifying_backend
 def test_long_rows(backend):
     q, k, v = random_qkv(backend.device, queries=40, keys=4300)
     check_gradients(backend, q, k, v, alibi_slopes=torch.tensor([0.5, 0.001], device=q.device))
-
-
-@pytest.mark.gpu
-@pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize("backend", [backend for backend in BACKENDS if backend.name == "sm90"], ids=["sm90"])
-@pytest.mark.parametrize("name", ["dropout", "alibi_slopes"])
-def test_sm90_leaves_the_call_to_sm80(backend, name):
-    q, k, v = random_qkv("cuda", queries=70)
-    options = {name: bs.Dropout(0.5, 1) if name == "dropout" else random_slopes(q, 2)}
-    with pytest.raises(ValueError, match=rf"(?i)no back end can run this \(sm90: .*{name.removesuffix('_slopes')}"):
-        backend.attention(q, k, v, **options)
-    assert_same(bs.attention(q, k, v, **options), bs.attention(q, k, v, **options, backend="sm80"))
 
 
 def test_numpy_slopes():

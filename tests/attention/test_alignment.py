@@ -9,7 +9,6 @@ from support.problems import (
     assert_same,
     attend,
     check_gradients,
-    each_modifying_backend,
     hide_packed_past,
     hide_past,
     random_blocks,
@@ -39,7 +38,6 @@ def test_each_rule_follows_the_lengths(backend, name):
     check_gradients(backend, *inputs, *mask, **RULES[name], **aligned)
 
 
-@each_modifying_backend
 def test_alibi_follows_the_lengths(backend):
     inputs, aligned = cache(backend)
     check_gradients(backend, *inputs, alibi_slopes=random_slopes(inputs[0], 2), **aligned)

@@ -16,7 +16,6 @@ from support.problems import (
     attend,
     check_gradients,
     differentiate,
-    each_modifying_backend,
     hide_past,
     random_blocks,
     random_d_results,
@@ -96,7 +95,6 @@ def test_seeds_that_differ_in_one_bit_are_independent():
         assert_fair(draws * standard_draws(0.3, 1 << bit, 1, 2, 64, 64))
 
 
-@each_modifying_backend
 def test_both_passes_drop_exactly_the_patterns_weights(backend):
     """With equal scores, and identities for v and d_out, out and dv show each weight."""
     q = torch.zeros(2, 3, 200, 200, dtype=torch.bfloat16, device=backend.device)
@@ -106,7 +104,6 @@ def test_both_passes_drop_exactly_the_patterns_weights(backend):
     assert_same([out.cpu() != 0, dv.mT.cpu() != 0], [kept, kept])
 
 
-@each_modifying_backend
 @pytest.mark.parametrize(
     ("dim", "block", "causal"),
     [
@@ -128,7 +125,6 @@ def test_both_passes_are_accurate(backend, dim, block, causal):
     check_gradients(backend, q, k, v, *mask, d_results=random_d_results(q), dropout=DROPOUT, **options)
 
 
-@each_modifying_backend
 @pytest.mark.parametrize("block", [None, (64, 64)], ids=str)
 def test_packed_sequences(backend, block):
     lengths = [129, 1, 0, 200, 37], [129, 70, 50, 65, 1]
@@ -138,13 +134,11 @@ def test_packed_sequences(backend, block):
     check_gradients(backend, q, k, v, *mask, packing=packing, causal=block is None, dropout=dropout)
 
 
-@each_modifying_backend
 def test_long_rows_and_a_factor_of_ones_own(backend):
     q, k, v = random_qkv(backend.device, backend.dtypes[-1], queries=40, keys=4300)
     check_gradients(backend, q, k, v, dropout=bs.Dropout(0.9, 7, factor=3))
 
 
-@each_modifying_backend
 def test_a_seed_repeats_out_and_does_not_touch_lse(backend):
     q, k, v = random_qkv(backend.device, queries=150)
     first, again, other = (attend(backend, q, k, v, dropout=bs.Dropout(0.3, seed)) for seed in (4, 4, 5))

@@ -3,9 +3,11 @@
 import pytest
 import torch
 
+import blocksieve as bs
 from support.problems import (
     add_to_scores,
     check_attention,
+    each_native_gpu_backend,
     each_tile_height,
     each_tuned_dim,
     full_and_causal,
@@ -131,7 +133,7 @@ def test_weights_just_under_half_a_last_place_of_their_neighbours(backend, dtype
 @pytest.mark.pairwise_on_cpu
 @pytest.mark.large
 @each_tile_height
-@pytest.mark.parametrize("keys", [81_920, 81_921, 2**17, 655_360, 2**20, 2**22])
+@pytest.mark.parametrize("keys", [2**16, 2**16 + 1, 2**17, 2**19, 2**20, 2**22])
 def test_very_long_rows_over_values_of_one_sign(backend, dtype, keys, block):
     """A sum that rounds toward zero drifts here. Every other row of blocks is short, so that both kinds meet."""
     if backend.label == "torch-cpu" and keys > 2**20:
@@ -146,3 +148,15 @@ def test_very_long_rows_over_values_of_one_sign(backend, dtype, keys, block):
     long_rows = rows[rows // block[0] % 2 == 0]
     exact = (q[:, :, long_rows].double() @ k.double().mT / 8**0.5).softmax(3) @ v.double()
     assert (out[:, :, long_rows] - exact).abs().max() <= torch.finfo(dtype).eps * (8 if dtype == torch.float32 else 1)
+
+
+@each_native_gpu_backend
+@pytest.mark.parametrize("climb", [0, 12])
+@pytest.mark.parametrize(
+    ("dim", "dropout", "keys"), [(8, None, 140_000), (136, None, 40_000), (8, bs.Dropout(0.01, 1), 40_000)], ids=str
+)
+def test_rows_that_are_summed_in_segments(backend, dim, dropout, keys, climb):
+    """Climbing scores change the units of the sums from one segment to the next."""
+    q, k, v = random_qkv("cuda", torch.float16, heads=1, queries=130, keys=keys, dim=dim)
+    add_to_scores(q, k, torch.linspace(0, climb, keys))
+    check_attention(backend, q, k, v / 10 + 1.9, dropout=dropout)

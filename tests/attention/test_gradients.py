@@ -60,8 +60,6 @@ def test_a_checkerboard_of_small_blocks(backend, dtype):
 
 @pytest.mark.parametrize("dim", [1, 2, 7, 8, 24, 32, 40, 63, 64, 65, 80, 96, 127, 128, 129, 160, 192, 255, 256])
 def test_head_sizes(backend, dim):
-    if dim > backend.max_dim:
-        pytest.skip(f"{backend.name} takes head sizes up to {backend.max_dim}")
     for index, (block, causal) in enumerate([((128, 64), True), ((64, 64), False)]):
         q, k, v = random_qkv(backend.device, backend.dtype(index + dim), queries=200, keys=330, dim=dim)
         check_gradients(backend, q, k, v, random_blocks(q, k, block, 0.8), block, causal=causal)
@@ -121,7 +119,7 @@ def test_rows_and_columns_of_several_words(backend, long_axis, block):
 )
 def test_one_key_head_under_many_queries(backend, heads, queries, keys, dim, deterministic):
     """There are too few key tiles to fill a GPU, so its kernels split each key's sum into parts."""
-    sizes = {"heads": heads, "kv_heads": 1, "queries": queries, "keys": keys, "dim": min(dim, backend.max_dim)}
+    sizes = {"heads": heads, "kv_heads": 1, "queries": queries, "keys": keys, "dim": dim}
     q, k, v = random_qkv(backend.device, backend.dtype(heads), **sizes)
     check_gradients(backend, q, k, v, deterministic=deterministic)
     # Some parts have nothing to add.

@@ -38,7 +38,7 @@ def draw_problem(draw, backend):
         kv_heads=kv_heads,
         queries=draw(token_counts, label="queries"),
         keys=draw(token_counts, label="keys"),
-        dim=draw(st.sampled_from([64, 128]) | st.integers(1, backend.max_dim), label="dim"),
+        dim=draw(st.sampled_from([64, 128]) | st.integers(1, 256), label="dim"),
     )
     if draw(st.booleans(), label="tokens before heads"):
         q, k, v = (tensor.transpose(1, 2).contiguous().transpose(1, 2) for tensor in (q, k, v))
@@ -68,7 +68,7 @@ def draw_packed_problem(draw, backend):
         margins=draw(st.tuples(st.integers(0, 70), st.integers(0, 70)), label="margins"),
         heads=kv_heads * group,
         kv_heads=kv_heads,
-        dim=draw(st.sampled_from([64, 128]) | st.integers(1, backend.max_dim), label="dim"),
+        dim=draw(st.sampled_from([64, 128]) | st.integers(1, 256), label="dim"),
     )
     packing = packing._replace(max_seqlen_k=packing.max_seqlen_k + draw(reaches, label="slack"))
     block = draw(st.tuples(block_sides, block_sides), label="block")
@@ -95,9 +95,9 @@ def draw_rules(draw, heads):
     }
 
 
-def draw_modifiers(draw, backend, q, packing):
+def draw_modifiers(draw, q, packing):
     """Mostly none, since a call with either may leave the tuned kernels."""
-    if not backend.modifies_weights or draw(st.sampled_from([True, True, False]), label="plain weights"):
+    if draw(st.sampled_from([True, True, False]), label="plain weights"):
         return {}
     sequences, heads = len(q) if packing is None else len(packing.cu_seqlens_q) - 1, q.shape[1]
     dropouts = st.builds(bs.Dropout, st.sampled_from([0.1, 0.5, 0.9]), st.integers(-(2**63), 2**64 - 1))
@@ -114,7 +114,7 @@ def test_both_passes_are_accurate_under_any_rules(backend, draw_inputs, data):
     (q, k, v), mask, options = draw_inputs(data.draw, backend)
     mask = mask if data.draw(st.booleans(), label="masked") else ()
     d_results = random_d_results(q) if data.draw(st.booleans(), label="through lse") else None
-    options.update(draw_rules(data.draw, q.shape[1]), **draw_modifiers(data.draw, backend, q, options.get("packing")))
+    options.update(draw_rules(data.draw, q.shape[1]), **draw_modifiers(data.draw, q, options.get("packing")))
     check_gradients(backend, q, k, v, *mask, d_results=d_results, **options)
 
 

@@ -47,9 +47,8 @@ def test_token_counts(backend, queries, block, causal):
 @each_tile_height
 def test_head_sizes(backend, dtype, block):
     for dim in 1, 2, 7, 8, 24, 32, 40, 63, 65, 72, 80, 96, 100, 120, 127, 129, 160, 192, 255, 256:
-        if dim <= backend.max_dim:
-            q, k, v = random_qkv(backend.device, dtype, queries=200, keys=330, dim=dim)
-            check_attention(backend, q, k, v, random_blocks(q, k, block, 0.7), block)
+        q, k, v = random_qkv(backend.device, dtype, queries=200, keys=330, dim=dim)
+        check_attention(backend, q, k, v, random_blocks(q, k, block, 0.7), block)
 
 
 @pytest.mark.parametrize(("batch", "heads"), [(0, 2), (2, 0)])

@@ -50,7 +50,7 @@ def test_uneven_sequences(backend, block, dim, causal):
 
 @pytest.mark.parametrize("dim", [1, 20, 100, 256])
 def test_head_sizes(backend, dim):
-    q, k, v, packing = random_packed(backend.device, torch.float16, [70, 131], [201, 60], dim=min(dim, backend.max_dim))
+    q, k, v, packing = random_packed(backend.device, torch.float16, [70, 131], [201, 60], dim=dim)
     check_gradients(backend, q, k, v, d_results=random_d_results(q), packing=packing)
 
 

@@ -283,6 +283,8 @@ static void a_video_has_gradients_from_its_results(void) {
   float variances[BLOCKS];
   float slope[DIM][DIM];
   float reach = 0;
+  float lse[TOKENS];
+  float tail_shares[TOKENS];
   uint32_t bits = 0;
   blocksieve_video_args forward = {.size = sizeof(blocksieve_video_args),
                                    .q = dense.q,
@@ -297,7 +299,9 @@ static void a_video_has_gradients_from_its_results(void) {
                                    .mask = {.bits = &bits, .shape = {1, 1, 1, BLOCKS}, .block = {TOKENS, BLOCK}},
                                    .variances = per_head(variances, BLOCKSIEVE_FLOAT32, BLOCKS, 1),
                                    .slope = per_head(slope, BLOCKSIEVE_FLOAT32, DIM, DIM),
-                                   .reach = per_head(&reach, BLOCKSIEVE_FLOAT32, 1, 1)};
+                                   .reach = per_head(&reach, BLOCKSIEVE_FLOAT32, 1, 1),
+                                   .lse = per_head(lse, BLOCKSIEVE_FLOAT32, TOKENS, 1),
+                                   .tail_shares = per_head(tail_shares, BLOCKSIEVE_FLOAT32, TOKENS, 1)};
   blocksieve_video_backward_args args = {.size = sizeof args,
                                          .forward = &forward,
                                          .d_out = one_head(d_out, DIM),
@@ -309,6 +313,7 @@ static void a_video_has_gradients_from_its_results(void) {
   context.workspace = malloc(context.workspace_bytes);
   EXPECT(blocksieve_video(&forward, &context) == BLOCKSIEVE_OK);
   EXPECT(bits == 1 || bits == 2);
+  EXPECT(near(lse[0], logf(TOKENS)) && near(tail_shares[0], 0.5F));
   free(context.workspace);
 
   for (int token = 0; token < TOKENS; ++token) {

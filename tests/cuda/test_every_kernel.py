@@ -24,11 +24,11 @@ from support.problems import (
     random_qkv,
     random_slopes,
 )
-from support.video_problems import GRID, check_video, clustered_qkv, correlated_qkv, tokens_of
+from support.video_problems import GRID, check_video, check_video_gradients, clustered_qkv, correlated_qkv, tokens_of
 
 pytestmark = pytest.mark.gpu
 # The last has the card's own shared memory, and its widest atomics.
-NATIVE = [one for one in BACKENDS if one.name.startswith("sm")] + [Backend("sm80", "cuda", (torch.bfloat16,), 256)]
+NATIVE = [one for one in BACKENDS if one.name.startswith("sm")] + [Backend("sm80", "cuda", (torch.bfloat16,))]
 on_each_backend = each_of(NATIVE)
 
 
@@ -69,6 +69,38 @@ def test_scores_that_climb(backend, block):
 def test_packed_sequences(backend):
     *inputs, packing = random_packed("cuda", torch.float16, [70, 0, 131], margins=(3, 5))
     check_gradients(backend, *inputs, packing=packing, causal=True)
+
+
+@each_of(NATIVE[:1])
+def test_wide_heads_on_hopper(backend):
+    q, k, v = random_qkv("cuda", heads=70, queries=200, keys=450, dim=256)
+    check_attention(backend, q, k, v, random_blocks(q, k, (128, 64), 0.8), (128, 64), causal=True)
+
+
+@each_of(NATIVE[:1])
+@pytest.mark.parametrize("dim", [64, 128])
+def test_dropout_on_hopper(backend, dim):
+    q, k, v = random_qkv("cuda", kv_heads=1, queries=200, keys=700, dim=dim)
+    check_gradients(backend, q, k, v, random_blocks(q, k, (128, 64), 0.8), (128, 64), dropout=bs.Dropout(0.2, 1))
+
+
+@each_of(NATIVE[:1])
+@pytest.mark.parametrize(("dim", "keys"), [(64, 66_000), (136, 17_000)])
+def test_a_row_of_two_segments(backend, dim, keys):
+    check_attention(backend, *random_qkv("cuda", torch.float16, heads=1, queries=20, keys=keys, dim=dim))
+
+
+@each_of(NATIVE[1:2])
+@pytest.mark.parametrize(("dim", "keys"), [(64, 300), (128, 1100), (256, 600)])
+def test_few_queries(backend, dim, keys):
+    q, k, v = random_qkv("cuda", heads=6, kv_heads=1, queries=3, keys=keys, dim=dim)
+    check_attention(backend, q, k, v, random_blocks(q, k, (64, 64), 0.5), (64, 64), causal=True)
+
+
+@each_of(NATIVE[:2])
+@pytest.mark.parametrize("dim", [20, 128, 256])
+def test_video_gradients(backend, dim):
+    check_video_gradients(backend, *correlated_qkv("cuda", kv_heads=1, dim=dim), key_lengths=[600])
 
 
 @each_of(NATIVE[1:2])

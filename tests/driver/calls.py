@@ -14,7 +14,8 @@ import stand_in
 import blocksieve as bs
 from blocksieve import _dispatch
 from blocksieve._api import stages
-from blocksieve._types.options import Options, Packing
+from blocksieve._types.options import Modifiers, Options, Packing
+from blocksieve._types.video import VideoOptions
 from blocksieve.arrays.gpu_array import GpuArray
 
 GPUS = stand_in.H100, stand_in.A100, stand_in.RTX_4090
@@ -40,10 +41,13 @@ def both_passes(q, k, v, options):
 
 def attend(device, dtype, dim):
     q, k, v = qkv(device, dtype, dim, queries=9000, keys=2100)
+    bs.attention(*qkv(device, dtype, dim, queries=2, keys=2100))
+    dropout = Modifiers(bs.Dropout(0.1, GpuArray([1], np.int64, device)), None, False)
     for block, backend in itertools.product([(64, 64), (128, 128)], [None, "sm80"]):
         mask = mask_for(q, k, block)
         for deterministic in False, True:
             both_passes(q, k, v, Options(mask, causal=True, backend=backend, deterministic=deterministic))
+        both_passes(q, k, v, Options(mask, backend=backend, modifiers=dropout))
         if dim <= 128:
             bs.attention(q, k, v, mask, precision="8bit", backend=backend)
 
@@ -52,6 +56,9 @@ def attend_to_video(device, dtype, dim):
     q, k, v = qkv(device, dtype, dim, queries=9000, keys=9100, batch=1)
     for precision in ("full", "8bit")[: 1 + (dim <= 128)]:
         bs.video_attention(q, k, v, density=0.2, exact=[(0, 100)], precision=precision)
+    options = VideoOptions(None, 0, 0.2)
+    out, chosen = _dispatch.video_attention(q, k, v, options, with_choice=True)
+    _dispatch.video_backward(q, k, v, out, out, chosen, options)
 
 
 def select_and_regroup(device, dtype, dim):

@@ -14,7 +14,6 @@ class Backend:
     name: str
     device: str
     dtypes: tuple[torch.dtype, ...]
-    max_dim: int
     shared_kib: str = ""  # conftest.py has the whole test, backward pass included, run as on a GPU with this much
 
     @property
@@ -22,11 +21,6 @@ class Backend:
         if self.name == "torch":
             return f"torch-{self.device}"
         return self.name + f"-{self.shared_kib}k" * bool(self.shared_kib)
-
-    @property
-    def modifies_weights(self):
-        """Whether it has dropout and ALiBi."""
-        return self.name != "sm90"
 
     def dtype(self, turn):
         """Lets cases take turns at the dtypes, where each case in every dtype would add time and little else."""
@@ -40,12 +34,12 @@ class Backend:
 
 
 BACKENDS = (
-    Backend("sm90", "cuda", (torch.bfloat16, torch.float16), max_dim=128),
-    Backend("sm80", "cuda", (torch.bfloat16, torch.float16), max_dim=256, shared_kib="163"),
-    Backend("sm80", "cuda", (torch.bfloat16, torch.float16), max_dim=256, shared_kib="99"),
-    Backend("cpu", "cpu", (torch.bfloat16, torch.float16, torch.float32), max_dim=256),
-    Backend("torch", "cuda", (torch.bfloat16, torch.float16, torch.float32), max_dim=256),
-    Backend("torch", "cpu", (torch.bfloat16, torch.float16, torch.float32), max_dim=256),
+    Backend("sm90", "cuda", (torch.bfloat16, torch.float16)),
+    Backend("sm80", "cuda", (torch.bfloat16, torch.float16), shared_kib="163"),
+    Backend("sm80", "cuda", (torch.bfloat16, torch.float16), shared_kib="99"),
+    Backend("cpu", "cpu", (torch.bfloat16, torch.float16, torch.float32)),
+    Backend("torch", "cuda", (torch.bfloat16, torch.float16, torch.float32)),
+    Backend("torch", "cpu", (torch.bfloat16, torch.float16, torch.float32)),
 )
 # The portable 8-bit kernel is the same under both limits.
 EIGHT_BIT_BACKENDS = tuple(backend for backend in BACKENDS if backend.label in ("sm90", "sm80-99k"))

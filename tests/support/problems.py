@@ -34,7 +34,6 @@ def each_of(backends):
     return pytest.mark.parametrize("backend", cases)
 
 
-each_modifying_backend = each_of(backend for backend in BACKENDS if backend.modifies_weights)
 each_native_backend = each_of(backend for backend in BACKENDS if backend.name != "torch")
 # The back end torch waits for the GPU.
 each_native_gpu_backend = each_of(one for one in BACKENDS if one.name != "torch" and one.device == "cuda")

@@ -64,8 +64,6 @@ def test_a_tail_of_many_blocks(backend, grid, dim):
 
 @pytest.mark.parametrize("dim", [1, 20, 33, 96, 160, 256])
 def test_head_sizes(backend, dim):
-    if dim > backend.max_dim:
-        pytest.skip(f"{backend.name} takes head sizes up to {backend.max_dim}")
     check_video(backend, *clustered_qkv(backend.device, backend.dtype(dim // 32), dim=dim))
 
 
@@ -140,8 +138,6 @@ def test_own_keys_vote_where_they_hold_the_attention(backend):
 
 @pytest.mark.parametrize(("dim", "tokens"), [(20, 2000), (64, 9000), (128, 3000), (200, 1500)])
 def test_the_tail_to_second_order(backend, dim, tokens):
-    if dim > backend.max_dim:
-        pytest.skip(f"{backend.name} takes head sizes up to {backend.max_dim}")
     inputs = correlated_qkv(backend.device, backend.dtype(dim // 64), tokens=tokens, batch=2, kv_heads=1, dim=dim)
     options = {"exact": [(300, 370)], "key_lengths": [tokens, 1300], "rows": range(0, tokens, 31)}
     assert_moments(check_video(backend, *inputs, None, 0.1, **options)[1], *inputs)

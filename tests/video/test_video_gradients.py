@@ -10,7 +10,14 @@ from blocksieve._backends.torch.video import tail as video_tail
 from formulas import attention as reference
 from formulas.video import assert_accurate_gradients
 from support.layouts import LAYOUTS
-from support.problems import assert_same, hide_past, random_values, threads
+from support.problems import (
+    assert_same,
+    each_native_backend,
+    each_native_gpu_backend,
+    hide_past,
+    random_values,
+    threads,
+)
 from support.video_problems import GRID, check_video_gradients, clustered_qkv, correlated_qkv, differentiate_video
 
 
@@ -43,6 +50,14 @@ def test_several_chunks_of_pooled_keys(backend, dtype):
     check_video_gradients(backend, q[:, :, -300:], k, v, None, 0.1, key_lengths=lengths)
 
 
+@each_native_gpu_backend
+@pytest.mark.parametrize("dim", [20, 128, 200])
+def test_groups_of_heads_and_queries_that_are_dealt_into_parts(backend, dim, monkeypatch):
+    monkeypatch.setenv("BLOCKSIEVE_GROUP_MIB", "0")
+    inputs = correlated_qkv("cuda", backend.dtype(dim // 64), tokens=4300, heads=4, kv_heads=2, dim=dim)
+    check_video_gradients(backend, *inputs, None, 0.15, exact=[(0, 200)])
+
+
 def test_groups_of_heads_and_threads_change_no_bit(monkeypatch):
     tensors = correlated_qkv("cpu", torch.float32, tokens=1100, batch=2, heads=6, kv_heads=3)
     tensors.append(torch.randn_like(tensors[0]))
@@ -60,11 +75,12 @@ def test_float16_holds_gradients_that_a_pooled_key_would_overflow(backend):
     assert_accurate_gradients([gradient / 4096 for gradient in gradients], q, k, v, d_out, choice)
 
 
-def test_keys_past_a_length_get_zeros_whatever_the_queries_hold():
-    q, k, v = clustered_qkv("cpu", torch.float32)
+@each_native_backend
+def test_keys_past_a_length_get_zeros_whatever_the_queries_hold(backend):
+    q, k, v = clustered_qkv(backend.device, backend.dtypes[-1])
     d_out = torch.randn_like(q)
     q[:, :, 650], d_out[:, :, 7] = torch.nan, torch.inf
-    _, dk, dv = differentiate_video(q, k, v, d_out, key_lengths=[580])[2]
+    _, dk, dv = differentiate_video(q, k, v, d_out, key_lengths=[580], backend=backend.name)[2]
     assert not dk[:, :, 580:].any()
     assert not dv[:, :, 580:].any()
 

@@ -44,9 +44,9 @@ VIDEO_ARGS = struct.Struct(
     + f"3qq{BUDGET.size}sdiiP"
     + f"{TENSOR.size}s" * 3
     + f"{MASK.size}siiPq"
-    + f"{TENSOR.size}s" * 3
+    + f"{TENSOR.size}s" * 5
 )
-VIDEO_BACKWARD_ARGS = struct.Struct("NP" + f"{TENSOR.size}s" * 4)
+VIDEO_BACKWARD_ARGS = struct.Struct("NP" + f"{TENSOR.size}s" * 4 + "ii")
 GATHER_ARGS = struct.Struct("N" + f"{TENSOR.size}s" * 2 + "q" + f"{TENSOR.size}s" * 5)
 GATHER_RESULTS = ("slots", "mean", "maximum", "minimum", "cosines")  # its last fields
 ABSENT = b""  # packs as zeros

@@ -48,7 +48,8 @@ def public_choice(
     chosen: ChoiceArrays, options: VideoOptions, exact: Sequence[Sequence[int]] | None = None
 ) -> VideoChoice:
     """`exact` is as the caller wrote it."""
-    arrays, mask = chosen[:-1], public_mask(chosen.mask)
+    arrays = chosen.q_order, chosen.k_order, chosen.probe, chosen.variances, chosen.slope, chosen.reach
+    mask = public_mask(chosen.mask)
     return VideoChoice(*arrays, mask, options.grid, options.grid_start, options.attention.key_lengths, exact)
 
 

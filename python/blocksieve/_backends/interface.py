@@ -33,6 +33,11 @@ class Backend(Protocol):
     ) -> tuple[Array, ChoiceArrays | None]:
         """(out, choice), where the choice may be None unless it is asked for."""
 
+    def video_backward(
+        self, q: Array, k: Array, v: Array, out: Array, d_out: Array, chosen: ChoiceArrays, options: VideoOptions
+    ) -> tuple[Array, Array, Array]:
+        """(dq, dk, dv)"""
+
     def select(self, q: Array, k: Array, selection: SelectOptions, options: Options) -> MaskBits:
         """Of the options, it reads causal, scale and key_lengths."""
 

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from blocksieve import _dispatch
 from blocksieve._abi.header import VIDEO_BLOCK
+from blocksieve._arguments.defaults import TUNING
 from blocksieve._arguments.options import checked_backend
 from blocksieve._arguments.video import checked_grid
 from blocksieve._torch_ops.common import (
@@ -24,7 +25,6 @@ from blocksieve._torch_ops.common import (
     split_lengths,
     warn_if_differentiated,
 )
-from blocksieve._torch_ops.video_backward import video_backward
 from blocksieve._types.mask import MaskBits
 from blocksieve._types.options import Options
 from blocksieve._types.shapes import KV_AXES, Q_AXES, bits_shape, mask_shape
@@ -102,23 +102,18 @@ def _unflatten(flat: tuple[Any, ...]) -> VideoOptions:
 
 
 def _join_choice(q: Tensor, k: Tensor, *choice: Tensor) -> ChoiceArrays:
-    q_order, k_order, probe, variances, slope, reach, bits = choice
-    return ChoiceArrays(
-        q_order,
-        k_order,
-        probe,
-        variances,
-        slope,
-        reach,
-        MaskBits(bits.contiguous(), mask_shape(q, k, VIDEO_BLOCK)[3], VIDEO_BLOCK),
-    )
+    *arrays, bits = choice
+    return ChoiceArrays._make([*arrays, MaskBits(bits.contiguous(), mask_shape(q, k, VIDEO_BLOCK)[3], VIDEO_BLOCK)])
 
 
 def _run_forward(q: Tensor, k: Tensor, v: Tensor, *flat: Any) -> Any:
     refuse_tangents(q=q, k=k, v=v)
-    out, chosen = _dispatch.video_attention(q, k, v, _unflatten(flat), with_choice=True)
+    options = _unflatten(flat)
+    out, chosen = _dispatch.video_attention(q, k, v, options, with_choice=True)
     warn_if_differentiated(*flat[-2:])
     assert chosen is not None
+    if not options.tail or (options.share is None and k.shape[2] < TUNING.least_sparse_keys):
+        chosen.tail_shares.zero_()  # The library has not written them.
     return out, *chosen[:-1], chosen.mask._bits
 
 
@@ -128,21 +123,21 @@ def _fake_forward(q: Tensor, k: Tensor, *others: Any) -> Any:
     return torch.empty_like(q), *arrays, bits
 
 
-def _run_backward(q: Tensor, k: Tensor, v: Tensor, d_out: Tensor, *rest: Any) -> Any:
+def _run_backward(q: Tensor, k: Tensor, v: Tensor, out: Tensor, d_out: Tensor, *rest: Any) -> Any:
     refuse_tangents(d_out=d_out)
     options = _unflatten(rest[len(CHOICE) :]).in_full_precision()
-    return video_backward(q, k, v, d_out, _join_choice(q, k, *rest[: len(CHOICE)]), options)
+    return _dispatch.video_backward(q, k, v, out, d_out, _join_choice(q, k, *rest[: len(CHOICE)]), options)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    ctx.save_for_backward(*inputs[:3], *output[1:], *inputs[3 : 3 + TENSORS])
+    ctx.save_for_backward(*inputs[:3], *output, *inputs[3 : 3 + TENSORS])
     ctx.mark_non_differentiable(*output[1:])
     ctx.constants = inputs[3 + TENSORS :]
 
 
 def _differentiate(ctx: Any, d_out: Tensor, *d_choice: Any) -> tuple[Tensor | None, ...]:
-    q, k, v, *tensors = ctx.saved_tensors
-    gradients = torch.ops.blocksieve.video_attention_backward.default(q, k, v, d_out, *tensors, *ctx.constants)
+    q, k, v, out, *tensors = ctx.saved_tensors
+    gradients = torch.ops.blocksieve.video_attention_backward.default(q, k, v, out, d_out, *tensors, *ctx.constants)
     return (*gradients, *[None] * (TENSORS + len(ctx.constants)))
 
 
@@ -154,7 +149,7 @@ define(
 )
 define(
     "video_attention_backward",
-    f"(Tensor q, Tensor k, Tensor v, Tensor d_out, {', '.join(f'Tensor {name}' for name in CHOICE)},"
+    f"(Tensor q, Tensor k, Tensor v, Tensor out, Tensor d_out, {', '.join(f'Tensor {name}' for name in CHOICE)},"
     f" {SCHEMA}) -> (Tensor, Tensor, Tensor)",
     _run_backward,
     lambda q, k, v, *others: (torch.empty_like(q), torch.empty_like(k), torch.empty_like(v)),

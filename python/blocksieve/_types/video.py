@@ -44,7 +44,7 @@ class VideoOptions(NamedTuple):
 
 
 class ChoiceArrays(NamedTuple):
-    """The arrays of a VideoChoice."""
+    """The arrays of a VideoChoice, and two for the backward pass. blocksieve_video_args describes them all."""
 
     q_order: Array
     k_order: Array
@@ -52,6 +52,8 @@ class ChoiceArrays(NamedTuple):
     variances: Array
     slope: Array
     reach: Array
+    lse: Array
+    tail_shares: Array
     mask: MaskBits
 
 
@@ -63,6 +65,8 @@ CHOICE_AXES = (
     ("batch", "kv_heads", "key blocks"),
     ("batch", "kv_heads", "dim", "dim"),
     ("batch", "kv_heads"),
+    ("batch", "heads", "tokens"),
+    ("batch", "heads", "tokens"),
 )
 
 
@@ -76,4 +80,5 @@ def choice_forms(q: Array, k: Array) -> list[tuple[tuple[int, ...], str | None]]
         ((batch, kv_heads, blocks), "float32"),
         ((batch, kv_heads, dim, dim), None),
         ((batch, kv_heads), "float32"),
+        *[(tuple(q.shape[:3]), "float32")] * 2,
     ]

@@ -85,11 +85,10 @@ void add_pooled_gradients(const Unpooling& job, const RowIndex& at) {
   const int dim = pooling.keys.dim();
   const WeighedBlock block(pooling, at);
   if (std::ssize(block.members) < kChunk) return;  // every row keeps it
-  const RowIndex pooled{at.batch, at.head, pooling.blocks * kChunk + at.row};
   Token d_key;
   Token d_value;
-  read_token(job.d_keys, pooled, d_key);
-  read_token(job.d_values, pooled, d_value);
+  read_token(job.d_pooled_keys, at, d_key);
+  read_token(job.d_pooled_values, at, d_value);
   const double d_bias = *element_at<float>(job.d_biases, at.batch, at.head, at.row);
 
   // In double, since what a block's keys have in common cancels.

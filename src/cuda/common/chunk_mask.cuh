@@ -24,10 +24,10 @@ BLOCKSIEVE_DEVICE float from_quad(int quad, float value) {
 //
 // Each lane holds the terms of two columns, and shuffles spread them. Lanes that load their own 16 have registers for
 // only one load at a time.
-template <int kOffset, typename Visit>
+template <int kOffset, int kColumns = kChunk, typename Visit>
 BLOCKSIEVE_DEVICE void for_each_column(const float (&held)[2], const Visit& visit) {
 #pragma unroll
-  for (int step = 0; step < kChunk / 8; ++step) {
+  for (int step = 0; step < kColumns / 8; ++step) {
     const float terms[2] = {from_quad(step, held[0]), from_quad(step, held[1])};
 #pragma unroll
     for (int i = 0; i < 4; ++i) visit(kOffset / 2 + 4 * step + i, terms[i % 2]);

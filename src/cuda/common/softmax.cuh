@@ -44,7 +44,7 @@ enum class Counted : uint8_t { kNone, kFirst, kLast, kAll };
 
 template <int kKeys>
 BLOCKSIEVE_DEVICE void add_counted(float (&sum)[2], const Accumulator<kKeys>& weights, Counted counted) {
-  weights.template add_rows_to<kKeys - kChunk>(sum, counted != Counted::kLast, counted != Counted::kFirst);
+  weights.template add_rows_to<std::max(kKeys - kChunk, 0)>(sum, counted != Counted::kLast, counted != Counted::kFirst);
 }
 
 BLOCKSIEVE_DEVICE float fast_exp2(float x) {
@@ -84,6 +84,22 @@ struct RowTotals {
     return __saturatef(__fdividef(pooled_sum[side], sum[side]));
   }
 
+  [[nodiscard]] BLOCKSIEVE_DEVICE float log_sum(int side) const {
+    return sum[side] == 0 ? -INFINITY : (offset[side] + log2f(exact_sum[side])) * std::numbers::ln2_v<float>;
+  }
+
+  // For lse, where the exact sum is over the pooled keys alone. That is good enough for a video's backward pass.
+  BLOCKSIEVE_DEVICE void take_rounded_sums() {
+#pragma unroll
+    for (int side = 0; side < 2; ++side) exact_sum[side] = sum[side];
+  }
+
+  // For weights that the values got only some of.
+  BLOCKSIEVE_DEVICE void divide_for_dropout(float kept_factor) {
+#pragma unroll
+    for (int side = 0; side < 2; ++side) sum[side] = exact_sum[side] / kept_factor;
+  }
+
   // Of the warp's 16 rows, which are the first of `queries`. Either tensor may be absent.
   BLOCKSIEVE_DEVICE void store(const Tensor& lse, const Tensor& pooled_shares, const Run& queries) const {
     if (!is_given(lse) && !is_given(pooled_shares)) return;
@@ -93,11 +109,8 @@ struct RowTotals {
       const auto of_row = [&](const Tensor& tensor) -> float& {
         return *element_at<float>(tensor, queries.slab, queries.head, queries.start + row_in_warp(side));
       };
-      if (is_given(lse)) {
-        of_row(lse) = sum[side] == 0 ? -INFINITY : (offset[side] + log2f(exact_sum[side])) * std::numbers::ln2_v<float>;
-      } else {
-        of_row(pooled_shares) = pooled_share(side);
-      }
+      if (is_given(lse)) of_row(lse) = log_sum(side);
+      if (is_given(pooled_shares)) of_row(pooled_shares) = pooled_share(side);
     }
   }
 };
@@ -146,6 +159,12 @@ class FixedMaxSoftmax {
     if (counted != Counted::kNone) add_counted(exact_sum_, scores, counted);
   }
 
+  // In place of `counted`, before any weight is dropped.
+  template <int kKeys>
+  BLOCKSIEVE_DEVICE void count(const Accumulator<kKeys>& weights) {
+    weights.add_rows_to(exact_sum_);
+  }
+
   // In place of `counted`, for two chunks. It has no branch, and so runs between the exponentials.
   BLOCKSIEVE_DEVICE void count(const Accumulator<2 * kChunk>& weights, bool has_first, bool has_last) {
     float parts[2][2] = {};
@@ -162,14 +181,18 @@ class FixedMaxSoftmax {
     return {sum_over(kQuad, exact_sum_[0]), sum_over(kQuad, exact_sum_[1])};
   }
 
-  template <int kColumns>
+  // Sums from before are in the units of the weights once they are multiplied by exp2(their reference - this).
+  [[nodiscard]] BLOCKSIEVE_DEVICE float2 reference() const { return {offset_[0], offset_[1]}; }
+
+  // With kDrops the exact sum takes the place of the columns of ones, which would miss the dropped weights.
+  template <bool kDrops = false, int kColumns>
   [[nodiscard]] BLOCKSIEVE_DEVICE RowTotals finish(const Accumulator<kColumns>& out) const {
     RowTotals totals{
         .sum = {}, .exact_sum = {}, .offset = {offset_[0], offset_[1]}, .in_range = true, .pooled_sum = {}};
 #pragma unroll
     for (int side = 0; side < 2; ++side) {
-      const float sum = totals.sum[side] = own_sum(out, side);
       totals.pooled_sum[side] = totals.exact_sum[side] = sum_over(kQuad, exact_sum_[side]);
+      const float sum = totals.sum[side] = kDrops ? totals.exact_sum[side] : own_sum(out, side);
       // A small sum means scores so large that rounding the offset moved it far from the reference.
       totals.in_range &= (sum >= 0.25F && sum < 0x1p120F) || (sum == 0 && offset_[side] == kNoKey);
     }
@@ -199,10 +222,12 @@ class FixedMaxSoftmax {
 template <typename Element>
 class OnlineSoftmax {
  public:
+  // Of the largest weight. In fp16 it keeps small weights in range; in bf16 it lets 2^24 huge values add up in float.
+  static constexpr float kTopExponent = kIsHalf<Element> ? 14 : -25;
+
   // Turns a stage's scores into weights, and gives the factors by which the output so far must shrink to match them.
   template <int kKeys>
-  BLOCKSIEVE_DEVICE void update(Accumulator<kKeys>& scores, float scale, Operand<Element, kKeys>& weights,
-                                float (&factor)[2], Counted counted) {
+  BLOCKSIEVE_DEVICE void update(Accumulator<kKeys>& scores, float scale, float (&factor)[2], Counted counted) {
     const float old_top[2] = {top_[0], top_[1]};
     raise_to_row_maxima(top_, scores);
 #pragma unroll
@@ -217,13 +242,20 @@ class OnlineSoftmax {
       for (int side = 0; side < 2; ++side) exact_sum_[side] *= factor[side];
       add_counted(exact_sum_, scores, counted);
     }
-    weights.round_from(scores);
   }
+
+  // The largest scores so far.
+  [[nodiscard]] BLOCKSIEVE_DEVICE float2 reference() const { return {top_[0], top_[1]}; }
 
   template <int kColumns>
   [[nodiscard]] BLOCKSIEVE_DEVICE RowTotals finish(const Accumulator<kColumns>& out, float scale) const {
+    return finish(float2{sum_of_weights(out, 0), sum_of_weights(out, 1)}, scale);
+  }
+
+  // From the rows' sums of rounded weights.
+  [[nodiscard]] BLOCKSIEVE_DEVICE RowTotals finish(float2 sum, float scale) const {
     const float exact_sum[2] = {sum_over(kQuad, exact_sum_[0]), sum_over(kQuad, exact_sum_[1])};
-    return {.sum = {sum_of_weights(out, 0), sum_of_weights(out, 1)},
+    return {.sum = {sum.x, sum.y},
             .exact_sum = {exact_sum[0], exact_sum[1]},
             .offset = {fmaf(top_[0], scale, -kTopExponent), fmaf(top_[1], scale, -kTopExponent)},
             .in_range = true,
@@ -231,9 +263,6 @@ class OnlineSoftmax {
   }
 
  private:
-  // Of the largest weight. In fp16 it keeps small weights in range; in bf16 it lets 2^24 huge values add up in float.
-  static constexpr float kTopExponent = kIsHalf<Element> ? 14 : -25;
-
   float top_[2] = {-FLT_MAX, -FLT_MAX};
   float exact_sum_[2] = {};
 };

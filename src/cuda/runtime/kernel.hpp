@@ -13,7 +13,7 @@
 namespace blocksieve::gpu {
 
 #define BLOCKSIEVE_KERNEL_ID(name, ...) name,
-enum class KernelId : uint8_t { BLOCKSIEVE_KERNELS(BLOCKSIEVE_KERNEL_ID) };
+enum class KernelId : uint16_t { BLOCKSIEVE_KERNELS(BLOCKSIEVE_KERNEL_ID) };
 
 #define BLOCKSIEVE_KERNEL_NAME(name, ...) #name,
 inline constexpr auto kKernelNames = std::to_array<const char*>({BLOCKSIEVE_KERNELS(BLOCKSIEVE_KERNEL_NAME)});

@@ -40,6 +40,13 @@
   BLOCKSIEVE_BY_DTYPE(X, sieve_sm80_forward_8bit_d128_r64,  128,  64, 128, 41984) \
   BLOCKSIEVE_BY_DTYPE(X, sieve_sm80_forward_8bit_d128_r128, 128, 128, 128, 50176)
 
+// The dtype, and the head size.
+#define BLOCKSIEVE_SM80_FEW_QUERIES(X)                                     \
+  BLOCKSIEVE_BY_DTYPE(X, sieve_sm80_forward_few_d64,   64, 128, 20608) \
+  BLOCKSIEVE_BY_DTYPE(X, sieve_sm80_forward_few_d128, 128, 128, 39040) \
+  BLOCKSIEVE_BY_DTYPE(X, sieve_sm80_forward_few_d256, 256, 128, 75904)
+#define BLOCKSIEVE_SM80_JOIN_PARTS(X) BLOCKSIEVE_BY_DTYPE(X, sieve_sm80_join_parts)
+
 // The dtype, the Side of a tile, the head size, a tile's rows, a warp's bands, and a step's columns.
 #define BLOCKSIEVE_SM80_BACKWARD(X)                                                              \
   BLOCKSIEVE_BY_DTYPE(X, sieve_sm80_backward_queries_d64,        0,  64,  64, 1, 64, 256,  59008) \
@@ -54,40 +61,49 @@
   BLOCKSIEVE_BY_DTYPE(X, sieve_sm80_backward_keys_d128_r64_s64,  1, 128,  64, 2, 64, 128, 108160) \
   BLOCKSIEVE_BY_DTYPE(X, sieve_sm80_backward_keys_d128_r64_s32,  1, 128,  64, 2, 32, 128,  75392)
 
-// The dtype, the head size, a tile's rows, and whether it is a video's.
-#define BLOCKSIEVE_SM90_FORWARD(X)                                                    \
-  BLOCKSIEVE_BY_DTYPE(X, sieve_sm90_forward_d64_r64,     64,  64, false, 384, 232448) \
-  BLOCKSIEVE_BY_DTYPE(X, sieve_sm90_forward_d64_r128,    64, 128, false, 384, 231424) \
-  BLOCKSIEVE_BY_DTYPE(X, sieve_sm90_forward_d64_video,   64, 128,  true, 384, 231424) \
-  BLOCKSIEVE_BY_DTYPE(X, sieve_sm90_forward_d128_r64,   128,  64, false, 384, 232448) \
-  BLOCKSIEVE_BY_DTYPE(X, sieve_sm90_forward_d128_r128,  128, 128, false, 384, 231424) \
-  BLOCKSIEVE_BY_DTYPE(X, sieve_sm90_forward_d128_video, 128, 128,  true, 384, 231424)
+// The dtype, the head size, a tile's rows, and the ForwardKind.
+#define BLOCKSIEVE_SM90_FORWARD(X)                                                  \
+  BLOCKSIEVE_BY_DTYPE(X, sieve_sm90_forward_d64_r64,       64,  64, 0, 384, 232448) \
+  BLOCKSIEVE_BY_DTYPE(X, sieve_sm90_forward_d64_r128,      64, 128, 0, 384, 231424) \
+  BLOCKSIEVE_BY_DTYPE(X, sieve_sm90_forward_d64_video,     64, 128, 1, 384, 231424) \
+  BLOCKSIEVE_BY_DTYPE(X, sieve_sm90_forward_d64_dropout,   64, 128, 2, 384, 231424) \
+  BLOCKSIEVE_BY_DTYPE(X, sieve_sm90_forward_d128_r64,     128,  64, 0, 384, 232448) \
+  BLOCKSIEVE_BY_DTYPE(X, sieve_sm90_forward_d128_r128,    128, 128, 0, 384, 231424) \
+  BLOCKSIEVE_BY_DTYPE(X, sieve_sm90_forward_d128_video,   128, 128, 1, 384, 231424) \
+  BLOCKSIEVE_BY_DTYPE(X, sieve_sm90_forward_d128_dropout, 128, 128, 2, 384, 231424) \
+  BLOCKSIEVE_BY_DTYPE(X, sieve_sm90_forward_d256_r128,    256, 128, 0, 384, 231424) \
+  BLOCKSIEVE_BY_DTYPE(X, sieve_sm90_forward_d256_video,   256, 128, 1, 384, 231424)
 
-#define BLOCKSIEVE_SM90_FORWARD_8BIT(X)                                                    \
-  BLOCKSIEVE_BY_DTYPE(X, sieve_sm90_forward_8bit_d64_r64,     64,  64, false, 384, 188416) \
-  BLOCKSIEVE_BY_DTYPE(X, sieve_sm90_forward_8bit_d64_r128,    64, 128, false, 384, 184320) \
-  BLOCKSIEVE_BY_DTYPE(X, sieve_sm90_forward_8bit_d64_video,   64, 128,  true, 384, 199680) \
-  BLOCKSIEVE_BY_DTYPE(X, sieve_sm90_forward_8bit_d128_r64,   128,  64, false, 384, 204800) \
-  BLOCKSIEVE_BY_DTYPE(X, sieve_sm90_forward_8bit_d128_r128,  128, 128, false, 384, 200704) \
-  BLOCKSIEVE_BY_DTYPE(X, sieve_sm90_forward_8bit_d128_video, 128, 128,  true, 384, 232448)
+#define BLOCKSIEVE_SM90_FORWARD_8BIT(X)                                                \
+  BLOCKSIEVE_BY_DTYPE(X, sieve_sm90_forward_8bit_d64_r64,     64,  64, 0, 384, 188416) \
+  BLOCKSIEVE_BY_DTYPE(X, sieve_sm90_forward_8bit_d64_r128,    64, 128, 0, 384, 184320) \
+  BLOCKSIEVE_BY_DTYPE(X, sieve_sm90_forward_8bit_d64_video,   64, 128, 1, 384, 199680) \
+  BLOCKSIEVE_BY_DTYPE(X, sieve_sm90_forward_8bit_d128_r64,   128,  64, 0, 384, 204800) \
+  BLOCKSIEVE_BY_DTYPE(X, sieve_sm90_forward_8bit_d128_r128,  128, 128, 0, 384, 200704) \
+  BLOCKSIEVE_BY_DTYPE(X, sieve_sm90_forward_8bit_d128_video, 128, 128, 1, 384, 232448)
 
-// The dtype, the Side of a tile, the head size, a tile's rows, and whether it also sums dq.
-#define BLOCKSIEVE_SM90_BACKWARD(X)                                                               \
-  BLOCKSIEVE_BY_DTYPE(X, sieve_sm90_backward_queries_d64_r64,   0,  64,  64, false, 384, 188416) \
-  BLOCKSIEVE_BY_DTYPE(X, sieve_sm90_backward_queries_d64_r128,  0,  64, 128, false, 384, 188416) \
-  BLOCKSIEVE_BY_DTYPE(X, sieve_sm90_backward_queries_d128_r64,  0, 128,  64, false, 384, 200704) \
-  BLOCKSIEVE_BY_DTYPE(X, sieve_sm90_backward_queries_d128_r128, 0, 128, 128, false, 384, 200704) \
-  BLOCKSIEVE_BY_DTYPE(X, sieve_sm90_backward_keys_d64_r64,      1,  64,  64, false, 384, 188416) \
-  BLOCKSIEVE_BY_DTYPE(X, sieve_sm90_backward_keys_d64_r128,     1,  64, 128, false, 384, 188416) \
-  BLOCKSIEVE_BY_DTYPE(X, sieve_sm90_backward_keys_d128_r64,     1, 128,  64, false, 384, 200704) \
-  BLOCKSIEVE_BY_DTYPE(X, sieve_sm90_backward_keys_d128_r128,    1, 128, 128, false, 384, 200704) \
-  BLOCKSIEVE_BY_DTYPE(X, sieve_sm90_backward_fused,             1, 128, 128,  true, 384, 232448)
+// The dtype, the Side of a tile, the head size, a tile's rows, and the BackwardKind.
+#define BLOCKSIEVE_SM90_BACKWARD(X)                                                                   \
+  BLOCKSIEVE_BY_DTYPE(X, sieve_sm90_backward_queries_d64_r64,           0,  64,  64, 0, 384, 188416) \
+  BLOCKSIEVE_BY_DTYPE(X, sieve_sm90_backward_queries_d64_r128,          0,  64, 128, 0, 384, 188416) \
+  BLOCKSIEVE_BY_DTYPE(X, sieve_sm90_backward_queries_d64_r128_modified, 0,  64, 128, 2, 384, 188416) \
+  BLOCKSIEVE_BY_DTYPE(X, sieve_sm90_backward_queries_d128_r64,           0, 128,  64, 0, 384, 200704) \
+  BLOCKSIEVE_BY_DTYPE(X, sieve_sm90_backward_queries_d128_r128,          0, 128, 128, 0, 384, 200704) \
+  BLOCKSIEVE_BY_DTYPE(X, sieve_sm90_backward_queries_d128_r128_modified, 0, 128, 128, 2, 384, 200704) \
+  BLOCKSIEVE_BY_DTYPE(X, sieve_sm90_backward_keys_d64_r64,               1,  64,  64, 0, 384, 188416) \
+  BLOCKSIEVE_BY_DTYPE(X, sieve_sm90_backward_keys_d64_r64_modified,      1,  64,  64, 2, 384, 190464) \
+  BLOCKSIEVE_BY_DTYPE(X, sieve_sm90_backward_keys_d64_r128,              1,  64, 128, 0, 384, 188416) \
+  BLOCKSIEVE_BY_DTYPE(X, sieve_sm90_backward_keys_d128_r64,              1, 128,  64, 0, 384, 201728) \
+  BLOCKSIEVE_BY_DTYPE(X, sieve_sm90_backward_keys_d128_r64_modified,     1, 128,  64, 2, 384, 203776) \
+  BLOCKSIEVE_BY_DTYPE(X, sieve_sm90_backward_keys_d128_r128,             1, 128, 128, 0, 384, 200704) \
+  BLOCKSIEVE_BY_DTYPE(X, sieve_sm90_backward_fused,                      1, 128, 128, 1, 384, 232448)
 
 // The Side of a tile.
 #define BLOCKSIEVE_SM90_PLAN(X) X(sieve_sm90_plan_queries, 0) X(sieve_sm90_plan_keys, 1)
 
 #define BLOCKSIEVE_BACKWARD_STATISTICS(X) BLOCKSIEVE_BY_DTYPE(X, sieve_backward_statistics)
-#define BLOCKSIEVE_BACKWARD_ROUND_GRADIENT(X) BLOCKSIEVE_BY_DTYPE(X, sieve_backward_round_gradient)
+#define BLOCKSIEVE_BACKWARD_ROUND_GRADIENT(X) \
+  BLOCKSIEVE_BY_DTYPE(X, sieve_backward_round_gradient) X(sieve_backward_round_gradient_f32, BLOCKSIEVE_FLOAT32)
 #define BLOCKSIEVE_QUANTIZE_MEASURE(X) BLOCKSIEVE_BY_FORMAT(X, sieve_quantize_measure)
 #define BLOCKSIEVE_QUANTIZE_CHUNKS(X) BLOCKSIEVE_UP_TO_128(BLOCKSIEVE_BY_FORMAT, X, sieve_quantize_chunks)
 
@@ -113,6 +129,9 @@
 #define BLOCKSIEVE_VIDEO_MOMENTS_JOIN(X) BLOCKSIEVE_BY_DTYPE(X, sieve_video_moments_join)
 #define BLOCKSIEVE_VIDEO_PACK_SLOPES(X) BLOCKSIEVE_BY_DTYPE(X, sieve_video_pack_slopes)
 #define BLOCKSIEVE_VIDEO_TILT(X) BLOCKSIEVE_UP_TO_256(BLOCKSIEVE_BY_FORMAT, X, sieve_video_tilt)
+#define BLOCKSIEVE_VIDEO_PACK_BOTH_SLOPES(X) BLOCKSIEVE_BY_DTYPE(X, sieve_video_pack_both_slopes)
+#define BLOCKSIEVE_VIDEO_TILT_GRADIENTS(X) BLOCKSIEVE_UP_TO_256(BLOCKSIEVE_BY_FORMAT, X, sieve_video_tilt_gradients)
+#define BLOCKSIEVE_VIDEO_UNPOOL(X) BLOCKSIEVE_BY_FORMAT(X, sieve_video_unpool)
 #define BLOCKSIEVE_VIDEO_VOTE_PACK_KEYS(X) BLOCKSIEVE_BY_DTYPE(X, sieve_video_vote_pack_keys)
 #define BLOCKSIEVE_VIDEO_VOTE(X) BLOCKSIEVE_UP_TO_256(BLOCKSIEVE_BY_DTYPE, X, sieve_video_vote)
 
@@ -134,6 +153,10 @@
          BLOCKSIEVE_VIDEO_MOMENTS_SUM(X) BLOCKSIEVE_VIDEO_MOMENTS_JOIN(X)                                           \
          BLOCKSIEVE_VIDEO_PACK_SLOPES(X) BLOCKSIEVE_VIDEO_TILT(X)                                                   \
          BLOCKSIEVE_VIDEO_VOTE_PACK_KEYS(X) BLOCKSIEVE_VIDEO_VOTE(X) X(sieve_video_list_tail))                      \
+  MODULE(video_gradients,                                                                                           \
+         X(sieve_video_restore_biases) BLOCKSIEVE_VIDEO_PACK_BOTH_SLOPES(X) BLOCKSIEVE_VIDEO_TILT_GRADIENTS(X)      \
+         BLOCKSIEVE_VIDEO_UNPOOL(X))                                                                                \
+  MODULE(sm80_few_queries, BLOCKSIEVE_SM80_FEW_QUERIES(X) BLOCKSIEVE_SM80_JOIN_PARTS(X))                            \
   MODULE(sm80_forward, BLOCKSIEVE_SM80_FORWARD(X))                                                                  \
   MODULE(sm80_forward_8bit, BLOCKSIEVE_SM80_FORWARD_8BIT(X))                                                        \
   MODULE(sm80_backward, BLOCKSIEVE_SM80_BACKWARD(X))                                                                \

@@ -6,6 +6,7 @@
 #include "core/settings.hpp"
 #include "cuda/common/attention.hpp"
 #include "cuda/sm80/common/kernels.hpp"
+#include "cuda/sm80/few_queries/few_queries.hpp"
 
 namespace blocksieve::sm80 {
 namespace {
@@ -23,12 +24,21 @@ std::string objection(const Problem& problem) {
 
 size_t workspace_bytes(const Problem& problem) {
   Workspace workspace;
-  [[maybe_unused]] const TileOrder order(gpu::staged_in(workspace, problem), workspace);
+  const Problem staged = gpu::staged_in(workspace, problem);
+  if (has_few_queries(problem)) {
+    [[maybe_unused]] const FewQueries job(staged, workspace);
+  } else {
+    [[maybe_unused]] const TileOrder order(staged, workspace);
+  }
   return workspace.bytes();
 }
 
 void forward(const Problem& problem, const Context& context) {
   gpu::attend_staged(problem, context, [&](const Problem& staged, Workspace& workspace) {
+    if (has_few_queries(problem)) {
+      launch_few_queries(staged, workspace, context);
+      return;
+    }
     const TileOrder order(staged, workspace);
     sort_tiles(order, context);
     launch_forward(staged, order, shared_bytes(problem.q.device), context);
@@ -49,6 +59,7 @@ void backward(const Backward& pass, const Context& context) {
 std::vector<KernelNeeds> kernels(int offered) {
   std::vector<KernelNeeds> all;
   list_forward(all, offered);
+  list_few_queries(all);
   list_backward(all, offered);
   return all;
 }

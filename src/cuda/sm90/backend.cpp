@@ -1,5 +1,7 @@
 #include "cuda/sm90/backend.hpp"
 
+#include "cuda/sm80/backend.hpp"
+#include "cuda/sm80/few_queries/few_queries.hpp"
 #include "cuda/sm90/backward/backward.hpp"
 #include "cuda/sm90/forward/forward.hpp"
 #include "cuda/sm90/forward_8bit/forward.hpp"
@@ -8,10 +10,20 @@ namespace blocksieve::sm90 {
 namespace {
 
 std::string objection(const Problem& problem) {
-  std::string shared = gpu::objection(problem, [](int capability) { return capability == 90; }, "9.0");
-  if (!shared.empty()) return shared;
-  if (problem.dim > kWidestKernel) return text("the head size is ", problem.dim, ", over ", kWidestKernel);
-  return problem.modifiers.any() ? "it has no dropout or ALiBi" : "";
+  return gpu::objection(problem, [](int capability) { return capability == 90; }, "9.0");
+}
+
+bool has_short_tiles(const Problem& problem) { return gpu::tile_rows(problem, Side::kQueries) == kConsumerRows; }
+
+// These two tell which passes run the portable kernels, because Hopper's would be no faster or have no such shape.
+bool is_portable(const Problem& problem) {
+  const bool is_wide = problem.dim > kWidestKernel;
+  return sm80::has_few_queries(problem) || is_given(problem.modifiers.slopes) ||
+         (problem.modifiers.drops() ? is_wide || has_short_tiles(problem) : is_wide && has_short_tiles(problem));
+}
+
+bool is_portable(const Backward& pass) {
+  return pass.dim > kWidestKernel || is_given(pass.modifiers.slopes) || (is_modified(pass) && has_short_tiles(pass));
 }
 
 Plan plan_queries(const Problem& problem, bool may_halve, Workspace& workspace) {
@@ -20,28 +32,37 @@ Plan plan_queries(const Problem& problem, bool may_halve, Workspace& workspace) 
 }
 
 size_t workspace_bytes(const Problem& problem) {
+  if (is_portable(problem)) return sm80::kBackend.workspace_bytes(problem);
   Workspace workspace;
-  plan_queries(gpu::staged_in(workspace, problem), !problem.eight_bit, workspace);
+  take_carried(problem, plan_queries(gpu::staged_in(workspace, problem), !problem.eight_bit, workspace), workspace);
   return workspace.bytes();
 }
 
 void forward(const Problem& problem, const Context& context) {
+  if (is_portable(problem)) {
+    sm80::kBackend.forward(problem, context);
+    return;
+  }
   gpu::attend_staged(problem, context, [&](const Problem& staged, Workspace& workspace) {
     Plan plan = plan_queries(staged, !problem.eight_bit, workspace);
     // A video's queries are in order, so neighbouring tiles keep much the same keys.
-    plan.keeps_order = (is_given(problem.chunks.shares) || problem.slope.exists()) && outgrows_cache(problem);
+    plan.keeps_order = is_given(problem.chunks.q_order) && outgrows_cache(problem);
     fill_plan(plan, Side::kQueries, context);
-    (problem.eight_bit ? eight_bit::launch_forward : launch_forward)(staged, plan, context);
+    if (problem.eight_bit) {
+      eight_bit::launch_forward(staged, plan, context);
+    } else {
+      launch_forward(staged, plan, take_carried(problem, plan, workspace), context);
+    }
   });
 }
 
-bool tilts(const Slope& slope) { return gpu::has_vector_rows(slope.matrix); }
+bool tilts(const Slope& slope) { return slope.matrix.shape[3] <= kWidestKernel && gpu::has_vector_rows(slope.matrix); }
 
 // The fused kernel has one shape. On an H100, clearing and rounding its sums of dq costs more than it saves with 1,024
 // keys, and less with 2,048.
 gpu::BackwardLayout backward_layout(const Backward& pass) {
   constexpr int kLeastKeysToFuse = 2048;
-  const int key_rows = gpu::tile_rows(pass, Side::kKeys);
+  const int key_rows = is_modified(pass) ? kConsumerRows : gpu::tile_rows(pass, Side::kKeys);
   const bool has_shape = key_rows == kConsumers * kConsumerRows && pass.dim > kPanelChannels;
   return {.key_rows = key_rows,
           .sums_dq = has_shape && pass.visibility.kv_tokens >= kLeastKeysToFuse && gpu::may_sum_dq(pass),
@@ -56,6 +77,7 @@ BackwardPlans plan_backward(const gpu::BackwardSetup& setup, Workspace& workspac
 }
 
 size_t backward_workspace_bytes(const Backward& pass) {
+  if (is_portable(pass)) return sm80::kBackend.backward_workspace_bytes(pass);
   if (!gpu::has_pairs(pass)) return 0;
   Workspace workspace;
   plan_backward(gpu::BackwardSetup(pass, backward_layout(pass), workspace), workspace);
@@ -63,6 +85,10 @@ size_t backward_workspace_bytes(const Backward& pass) {
 }
 
 void backward(const Backward& pass, const Context& context) {
+  if (is_portable(pass)) {
+    sm80::kBackend.backward(pass, context);
+    return;
+  }
   gpu::run_backward(pass, backward_layout(pass), context, [&](const gpu::BackwardSetup& setup, Workspace& workspace) {
     const BackwardPlans plans = plan_backward(setup, workspace);
     if (plans.queries) fill_plan(*plans.queries, Side::kQueries, context);

@@ -3,6 +3,7 @@
 
 #include "cuda/common/eight_bit/quantize.hpp"
 #include "cuda/video/gather/regroup.hpp"
+#include "cuda/video/gradients/gradients.hpp"
 #include "cuda/video/order/order.hpp"
 #include "cuda/video/tail/moments.hpp"
 #include "cuda/video/vote/vote.hpp"
@@ -22,6 +23,11 @@ const TokenOperations& token_operations() {
                                           .list_tail = list_tail,
                                           .tilt_workspace_bytes = tilt_workspace_bytes,
                                           .tilt = tilt,
+                                          .restore_biases = restore_biases,
+                                          .tilt_gradients_workspace_bytes = tilt_gradients_workspace_bytes,
+                                          .find_d_shares = find_d_shares,
+                                          .add_tilt_to_dq = add_tilt_to_dq,
+                                          .unpool = unpool,
                                           .measure = measure};
   return operations;
 }

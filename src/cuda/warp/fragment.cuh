@@ -110,6 +110,18 @@ struct Operand {
     for (int i = 0; i < kSize; ++i) at[i] = narrow<Element>(sums.at[2 * i], sums.at[2 * i + 1]);
   }
 
+  // Adds this lane's part of each row, as one term.
+  BLOCKSIEVE_DEVICE void add_rows_to(float (&sum)[2]) const {
+    float part[2] = {};
+#pragma unroll
+    for (int i = 0; i < kSize; ++i) {
+      const float2 pair = widen<Element>(at[i]);
+      part[i % 2] += pair.x + pair.y;
+    }
+    sum[0] += part[0];
+    sum[1] += part[1];
+  }
+
   // The bits of this lane's largest element. None is negative, so that their bits have their order.
   [[nodiscard]] BLOCKSIEVE_DEVICE uint32_t largest_bits() const {
     uint32_t pair = 0;

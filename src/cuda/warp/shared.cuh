@@ -14,6 +14,14 @@ BLOCKSIEVE_DEVICE void start_copy(uint32_t to, const void* from, bool exists) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" : : "r"(to), "l"(from), "r"(exists ? 16 : 0) : "memory");
 }
 
+BLOCKSIEVE_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" : : : "memory"); }
+
+// By a warp: waits for its lanes' copies, but for those that they committed last.
+BLOCKSIEVE_DEVICE void wait_earlier_copies() {
+  asm volatile("cp.async.wait_group 1;" : : : "memory");
+  __syncwarp();
+}
+
 // Waits until every thread's copies have landed, and every warp is done with what it read before. Unlike
 // __syncthreads, warps may come to it from different places.
 BLOCKSIEVE_DEVICE void wait_tiles() { asm volatile("cp.async.wait_all; barrier.sync 0;" : : : "memory"); }

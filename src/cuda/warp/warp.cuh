@@ -13,6 +13,15 @@ inline constexpr uint32_t kAllLanes = ~0U;
 
 BLOCKSIEVE_DEVICE int lane_index() { return static_cast<int>(threadIdx.x % kWarp); }
 
+// threadIdx.x, in such a way that the compiler keeps nothing that follows from it in registers between two calls.
+BLOCKSIEVE_DEVICE uint32_t fresh_thread_index() {
+  uint32_t thread;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(thread));
+  return thread;
+}
+
+BLOCKSIEVE_DEVICE int fresh_lane_index() { return static_cast<int>(fresh_thread_index() % kWarp); }
+
 // Tells the compiler that all lanes hold this value, so that it and what follows from it stay in uniform registers.
 BLOCKSIEVE_DEVICE int uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
 

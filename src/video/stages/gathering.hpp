@@ -18,11 +18,20 @@ struct Regrouping {
 
   [[nodiscard]] BLOCKSIEVE_HOST_DEVICE int dim() const { return static_cast<int>(tokens.shape[3]); }
 
-  [[nodiscard]] BLOCKSIEVE_HOST_DEVICE int token_in(int64_t batch, int64_t head, int64_t slot) const {
+  // Even one past a length.
+  [[nodiscard]] BLOCKSIEVE_HOST_DEVICE int any_token_in(int64_t batch, int64_t head, int64_t slot) const {
     if (slot >= order.shape[2]) return kNoToken;
     const int token = *element_at<int32_t>(order, batch, head, slot);
-    const bool is_hidden = is_given(key_lengths) && token >= integer_at(key_lengths, batch);
-    return token < 0 || token >= tokens.shape[2] || is_hidden ? kNoToken : token;
+    return token < 0 || token >= tokens.shape[2] ? kNoToken : token;
+  }
+
+  [[nodiscard]] BLOCKSIEVE_HOST_DEVICE bool is_hidden(int64_t batch, int token) const {
+    return is_given(key_lengths) && token >= integer_at(key_lengths, batch);
+  }
+
+  [[nodiscard]] BLOCKSIEVE_HOST_DEVICE int token_in(int64_t batch, int64_t head, int64_t slot) const {
+    const int token = any_token_in(batch, head, slot);
+    return is_hidden(batch, token) ? kNoToken : token;
   }
 
   [[nodiscard]] BLOCKSIEVE_HOST_DEVICE bool has_slot(int64_t slot) const {

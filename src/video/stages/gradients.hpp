@@ -11,12 +11,15 @@ struct Biasing {
   Tensor entropies;
   Tensor variances;
   Tensor biases;
+  Tensor key_lengths;
 
   BLOCKSIEVE_HOST_DEVICE void write(const RowIndex& block) const {
     const auto of_block = [&](const Tensor& list) -> float& {
       return *element_at<float>(list, block.batch, block.head, block.row);
     };
-    of_block(biases) = pooled_bias(of_block(entropies), block.row < variances.shape[2] ? of_block(variances) : 0);
+    const bool is_hidden = block.row >= variances.shape[2] ||
+                           (is_given(key_lengths) && block.row >= integer_at(key_lengths, block.batch) / kChunk);
+    of_block(biases) = is_hidden ? -INFINITY : pooled_bias(of_block(entropies), of_block(variances));
   }
 };
 
@@ -27,6 +30,9 @@ struct TiltGradients {
   Tilting tilting;  // its `out` holds d_out
   Tensor d_shares;  // like the shares
   Tensor dq;
+  // On a GPU, dq starts as the sum of these: that of the kept blocks and that of the tail. They are by place, and so
+  // are the q and the d_out of `tilting`.
+  Tensor parts_of_dq[2]{};
 };
 
 // Returns the gradients of the ordered and the pooled keys and values to their tokens. With w a key's weight in its
@@ -35,10 +41,13 @@ struct TiltGradients {
 //   dw = k . dK + v . dV - db ln w      dk += w dK + w (dw - the mean of dw by w) probe      dv += w dV
 struct Unpooling {
   Pooling pooling;
-  // Float32, with the rows of the pooling's slots.
+  // By place. On the CPU they are float32, and are overwritten.
   Tensor d_keys;
   Tensor d_values;
-  Tensor d_biases;  // absent if there is no tail
+  // Float32, and absent if there is no tail.
+  Tensor d_pooled_keys;
+  Tensor d_pooled_values;
+  Tensor d_biases;
   // Results, by token. Keys past a length get zeros.
   Tensor dk;
   Tensor dv;

@@ -150,6 +150,7 @@ struct Tilting {
 
   [[nodiscard]] BLOCKSIEVE_HOST_DEVICE int dim() const { return static_cast<int>(q.shape[3]); }
   [[nodiscard]] BLOCKSIEVE_HOST_DEVICE int places() const { return static_cast<int>(q.shape[2]); }
+  [[nodiscard]] int64_t all_kv_heads() const { return probe.shape[0] * probe.shape[1]; }
   [[nodiscard]] BLOCKSIEVE_HOST_DEVICE int64_t kv_head(int64_t head) const {
     return head / (q.shape[1] / probe.shape[1]);
   }

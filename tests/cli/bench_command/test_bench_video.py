@@ -6,11 +6,14 @@ from dataclasses import replace
 import pytest
 
 import blocksieve as bs
+from blocksieve import _dispatch
 from blocksieve._api.staged_video import Staged
 from blocksieve.cli.bench import runner, targets, torch_platform
-from blocksieve.cli.bench.cases import Kernel, Measure
+from blocksieve.cli.bench.cases import Case, Kernel, Measure
+from blocksieve.cli.bench.command import find_platform
+from blocksieve.cli.bench.masks import Pattern
 from blocksieve.cli.common import timing
-from cli.bench_command.tiny_cases import BACKWARD, CLIP, GRID, PREFIXED, SPEEDUP, VIDEO
+from cli.bench_command.tiny_cases import BACKWARD, CLIP, GRID, PREFIXED, SPEEDUP, TINY, VIDEO
 
 
 @pytest.mark.usefixtures("_fixed_times")
@@ -129,3 +132,23 @@ def test_a_video_on_a_gpu(command, options):
     assert status == 0, report
     notes = [row["note"] for row in report["workloads"][0]["cases"] if row["value"] is None]
     assert notes == (["extra memory / qkv: needs torch"] if options else [])
+
+
+def test_both_passes_are_checked_against_float64(monkeypatch):
+    case = replace(VIDEO[0], workload=replace(VIDEO[0].workload, backward=True))
+    platform = find_platform(on_gpu=False)
+    *_, row = runner.run_cases([case], platform, 0.001)["cases"]
+    assert 0 < row["error"] < 1e-4
+    right = _dispatch.video_backward
+    for index in range(3):
+        wrong = lambda *call, index=index: [d * (1 + 0.01 * (at == index)) for at, d in enumerate(right(*call))]  # noqa: E731
+        monkeypatch.setattr(_dispatch, "video_backward", wrong)
+        assert runner.run_cases([case], platform, 0.001)["cases"][-1]["wrong_result"]
+
+
+@pytest.mark.parametrize("backward", [False, True])
+def test_dropout_is_checked_under_its_own_pattern(backward):
+    case = Case(replace(TINY, backward=backward), Pattern(0.25), Measure.AGAINST_NO_DROPOUT, kernel=Kernel.DROPOUT)
+    *_, plain, row = runner.run_cases([case], find_platform(on_gpu=False), 0.001)["cases"]
+    assert 0 < row["error"] < 1e-4
+    assert row["value"] == plain["seconds"] / row["seconds"]

@@ -13,6 +13,7 @@ class NativeBackend:
     packed_attention = staticmethod(packed_forward)
     attention_backward = staticmethod(backward)
     video_attention = staticmethod(video.forward)
+    video_backward = staticmethod(video.backward)
     select = staticmethod(masks.select)
     mask_from_dense = staticmethod(masks.from_dense)
     mask_from_indices = staticmethod(masks.from_indices)

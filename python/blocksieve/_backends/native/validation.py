@@ -47,11 +47,15 @@ class Validator:
         self, q: Array, k: Array, v: Array, options: VideoOptions, with_choice: bool
     ) -> tuple[Array, ChoiceArrays | None]:
         of = _Outlines(q, "q")
-        k, v = of.shape(k, "k"), of.shape(v, "v")
-        options = options._replace(
-            attention=of.options(options.attention), share=of.values_if_array(options.share, options.share_name)
-        )
-        return video.forward(of.first, k, v, options, with_choice)
+        return video.forward(of.first, of.shape(k, "k"), of.shape(v, "v"), of.video_options(options), with_choice)
+
+    def video_backward(
+        self, q: Array, k: Array, v: Array, out: Array, d_out: Array, chosen: ChoiceArrays, options: VideoOptions
+    ) -> tuple[Array, Array, Array]:
+        of = _Outlines(q, "q")
+        k, v, out, d_out = map(of.shape, (k, v, out, d_out), ("k", "v", "out", "d_out"))
+        chosen = ChoiceArrays._make([*map(of.shape, chosen[:-1], chosen._fields), of.mask(chosen.mask)])
+        return video.backward(of.first, k, v, out, d_out, chosen, of.video_options(options))
 
     def select(self, q: Array, k: Array, selection: SelectOptions, options: Options) -> MaskBits:
         of = _Outlines(q, "q")
@@ -121,12 +125,19 @@ class _Outlines:
     def values_if_array(self, value: Any, name: str) -> Any:
         return self.values(value, name) if is_array(value) else value
 
+    def mask(self, mask: MaskBits) -> MaskBits:
+        return MaskBits(self.shape(mask._bits, "mask"), mask.shape[3], mask.block)
+
+    def video_options(self, options: VideoOptions) -> VideoOptions:
+        share = self.values_if_array(options.share, options.share_name)
+        return options._replace(attention=self.options(options.attention), share=share)
+
     def options(self, options: Options) -> Options:
         """Lists and numbers stay. The name of the back end goes, since the library does not know it."""
         mask, streaming, packing, modifiers = options.mask, options.streaming, options.packing, options.modifiers
         lengths, chunks = options.key_lengths, options.chunk_lengths
         if mask is not None:
-            mask = MaskBits(self.shape(mask._bits, "mask"), mask.shape[3], mask.block)
+            mask = self.mask(mask)
         if not (lengths is None or isinstance(lengths, (list, tuple))):
             lengths = self.values(lengths, "key_lengths")
         if streaming is not None:

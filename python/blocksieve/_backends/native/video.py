@@ -33,17 +33,22 @@ def forward(
 
 
 def backward(
-    q: Array, k: Array, v: Array, d_out: Array, chosen: ChoiceArrays, options: VideoOptions
+    q: Array, k: Array, v: Array, out: Array, d_out: Array, chosen: ChoiceArrays, options: VideoOptions
 ) -> tuple[Array, Array, Array]:
     inputs = _describe_inputs(q, k, v)
     kind = kind_of(q, "q")
     options = upload_video_lists(options, k)
     dq, dk, dv = kind.empty_like(q), kind.empty_like(k), kind.empty_like(v)
     gradients = [kind.describe_new(gradient) for gradient in (dq, dk, dv)]
-    # The pass does not read out, so it has not been kept, and dq takes its place.
-    forward_args = ctypes.create_string_buffer(_video_args(inputs, gradients[0], _describe_given(chosen), options))
+    of_forward = _video_args(inputs, describe(out, "out", Q_AXES), _describe_given(chosen), options)
+    forward_args = ctypes.create_string_buffer(of_forward)
     args = header.VIDEO_BACKWARD_ARGS.pack(
-        header.VIDEO_BACKWARD_ARGS.size, ctypes.addressof(forward_args), describe(d_out, "d_out", Q_AXES), *gradients
+        header.VIDEO_BACKWARD_ARGS.size,
+        ctypes.addressof(forward_args),
+        describe(d_out, "d_out", Q_AXES),
+        *gradients,
+        options.attention.deterministic,
+        0,
     )
     call(lib.blocksieve_video_backward, lib.blocksieve_video_backward_query, args, kind, q)
     return dq, dk, dv

@@ -13,6 +13,7 @@ from blocksieve._backends.torch.attention.rules import rules_of
 from blocksieve._backends.torch.common.bits import pack_blocks, pack_indices, unpack_blocks
 from blocksieve._backends.torch.select.counting import count_pairs
 from blocksieve._backends.torch.select.selection import select
+from blocksieve._backends.torch.video.backward import video_backward
 from blocksieve._backends.torch.video.forward import video_forward
 from blocksieve._types.mask import MaskBits
 from blocksieve._types.options import Options, SelectOptions
@@ -44,6 +45,11 @@ class TorchBackend:
         self, q: Array, k: Array, v: Array, options: VideoOptions, with_choice: bool
     ) -> tuple[Array, ChoiceArrays | None]:
         return video_forward(q, k, v, upload_video_lists(options, k), self._tuning)
+
+    def video_backward(
+        self, q: Array, k: Array, v: Array, out: Array, d_out: Array, chosen: ChoiceArrays, options: VideoOptions
+    ) -> tuple[Array, Array, Array]:
+        return video_backward(q, k, v, d_out, chosen, upload_video_lists(options, k))
 
     def select(self, q: Array, k: Array, selection: SelectOptions, options: Options) -> MaskBits:
         bits = select(q, k, selection, rules_of(upload_lists(options, k), q), self._tuning)

@@ -14,6 +14,7 @@ MIB = 1 << 20
 class Kernel(Enum):
     OURS = "blocksieve"
     EIGHT_BIT = "blocksieve, 8 bits"
+    DROPOUT = "blocksieve, dropout"
     PORTABLE = "blocksieve, sm80"
     PORTABLE_EIGHT_BIT = "blocksieve, sm80, 8 bits"
     DETERMINISTIC = "blocksieve, sm80, deterministic"
@@ -54,7 +55,7 @@ class Kernel(Enum):
 
     @property
     def is_our_attention(self) -> bool:
-        return self.twin in (Kernel.OURS, Kernel.PORTABLE, Kernel.DETERMINISTIC, Kernel.PLAIN_TORCH)
+        return self.twin in (Kernel.OURS, Kernel.DROPOUT, Kernel.PORTABLE, Kernel.DETERMINISTIC, Kernel.PLAIN_TORCH)
 
     @property
     def is_our_video(self) -> bool:
@@ -71,6 +72,7 @@ class Measure(Enum):
 
     EFFICIENCY = "efficiency"  # FLOP/s on the kept pairs, over the dense kernel's
     AGAINST_UNIFORM = "rate / uniform"  # FLOP/s, over ours on a uniform mask of equal density
+    AGAINST_NO_DROPOUT = "rate / no dropout"
     SPEEDUP = "speed-up"  # over the dense kernel, with launches queued
     SPEEDUP_OVER_EFFICIENT = "speed-up / mem-eff."  # over torch's memory-efficient attention, which older GPUs have
     SPEEDUP_OVER_TWIN = "speed-up / 16 bits"  # of an 8-bit kernel, over the same back end in full precision

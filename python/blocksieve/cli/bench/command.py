@@ -19,13 +19,13 @@ from blocksieve.cli.common.timing import BURSTS, add_burst_argument
 
 _FAULT = 1
 _UNFORCED = "auto"
-_SWEEP = "cpu-sweep"
+_SWEEPS = "cpu-sweep", "gpu-sweep"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     names = ", ".join(_workload_names())
     parser.add_argument(
-        "workloads", nargs="*", metavar="WORKLOAD", help=f"{names} (default: all that can run here, but {_SWEEP})"
+        "workloads", nargs="*", metavar="WORKLOAD", help=f"{names} (default: all that can run here, but the sweeps)"
     )
     parser.add_argument("--json", action="store_true", help="print JSON instead of tables")
     parser.add_argument("--out", type=Path, metavar="FILE", help="also write the JSON to this file")
@@ -48,9 +48,9 @@ def execute(options: argparse.Namespace) -> int:
     burst_seconds = options.burst_ms / 1000
     with outputs.replacing(options.out) if options.out else nullcontext() as file:
         chosen = _choose_cases(options)
-        if set(options.workloads) != {_SWEEP}:
+        if not options.workloads or set(options.workloads) - {*_SWEEPS}:
             chosen = _differentiable(_runnable(chosen, insist=bool(options.workloads)), use_torch=not options.no_torch)
-        sweep = _sweep(options) if _SWEEP in options.workloads else None
+        sweeps = [_sweep(name, options) for name in _SWEEPS if name in options.workloads]
         groups, failures = [], []
         for workload in dict.fromkeys(case.workload for case in chosen):
             its_cases = [case for case in chosen if case.workload == workload]
@@ -64,10 +64,10 @@ def execute(options: argparse.Namespace) -> int:
             if not options.json:
                 table.show_group(groups[-1])
         summary = {**table.summarise(groups), "failed_workloads": len(failures)}
-        summary["wrong_results"] += sum(row["wrong_result"] for row in sweep["calls"]) if sweep else 0
+        summary["wrong_results"] += sum(row["wrong_result"] for sweep in sweeps for row in sweep["calls"])
         method = {"input": "synthetic: normal random values", "bursts": BURSTS, "burst_seconds": burst_seconds}
         text = terminal.json_text(
-            {**method, "summary": summary, "failures": failures, "workloads": groups, "sweep": sweep}
+            {**method, "summary": summary, "failures": failures, "workloads": groups, "sweeps": sweeps}
         )
         if file:
             file.write(text.encode())
@@ -86,22 +86,27 @@ def find_platform(on_gpu: bool, use_torch: bool = True) -> Platform:
     return Platform(device)
 
 
-def _sweep(options: argparse.Namespace) -> dict[str, Any]:
+def _sweep(name: str, options: argparse.Namespace) -> dict[str, Any]:
     if options.no_torch or not importlib.util.find_spec("torch"):
-        raise ValueError(f"{_SWEEP} needs torch, which it compares with")
+        raise ValueError(f"{name} needs torch, which it compares with")
     if options.block or options.pass_ or options.backend:
-        raise ValueError(f"{_SWEEP} takes none of --block, --pass and --backend")
-    from blocksieve.cli.bench.sweep.calls import CALLS
+        raise ValueError(f"{name} takes none of --block, --pass and --backend")
+    from blocksieve.cli.bench.sweep.calls import CPU_CALLS, GPU_CALLS
     from blocksieve.cli.bench.sweep.report import run_sweep, show_sweep
 
-    report = run_sweep(CALLS, options.burst_ms / 1000, options.dtype, terminal.progress)
+    on_gpu = name == "gpu-sweep"
+    if on_gpu and find_platform(on_gpu).dense_kernel is Kernel.OURS:
+        raise ValueError(f"{name} needs a GPU that torch can use")
+    report = run_sweep(
+        GPU_CALLS if on_gpu else CPU_CALLS, on_gpu, options.burst_ms / 1000, options.dtype, terminal.progress
+    )
     if not options.json:
         show_sweep(report)
     return report
 
 
 def _workload_names() -> list[str]:
-    return [*dict.fromkeys(case.workload.name for case in targets.CASES), _SWEEP]
+    return [*dict.fromkeys(case.workload.name for case in targets.CASES), *_SWEEPS]
 
 
 def _choose_cases(options: argparse.Namespace) -> list[Case]:

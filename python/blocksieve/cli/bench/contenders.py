@@ -17,7 +17,7 @@ from blocksieve.cli.bench.entries import Entry, Prepared, Watch
 from blocksieve.cli.bench.masks import Pattern, make_blocks, real_density
 from blocksieve.cli.bench.platform import Platform
 from blocksieve.cli.bench.video_contenders import VideoBench
-from blocksieve.cli.common.reference import GradientReference, Reference
+from blocksieve.cli.common.reference import Factors, GradientReference, Reference, no_dropout
 from blocksieve.cli.common.timing import Contender
 from blocksieve.cli.common.workloads import Workload
 
@@ -25,6 +25,7 @@ from blocksieve.cli.common.workloads import Workload
 _HOST_REPEATS = 100
 # Selection is a small part of a call, and does not need a whole burst.
 _SELECT_REPEATS = 20
+_DROPOUT = blocksieve.Dropout(0.1, seed=0)
 
 
 class Bench:
@@ -59,7 +60,10 @@ class Bench:
         if pattern and entry.stage:
             return self._video.stage(pattern.density, entry.stage)
         if pattern and entry.kernel.is_our_video:
-            return self._video.whole_call(pattern.density, entry.kernel)
+            if not self.workload.backward:
+                return self._video.whole_call(pattern.density, entry.kernel)
+            prepared = self._video.whole_call(pattern.density, entry.kernel, self._gradients)
+            return replace(prepared, contender=self.platform.both_passes(prepared.contender, self.inputs, self._d_out))
         if pattern and entry.kernel is Kernel.SOL_ATTN:
             return self._video.sol_attn(pattern)
         if pattern and entry.kernel is Kernel.SELECT:
@@ -68,14 +72,19 @@ class Bench:
             return Prepared(Contender(select, self.device.seconds, repeats=_SELECT_REPEATS), density, None)
         mask = None if pattern is None else (self.blocks(pattern), pattern.block)
         density = 1.0 if pattern is None else real_density(self.workload, pattern, self.blocks(pattern))
+        factors: Factors = no_dropout
+        if entry.kernel is Kernel.DROPOUT:
+            factors = self.platform.dropout_factors(_DROPOUT, self.reference.rows, self.workload.kv_tokens)
         contender = self._attention(entry)
         out = contender.result()
-        error = self.reference.check(out, mask, entry.kernel.precision)
+        error = self.reference.check(out, mask, entry.kernel.precision, factors)
         if self.workload.backward:
-            error = self._gradients.check(
-                self.platform.backward(out, self.inputs, self._gradients.d_out).result(), mask
-            )
-            contender = self.platform.backward(out, self.inputs, self._d_out)
+            gradients = self.platform.backward(out, self.inputs, self._gradients.d_out).result()
+            error = self._gradients.check(gradients, mask, factors)
+            if self.workload.video:
+                contender = self.platform.both_passes(contender, self.inputs, self._d_out)
+            else:
+                contender = self.platform.backward(out, self.inputs, self._d_out)
         return Prepared(contender, density, error)
 
     def _attention(self, entry: Entry) -> Contender:
@@ -90,6 +99,7 @@ class Bench:
             precision=entry.kernel.precision,
             backend=entry.kernel.backend,
             deterministic=entry.kernel is Kernel.DETERMINISTIC,
+            dropout=_DROPOUT if entry.kernel is Kernel.DROPOUT else 0.0,
         )
         if entry.pattern is None:
             return Contender(attend, self.device.seconds)

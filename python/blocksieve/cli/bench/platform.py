@@ -8,9 +8,11 @@ from typing import Callable, Optional
 import numpy as np
 from numpy.typing import NDArray
 
+from blocksieve import Dropout
 from blocksieve.arrays import Array
 from blocksieve.cli.bench.cases import Kernel
 from blocksieve.cli.common.devices import Device
+from blocksieve.cli.common.reference import Factors
 from blocksieve.cli.common.timing import Contender
 
 # bool [1, heads, q_blocks, kv_blocks] on the device and the block's size, if there is a mask.
@@ -41,6 +43,14 @@ class Platform:
 
     def backward(self, out: Array, inputs: Sequence[Array], d_out: Array) -> Contender:
         """The backward call of what made `out` from `inputs`, which require gradients."""
+        raise UnavailableError("needs torch")
+
+    def both_passes(self, forward: Contender, inputs: Sequence[Array], d_out: Array) -> Contender:
+        """Likewise, with the forward call."""
+        raise UnavailableError("needs torch")
+
+    def dropout_factors(self, dropout: Dropout, rows: NDArray[np.int64], keys: int) -> Factors:
+        """Of the first sequence. The seed is an integer."""
         raise UnavailableError("needs torch")
 
     def extra_bytes(self, call: Callable[[], Array]) -> int:

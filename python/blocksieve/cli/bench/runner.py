@@ -19,7 +19,7 @@ from blocksieve.cli.common.terminal import Progress, silence
 from blocksieve.cli.common.timing import BURST_SECONDS, Timing, time_bursts
 
 _WATCHES = {Measure.WALL_SPEEDUP: Watch.WALL, Measure.HOST_MICROSECONDS: Watch.HOST}
-_AGAINST_OURSELVES = Measure.AGAINST_UNIFORM, Measure.SPEEDUP_OVER_TWIN
+_AGAINST_OURSELVES = Measure.AGAINST_UNIFORM, Measure.AGAINST_NO_DROPOUT, Measure.SPEEDUP_OVER_TWIN
 
 
 def run_cases(
@@ -77,6 +77,8 @@ class _Run:
             return [own, own._replace(stage=None)]
         if case.measure is Measure.AGAINST_UNIFORM and case.pattern:
             return [own, Entry(Kernel.OURS, replace(case.pattern, kind="uniform"))]
+        if case.measure is Measure.AGAINST_NO_DROPOUT:
+            return [own, own._replace(kernel=Kernel.OURS)]
         if case.measure is Measure.SPEEDUP_OVER_EFFICIENT:
             return [own, Entry(Kernel.EFFICIENT)]
         if case.measure is Measure.SPEEDUP_OVER_TWIN:

@@ -13,6 +13,7 @@ from blocksieve.cli.bench.cases import Kernel
 from blocksieve.cli.common import terminal
 from blocksieve.cli.common.devices import device_text
 from blocksieve.cli.common.grids import sizes_text
+from blocksieve.cli.common.workloads import passes_text
 
 _HEADERS = "kernel", "mask", "block", "density", "ms", "spread", "TFLOP/s", "measure", "value", "must", "goal", "met"
 _WORDS = "kernel", "mask", "measure", "met"
@@ -21,7 +22,7 @@ _WORDS = "kernel", "mask", "measure", "met"
 def show_group(group: dict[str, Any]) -> None:
     """Prints what `run_cases` returned."""
     console = terminal.console()
-    name = group["name"] + (", backward" if group["backward"] else ", video" if group["video"] else "")
+    name = group["name"] + passes_text(group["video"], group["backward"])
     if group["grid"]:
         name += f" of {sizes_text(group['grid'])}"
     console.print(f"{name}: {terminal.shape_text(group)}", style="bold")

@@ -13,6 +13,8 @@ from blocksieve.cli.common.grids import Sizes
 from blocksieve.cli.common.workloads import (
     CPU,
     CPU_DECODE,
+    DECODE,
+    DECODE_BATCH,
     FLASHVSR,
     H3,
     HUNYUAN_720P,
@@ -21,6 +23,7 @@ from blocksieve.cli.common.workloads import (
     SMALL,
     WAN_480P,
     WAN_720P,
+    WIDE,
     Workload,
 )
 
@@ -62,7 +65,8 @@ def _backward() -> list[Case]:
     blocks = _SQUARE, _ENGINE
     return [
         Case(wan_480p, Pattern(0.2, _SQUARE), must=0.90, goal=1.10),
-        Case(wan_480p, Pattern(0.2, _ENGINE), must=0.85, goal=1.05),
+        Case(wan_480p, Pattern(0.2, _ENGINE), must=1.03, goal=1.12),
+        Case(wan_480p, Pattern(0.2), Measure.AGAINST_NO_DROPOUT, kernel=Kernel.DROPOUT),
         Case(wan_480p, Pattern(0.2, _FINE)),
         Case(wan_480p, None),
         Case(wan_480p, Pattern(0.2, kind="skewed"), Measure.AGAINST_UNIFORM),
@@ -127,6 +131,7 @@ CASES = (
         goal=5,
         kernel=Kernel.PLAIN_TORCH,
     ),
+    Case(WAN_480P, Pattern(0.2), Measure.AGAINST_NO_DROPOUT, must=0.6, goal=0.85, kernel=Kernel.DROPOUT),
     Case(replace(WAN_480P, dim=64), Pattern(0.2), must=0.85, goal=1.05),
     *_wan(WAN_720P, usual=(1.08, 1.22), engine=(1.15, 1.28), must_64x64=0.72),
     Case(WAN_720P, Pattern(0.1), kernel=Kernel.EIGHT_BIT),
@@ -136,6 +141,10 @@ CASES = (
     Case(WAN_720P, Pattern(0.2), must=0.56, goal=0.66, kernel=Kernel.PORTABLE),
     Case(WAN_720P, Pattern(0.2), must=0.85, goal=1.15, kernel=Kernel.PORTABLE_EIGHT_BIT),
     Case(HUNYUAN_720P, Pattern(0.2)),
+    Case(replace(HUNYUAN_720P, dtype="float16"), None, Measure.SPEEDUP, must=1.05, goal=1.15),
+    Case(WIDE, None),
+    Case(WIDE, Pattern(0.2)),
+    *(Case(workload, None, Measure.SPEEDUP, must=0.9, goal=1.1) for workload in (DECODE, DECODE_BATCH)),
     *(Case(H3, Pattern(0.2), kernel=kernel) for kernel in (Kernel.OURS, Kernel.EIGHT_BIT, Kernel.PORTABLE_EIGHT_BIT)),
     Case(FLASHVSR, Pattern(0.125, _SQUARE, "uneven"), Measure.AGAINST_UNIFORM, must=0.93, goal=0.98),
     Case(FLASHVSR, Pattern(0.5, _SQUARE, "uneven"), Measure.AGAINST_UNIFORM, must=0.93, goal=0.98),
@@ -162,5 +171,7 @@ CASES = (
     *video_cases(HUNYUAN_720P, (33, 45, 80)),
     *_with_8_bits(video_cases(H3)),
     *_short(),
+    *video_cases(WIDE, speedup=(3, 4.5)),
+    video_cases(replace(WAN_480P, backward=True), (21, 30, 52), speedup=(4, 5.5))[0],
     *video_cases(CPU, (8, 32, 32)),
 )

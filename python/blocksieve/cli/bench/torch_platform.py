@@ -14,12 +14,15 @@ import torch
 from numpy.typing import NDArray
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from blocksieve import Dropout
+from blocksieve._backends.torch.attention import dropout as pattern
 from blocksieve.arrays import Array
 from blocksieve.cli.bench.cases import Kernel
 from blocksieve.cli.bench.peer_calls import peer_call
 from blocksieve.cli.bench.platform import DeviceMask, Platform, UnavailableError
 from blocksieve.cli.bench.sol_attn import SolAttn
 from blocksieve.cli.common.devices import DTYPES, Device, Gpu
+from blocksieve.cli.common.reference import Factors
 from blocksieve.cli.common.timing import Contender
 
 _FORCED_BACKENDS = {
@@ -118,6 +121,19 @@ class TorchPlatform(Platform):
 
     def backward(self, out: Array, inputs: Sequence[Array], d_out: Array) -> Contender:
         return Contender(partial(torch.autograd.grad, out, inputs, d_out, retain_graph=True), self.device.seconds)
+
+    def both_passes(self, forward: Contender, inputs: Sequence[Array], d_out: Array) -> Contender:
+        return replace(forward, call=lambda: torch.autograd.grad(forward.call(), inputs, d_out))
+
+    def dropout_factors(self, dropout: Dropout, rows: NDArray[np.int64], keys: int) -> Factors:
+        def factors(head: int) -> NDArray[np.float64]:
+            salts = (salt[:, head:] for salt in pattern.salts(torch.tensor([dropout.seed]), 1, head + 1))
+            tokens = torch.from_numpy(rows).int(), torch.arange(keys, dtype=torch.int32)
+            query_codes, key_codes = map(pattern.codes, salts, tokens)
+            kept = pattern.keeps(query_codes, key_codes, dropout.probability)[0].numpy()
+            return np.asarray(kept / (1 - dropout.probability))
+
+        return factors
 
     def extra_bytes(self, call: Callable[[], Array]) -> int:
         # The library itself never allocates. Requested bytes leave out the allocator's rounding.

@@ -13,7 +13,7 @@ from blocksieve.cli.bench.entries import Prepared
 from blocksieve.cli.bench.masks import Pattern, real_density
 from blocksieve.cli.bench.platform import Platform
 from blocksieve.cli.bench.video_reference import VideoReference
-from blocksieve.cli.common.reference import Reference
+from blocksieve.cli.common.reference import GradientReference, Reference
 from blocksieve.cli.common.timing import Contender
 from blocksieve.cli.common.workloads import Workload
 
@@ -31,11 +31,15 @@ class VideoBench:
         self._video_reference = VideoReference(reference, workload.dtype)
         self._staged: dict[float, tuple[Staged, float, float]] = {}  # with its real density and its error
 
-    def whole_call(self, density: float, kernel: Kernel) -> Prepared:
+    def whole_call(self, density: float, kernel: Kernel, gradients: GradientReference | None = None) -> Prepared:
+        """With `gradients`, the backward pass is checked too."""
         arguments = *self._inputs, self._workload.grid, density, self._workload.prefix_tokens
         attend = partial(blocksieve.video_attention, *arguments, precision=kernel.precision, backend=kernel.backend)
         out, choice = attend(return_choice=True)
         error = self._video_reference.check(out, choice, kernel.precision)
+        if gradients is not None:
+            found = self._platform.backward(out, self._inputs, gradients.d_out).result()
+            error = self._video_reference.check_gradients(found, choice, gradients)
         return Prepared(Contender(attend, self._clock), choice.density(), error)
 
     def stage(self, density: float, stage: str) -> Prepared:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple, Optional
+from typing import Any, Callable, NamedTuple, Optional, Union
 
 import numpy as np
 from numpy.typing import NDArray
@@ -26,6 +26,14 @@ _TINY = np.finfo(np.float64).tiny
 Floats = NDArray[np.float64]
 # bool [1, heads, q_blocks, kv_blocks] and the block's size, if there is a mask.
 Mask = Optional[tuple[NDArray[np.bool_], tuple[int, int]]]
+# A query head's dq at the sampled rows, and its part of dk and dv at the sampled runs of keys.
+HeadGradients = tuple[Floats, Floats, Floats]
+# From a head, what dropout multiplies the weights of its sampled rows by.
+Factors = Callable[[int], Union[Floats, float]]
+
+
+def no_dropout(head: int) -> float:
+    return 1.0
 
 
 class WrongResultError(Exception):
@@ -69,11 +77,12 @@ class Reference:
             weights = weights * blocks[0, head, self.rows // block[0]].repeat(block[1], -1)[:, : weights.shape[1]]
         return np.asarray(weights / (weights.sum(-1, keepdims=True) + _TINY))
 
-    def check(self, out: Array, mask: Mask = None, precision: str = "full") -> float:
+    def check(self, out: Array, mask: Mask = None, precision: str = "full", factors: Factors = no_dropout) -> float:
         """The largest relative error of a sampled row. Raises WrongResultError if it is too large, or NaN."""
         errors = []
         for index, head in self.heads.items():
-            found, exact = self.device.download_head(out, index)[self.rows], self.weights(index, mask) @ head.values
+            found = self.device.download_head(out, index)[self.rows]
+            exact = (self.weights(index, mask) * factors(index)) @ head.values
             errors.append(worst_error(found, exact, f"row {{}} of head {index}", self.rows, precision=precision))
         return max(errors)
 
@@ -87,25 +96,37 @@ class GradientReference:
         d_out = np.zeros(workload.q_shape, DTYPES[workload.dtype])
         for head in reference.heads:
             d_out[0, head, rows] = rng.standard_normal((len(rows), workload.dim))
-        self._d_rows = {head: d_out[0, head, rows].astype(np.float64) for head in reference.heads}
+        self.d_rows = {head: d_out[0, head, rows].astype(np.float64) for head in reference.heads}
         self.d_out = reference.device.upload(d_out)
         # One key's gradient has few terms, which may cancel. That of a run of keys has a steady size.
         first_keys = _sample(math.ceil(workload.kv_tokens / _RUN_KEYS), _RANDOM_RUNS) * _RUN_KEYS
-        self._runs = np.minimum(first_keys[:, None] + np.arange(_RUN_KEYS), workload.kv_tokens - 1)
+        self.runs = np.minimum(first_keys[:, None] + np.arange(_RUN_KEYS), workload.kv_tokens - 1)
 
-    def check(self, gradients: Sequence[Array], mask: Mask = None) -> float:
+    def check(self, gradients: Sequence[Array], mask: Mask = None, factors: Factors = no_dropout) -> float:
         """As Reference.check, of (dq, dk, dv)."""
-        download, rows, runs = self._reference.device.download_head, self._reference.rows, self._runs
+
+        def of_head(index: int) -> HeadGradients:
+            head, weights, d_rows = (
+                self._reference.heads[index],
+                self._reference.weights(index, mask),
+                self.d_rows[index],
+            )
+            d_weights = d_rows @ head.values.T * factors(index)
+            d_scores = weights * (d_weights - (weights * d_weights).sum(-1, keepdims=True)) / math.sqrt(d_rows.shape[1])
+            dv = (weights * factors(index)).T[self.runs] @ d_rows
+            return d_scores @ head.keys, d_scores.T[self.runs] @ head.queries, dv
+
+        return self.compare(gradients, of_head)
+
+    def compare(self, gradients: Sequence[Array], of_head: Callable[[int], HeadGradients]) -> float:
+        download, rows, runs = self._reference.device.download_head, self._reference.rows, self.runs
         errors = []
         sums: dict[int, Floats] = {}
         for index, head in self._reference.heads.items():
-            weights, d_rows = self._reference.weights(index, mask), self._d_rows[index]
-            d_weights = d_rows @ head.values.T
-            d_scores = weights * (d_weights - (weights * d_weights).sum(-1, keepdims=True)) / math.sqrt(d_rows.shape[1])
+            dq, *shares = of_head(index)
             found = download(gradients[0], index)[rows]
-            errors.append(worst_error(found, d_scores @ head.keys, f"dq at row {{}} of head {index}", rows, True))
-            shares = np.stack([d_scores.T[runs] @ head.queries, weights.T[runs] @ d_rows])
-            sums[head.kv_head] = sums.get(head.kv_head, 0) + shares
+            errors.append(worst_error(found, dq, f"dq at row {{}} of head {index}", rows, True))
+            sums[head.kv_head] = sums.get(head.kv_head, 0) + np.stack(shares)
         for kv_head, both in sums.items():
             for name, gradient, exact in zip(("dk", "dv"), gradients[1:], both):
                 where = f"{name} from key {{}} of head {kv_head}"

@@ -130,6 +130,8 @@ def shape_text(report: Mapping[str, Any]) -> str:
     if report["kv_heads"] != report["heads"]:
         heads += f" ({report['kv_heads']} for keys)"
     sizes = "{q_tokens:,} queries, {kv_tokens:,} keys, dim {dim}, {dtype}".format(**report)
+    if report.get("batch", 1) > 1:
+        heads = f"a batch of {report['batch']}, {heads}"
     return f"{heads}, {sizes}{', causal' * report['causal']}"
 
 

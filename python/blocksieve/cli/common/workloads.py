@@ -13,10 +13,14 @@ from blocksieve.cli.common.pairs import dense_flops
 _BACKWARD_FLOPS = 2.5
 
 
+def passes_text(video: bool, backward: bool) -> str:
+    if video:
+        return ", both passes of a video" if backward else ", video"
+    return ", backward" if backward else ""
+
+
 @dataclass(frozen=True)
 class Workload:
-    """One sequence: the batch is 1."""
-
     name: str
     heads: int
     kv_heads: int
@@ -28,35 +32,37 @@ class Workload:
     text_tokens: int = 0  # the last tokens, whose rows and columns are dense
     prefix_tokens: int = 0  # likewise, the first
     on_gpu: bool = True
-    backward: bool = False  # the backward call alone is timed
+    backward: bool = False  # the backward call is timed: alone, or for a video with its forward call
     video: bool = False  # video_attention is timed
     grid: Sizes | None = None  # of the tokens after the prefix; None is all of them
+    batch: int = 1  # results are checked in the first sequence
 
     @property
     def pass_name(self) -> str:
-        return "video" if self.video else "backward" if self.backward else "forward"
+        return "backward" if self.backward else "video" if self.video else "forward"
 
     @property
     def title(self) -> str:
-        return f"{self.name}, {self.dtype}, dim {self.dim}" + (
-            "" if self.pass_name == "forward" else f", {self.pass_name}"
-        )
+        return f"{self.name}, {self.dtype}, dim {self.dim}" + passes_text(self.video, self.backward)
 
     @property
     def q_shape(self) -> tuple[int, int, int, int]:
-        return 1, self.heads, self.q_tokens, self.dim
+        return self.batch, self.heads, self.q_tokens, self.dim
 
     @property
     def q_bytes(self) -> int:
-        return self.heads * self.q_tokens * self.dim * DTYPES[self.dtype].itemsize
+        return self.batch * self.heads * self.q_tokens * self.dim * DTYPES[self.dtype].itemsize
 
     @property
     def dense_flops(self) -> float:
-        return dense_flops(self.q_shape, self.kv_tokens, self.causal) * (_BACKWARD_FLOPS if self.backward else 1)
+        forward_passes = 1 if self.video or not self.backward else 0
+        return dense_flops(self.q_shape, self.kv_tokens, self.causal) * (
+            forward_passes + _BACKWARD_FLOPS * self.backward
+        )
 
     def inputs(self, device: Device) -> tuple[Array, Array, Array]:
         """q, k and v, of normal random values: zeros would draw less power, and run faster."""
-        kv_shape = 1, self.kv_heads, self.kv_tokens, self.dim
+        kv_shape = self.batch, self.kv_heads, self.kv_tokens, self.dim
         q, k, v = (device.normal(shape, self.dtype, seed) for seed, shape in enumerate((self.q_shape, *[kv_shape] * 2)))
         return q, k, v
 
@@ -69,5 +75,8 @@ FLASHVSR = Workload("flashvsr", 12, 12, 7_680, 30_720)
 LLM_PREFILL = Workload("llm-prefill", 32, 8, 32_768, 32_768, causal=True)
 SMALL = Workload("small", 24, 24, 6_656, 6_656)
 SHORT = Workload("short", 24, 24, 4_608, 4_608)
+WIDE = Workload("wide", 24, 24, 17_776, 17_776, dim=256)
+DECODE = Workload("decode", 32, 8, 1, 32_768)
+DECODE_BATCH = Workload("decode-batch", 32, 8, 1, 4_096, batch=32)
 CPU = Workload("cpu", 4, 4, 8_192, 8_192, dtype="float32", on_gpu=False)
 CPU_DECODE = Workload("cpu-decode", 32, 8, 1, 32_768, dtype="float32", on_gpu=False)

@@ -13,7 +13,7 @@ namespace {
 
 Backward with_vector_rows(Backward pass, Workspace& workspace) {
   for (Tensor* tensor : {&pass.q, &pass.k, &pass.v, &pass.out, &pass.d_out, &pass.dq, &pass.dk, &pass.dv}) {
-    *tensor = gpu::with_vector_rows(*tensor, workspace);
+    if (tensor->dtype != BLOCKSIEVE_FLOAT32) *tensor = gpu::with_vector_rows(*tensor, workspace);
   }
   return pass;
 }
@@ -50,11 +50,12 @@ Gradient gradient_of(const Backward& pass, Side side, const Tensor& tensor, floa
                     .factor = factor,
                     .chunks = Tiling(pass, side, kChunk, tensor.shape[1] * parts),
                     .parts = parts,
-                    .width = ceil_div(pass.dim, Gradient::kWidthUnit) * Gradient::kWidthUnit,
+                    .width = ceil_div(static_cast<int>(tensor.shape[3]), Gradient::kWidthUnit) * Gradient::kWidthUnit,
                     .pads_in_front = false,
                     .run = kRunOfKeys,
                     .sums = nullptr};
-  if (has_sums) gradient.sums = workspace.take<float>(static_cast<int64_t>(gradient.sum_count()));
+  if (has_sums || tensor.dtype == BLOCKSIEVE_FLOAT32)
+    gradient.sums = workspace.take<float>(static_cast<int64_t>(gradient.sum_count()));
   return gradient;
 }
 
@@ -94,6 +95,7 @@ BackwardSetup::BackwardSetup(const Backward& given, const BackwardLayout& layout
       dq(gradient_of(pass, Side::kQueries, pass.dq, pass.scale, 1, layout.sums_dq, workspace)),
       dk(gradient_of(pass, Side::kKeys, pass.dk, pass.scale, keys.parts, keys.parts > 1, workspace)),
       dv(gradient_of(pass, Side::kKeys, pass.dv, pass.modifiers.kept_factor, keys.parts, keys.parts > 1, workspace)),
+      d_biases(gradient_of(pass, Side::kKeys, pass.d_biases, 1, keys.parts, false, workspace)),
       scale_in_base_two(pass.scale * std::numbers::log2e_v<float>) {
   dq.pads_in_front = layout.pads_in_front;
   dq.run = layout.dq_run;
@@ -124,6 +126,7 @@ void run_backward(const Backward& pass, const BackwardLayout& layout, const Cont
     finish(setup.dq, Side::kQueries, pass, pass.dq, context);
     finish(setup.dk, Side::kKeys, pass, pass.dk, context);
     finish(setup.dv, Side::kKeys, pass, pass.dv, context);
+    finish(setup.d_biases, Side::kKeys, pass, pass.d_biases, context);
   }
   const int64_t sequences = has_pairs(pass) ? pass.batch : 0;
   clear_unowned(pass.dq, {}, pass.visibility.q_packing, pass.visibility.q_tokens, sequences, context);

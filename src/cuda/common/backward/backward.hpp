@@ -70,6 +70,7 @@ struct BackwardSetup {
   Gradient dq;
   Gradient dk;
   Gradient dv;
+  Gradient d_biases;  // of pooled keys: a column
   float scale_in_base_two;
 
   BackwardSetup(const Backward& given, const BackwardLayout& layout, Workspace& workspace);

@@ -135,12 +135,23 @@ BLOCKSIEVE_DEVICE void store_gradient(const Gradient& gradient, const Tiling::Ti
   }
   float* const part =
       band_sums(gradient, gradient.chunks.first_tile(tile.batch, tile.head, start), tile.first + row, 0) +
-      lane_offset(kRunOfKeys, lane_index());
+      lane_offset(kRunOfKeys, fresh_lane_index());
 #pragma unroll
   for (int i = 0; i < sums.kSize; ++i) {
     if (2 * i / Gradient::kWidthUnit * Gradient::kWidthUnit < gradient.width)
       part[sum_offset(kRunOfKeys, i)] = sums.at[i];
   }
+}
+
+// Likewise for the biases of pooled keys, from the lane's part of each row's sum of dS.
+template <typename Element>
+BLOCKSIEVE_DEVICE void store_d_biases(const Gradient& gradient, const Tiling::Tile& tile, const Sequence& sequence,
+                                      int row, const float (&sums)[2]) {
+  Accumulator<Gradient::kWidthUnit> column;
+  const float totals[2] = {sum_over(kQuad, sums[0]), sum_over(kQuad, sums[1])};
+#pragma unroll
+  for (int i = 0; i < column.kSize; ++i) column.at[i] = totals[column.side(i)];
+  store_gradient<Element, Side::kKeys>(gradient, tile, sequence, row, column);
 }
 
 }  // namespace blocksieve::gpu

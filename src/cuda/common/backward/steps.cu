@@ -31,7 +31,8 @@ BLOCKSIEVE_DEVICE void find_statistics(const Backward& pass, const StatisticsTab
     float delta = 0;
     if (row < tile.rows) {
       lse = *element_at<float>(pass.lse, sequence.slab, tile.head, token);
-      const auto* out = reinterpret_cast<const uint4*>(element_at<Element>(pass.out, sequence.slab, tile.head, token));
+      const auto* out = reinterpret_cast<const uint4*>(element_at<Element>(
+          pass.out, sequence.slab, tile.head, pass.chunks.order_of(sequence.slab, tile.head)[token]));
       const auto* d_out =
           reinterpret_cast<const uint4*>(element_at<Element>(pass.d_out, sequence.slab, tile.head, token));
       const int vectors = ceil_div(pass.dim, 8);
@@ -63,6 +64,16 @@ __device__ float2 load_pair(SumRun run, const float* sums) {
   return {__ldg(sums), __ldg(sums + sum_offset(SumRun::kOne, 1))};
 }
 
+__device__ void store_floats(const Accumulator<16>& sums, const Gradient& gradient, const Run& run, int first_channel) {
+#pragma unroll
+  for (int i = 0; i < Accumulator<16>::kSize; ++i) {
+    const int row = row_in_warp(Accumulator<16>::side(i));
+    const int channel = first_channel + Accumulator<16>::column(i);
+    if (row >= run.count || channel >= gradient.tensor.shape[3]) continue;
+    *element_at<float>(gradient.tensor, run.slab, run.head, run.start + row, channel) = sums.at[i] * gradient.factor;
+  }
+}
+
 // A warp takes 16 rows of a head's first part.
 template <typename Element>
 BLOCKSIEVE_DEVICE void round_gradient(const Gradient& gradient, Side side, const Visibility& rules) {
@@ -76,8 +87,7 @@ BLOCKSIEVE_DEVICE void round_gradient(const Gradient& gradient, Side side, const
     if (row >= tile.rows) return;
     const Sequence sequence(rules, tile.batch);
     const int start = (side == Side::kKeys ? sequence.keys : sequence.queries).start + tile.first + row;
-    const Tokens tokens = Tokens::of(
-        gradient.tensor, {static_cast<int>(sequence.slab), tile.head / gradient.parts, start, tile.rows - row});
+    const Run run{static_cast<int>(sequence.slab), tile.head / gradient.parts, start, tile.rows - row};
     const int padding = gradient.pads_in_front ? kChunk - tile.rows : 0;
     const float* rows[2];
 #pragma unroll
@@ -96,7 +106,11 @@ BLOCKSIEVE_DEVICE void round_gradient(const Gradient& gradient, Side side, const
           total.at[i + 1] += pair.y;
         }
       }
-      store_rounded<Element>(total, gradient.factor, tokens, channel);
+      if constexpr (std::is_same_v<Element, float>) {
+        store_floats(total, gradient, run, channel);
+      } else {
+        store_rounded<Element>(total, gradient.factor, Tokens::of(gradient.tensor, run), channel);
+      }
     }
   });
 }

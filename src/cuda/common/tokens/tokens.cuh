@@ -11,8 +11,9 @@ namespace blocksieve::gpu {
 template <typename Element, int kColumns>
 BLOCKSIEVE_DEVICE void store_band(const Operand<Element, kColumns>& rows, uint16_t* const (&to)[2], int count, int dim,
                                   int first_channel) {
-  const bool is_odd = lane_index() % 2 != 0;
-  const int channel = first_channel + lane_index() % 2 * 8 + lane_index() % kQuad / 2 * 4;
+  const int lane = fresh_lane_index();
+  const bool is_odd = lane % 2 != 0;
+  const int channel = first_channel + lane % 2 * 8 + lane % kQuad / 2 * 4;
 #pragma unroll
   for (int side = 0; side < 2; ++side) {
     uint16_t* const row = to[side] + channel;
@@ -21,7 +22,7 @@ BLOCKSIEVE_DEVICE void store_band(const Operand<Element, kColumns>& rows, uint16
       const uint32_t low = rows.at[4 * step + side];
       const uint32_t high = rows.at[4 * step + 2 + side];
       const uint32_t traded = __shfl_xor_sync(kAllLanes, is_odd ? low : high, 1);
-      if (row_in_warp(side) < count && channel + 16 * step < dim) {
+      if (lane / kQuad + side * 8 < count && channel + 16 * step < dim) {
         *reinterpret_cast<uint2*>(row + 16 * step) = is_odd ? uint2{traded, high} : uint2{low, traded};
       }
     }
@@ -43,7 +44,8 @@ struct Tokens {
   // Writes a warp's 16 rows as the first of these.
   template <typename Element, int kColumns>
   BLOCKSIEVE_DEVICE void store(const Operand<Element, kColumns>& rows, int first_channel = 0) const {
-    store_band(rows, {first + row_in_warp(0) * stride, first + row_in_warp(1) * stride}, count, dim, first_channel);
+    uint16_t* const own = first + fresh_lane_index() / kQuad * stride;
+    store_band(rows, {own, own + 8 * stride}, count, dim, first_channel);
   }
 };
 

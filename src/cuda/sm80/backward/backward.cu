@@ -14,10 +14,10 @@
 // tiles of queries, where dK's place is taken by dQ.
 #include "cuda/common/backward/gradient.cuh"
 #include "cuda/common/edge_mask.cuh"
+#include "cuda/common/modifiers.cuh"
 #include "cuda/runtime/kernel.cuh"
 #include "cuda/sm80/backward/chunk_iterator.cuh"
 #include "cuda/sm80/common/kernels.hpp"
-#include "cuda/sm80/common/modifiers.cuh"
 #include "cuda/sm80/common/products.cuh"
 
 namespace blocksieve::sm80 {
@@ -98,6 +98,8 @@ class BackwardTile {
     gpu::Accumulator<Config::kDim> result[kBands];
 #pragma unroll
     for (int band = 0; band < kBands; ++band) result[band].clear();
+    constexpr bool kSumsRows = kOfKeys && kRole == kGradients;
+    float d_biases[2] = {};
     for (int step = 0;; ++step) {
       wait_tiles();
       if constexpr (kRole == kWeights || Config::kLoaders == Config::kThreads) {
@@ -115,6 +117,7 @@ class BackwardTile {
       gemm_nt<Element>(scores, shared_.rows[kRole], first_row(0), shared_.columns[step % 2][kRole]);
       if constexpr (kRole == kWeights) recompute_weights(step, scores, weights);
       if constexpr (kRole == kGradients) softmax_backward(step, scores, weights);
+      if (kSumsRows && has_pooled_keys()) weights[0].add_rows_to(d_biases);
       // dV += P^T dO, or dK += dS^T Q
       if constexpr (kHasResult)
         add_gemm_nn(result, weights, shared_.columns[step % 2][1 - kRole], args_.results[kRole].width);
@@ -126,6 +129,9 @@ class BackwardTile {
     for (int band = 0; kHasResult && band < kBands; ++band) {
       gpu::store_gradient<Element, kSide>(args_.results[kRole], route.tile(), route.sequence(), first_row(band),
                                           result[band]);
+    }
+    if (kSumsRows && has_pooled_keys()) {
+      gpu::store_d_biases<Element>(args_.d_biases, route.tile(), route.sequence(), first_row(0), d_biases);
     }
   }
 
@@ -175,14 +181,23 @@ class BackwardTile {
     return {shared_.statistics[step % 2].*field, kStep == kChunk ? 0 : step_at(step).first % kChunk};
   }
 
-  [[nodiscard]] BLOCKSIEVE_DEVICE Place<kSide> place(int step) const {
-    return {shared_.iterator.route, shared_.query_heads[slot(step)], first_row(0), step_at(step).first};
+  [[nodiscard]] BLOCKSIEVE_DEVICE gpu::Place<kSide> place(int step) const {
+    const gpu::Tiling::Tile& tile = shared_.iterator.route.tile();
+    return {tile.batch, shared_.query_heads[slot(step)], tile.first + first_row(0), step_at(step).first};
   }
+
+  [[nodiscard]] BLOCKSIEVE_DEVICE bool has_pooled_keys() const { return Config::kModifies && args_.pooled.any(); }
 
   // P = exp2(scale S - lse)
   BLOCKSIEVE_DEVICE void recompute_weights(int step, Scores& scores, Weights& weights) {
-    const bool has_bias = Config::kModifies && is_given(args_.modifiers.slopes);
-    if (has_bias) place(step).add_bias(scores[0], args_.scale_in_base_two, args_.modifiers);
+    const bool has_bias = has_pooled_keys() || (Config::kModifies && is_given(args_.modifiers.slopes));
+    const auto& route = shared_.iterator.route;
+    if (has_pooled_keys()) {
+      const float2 terms = place(step).own_terms(args_.pooled, kOfKeys ? step_at(step).first : route.tile().first);
+      gpu::Place<kSide>::add_terms(scores[0], args_.scale_in_base_two, terms);
+    } else if (has_bias) {
+      place(step).add_bias(scores[0], args_.scale_in_base_two, args_.modifiers, route.sequence().shift());
+    }
 #pragma unroll
     for (int band = 0; band < kBands; ++band) {
       gpu::recompute_weights(scores[band], has_bias ? 1 : args_.scale_in_base_two,
@@ -191,8 +206,8 @@ class BackwardTile {
     if (step_at(step).on_edge) [[unlikely]] {
 #pragma unroll
       for (int band = 0; band < kBands; ++band) {
-        gpu::mask_edge<kStep>(scores[band], shared_.ranges[slot(step)],
-                              shared_.iterator.route.tile().first + first_row(band), {step_at(step).first}, 0);
+        gpu::mask_edge<kStep>(scores[band], shared_.ranges[slot(step)], route.tile().first + first_row(band),
+                              {step_at(step).first}, 0);
       }
     }
     wait(kWeightsFree);

@@ -12,7 +12,7 @@ struct BackwardKernel : gpu::AttentionKernel<BackwardArguments> {
       : AttentionKernel(kBackward, dtype, side, dim, tile_rows, bands, step), rows(tile_rows) {}
 };
 
-// These fit every GPU and every block, and have dropout and ALiBi.
+// These fit every GPU and every block, and have dropout, ALiBi and pooled keys.
 BackwardKernel small_kernel(Side side, int32_t dtype, int dim) {
   if (dim > 128) return {dtype, side, 256, 32, 1, 16};
   return {dtype, side, gpu::width_for(dim), 64, 1, dim > 64 ? 32 : 64};
@@ -36,7 +36,7 @@ BackwardKernel kernel_for_keys(int32_t dtype, int dim, int rows, int shared_byte
 }
 
 BackwardKernel kernel_for_keys(const Backward& pass, int shared_bytes) {
-  if (pass.modifiers.any()) return small_kernel(Side::kKeys, pass.q.dtype, pass.dim);
+  if (pass.modifiers.any() || pass.pooled.any()) return small_kernel(Side::kKeys, pass.q.dtype, pass.dim);
   return kernel_for_keys(pass.q.dtype, pass.dim, gpu::tile_rows(pass, Side::kKeys), shared_bytes);
 }
 
@@ -62,7 +62,9 @@ void launch_backward(const gpu::BackwardSetup& setup, int shared_bytes, const Co
                               .sweep = setup.keys,
                               .statistics = setup.statistics,
                               .scale_in_base_two = setup.scale_in_base_two,
-                              .modifiers = pass.modifiers};
+                              .modifiers = pass.modifiers,
+                              .pooled = pass.pooled,
+                              .d_biases = setup.d_biases};
   kernel_for_keys(pass, shared_bytes).launch(arguments.sweep.tiling.count(), context, arguments);
   if (setup.dq.sums != nullptr) return;
 

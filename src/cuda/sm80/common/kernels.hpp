@@ -46,6 +46,8 @@ struct BackwardArguments {
   gpu::StatisticsTable statistics;
   float scale_in_base_two;
   Modifiers modifiers;
+  PooledKeys pooled;
+  gpu::Gradient d_biases;
 };
 
 inline constexpr auto kForward = gpu::family<void(ForwardArguments)>({BLOCKSIEVE_SM80_FORWARD(BLOCKSIEVE_VARIANT)});

@@ -10,17 +10,15 @@ namespace blocksieve::sm80 {
 using gpu::QueryTokens;
 using gpu::Tokens;
 
-// threadIdx.x, in such a way that the compiler keeps nothing that follows from it in registers between two calls.
-BLOCKSIEVE_DEVICE uint32_t fresh_thread_index() {
-  uint32_t thread;
-  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(thread));
-  return thread;
-}
-
-BLOCKSIEVE_DEVICE int fresh_lane_index() { return static_cast<int>(fresh_thread_index() % gpu::kWarp); }
-
+using gpu::fresh_lane_index;
+using gpu::fresh_thread_index;
 using gpu::start_copy;
 using gpu::wait_tiles;
+
+// The tokens from `token` on, and their channels from `channel` on.
+BLOCKSIEVE_DEVICE Tokens starting_at(const Tokens& tokens, int token, int channel = 0) {
+  return {tokens.first + token * tokens.stride + channel, tokens.stride, tokens.count - token, tokens.dim - channel};
+}
 
 // A row is cut in pieces of 16 bytes. Piece p lies at p ^ (row % 8), which spreads a column over all banks.
 template <int kRows, int kDim>
@@ -45,7 +43,17 @@ class alignas(128) Tile {
     }
   }
 
-  // The same for queries.
+  // The same for the first `count` rows, each of which `row_at` finds.
+  template <int kThreads, typename RowAt>
+  BLOCKSIEVE_DEVICE void start_gathering(int count, int dim, const RowAt& row_at) {
+    const auto piece = static_cast<int>(threadIdx.x % kPieces);
+    for (auto row = static_cast<int>(threadIdx.x / kPieces); row < kRows; row += kThreads / kPieces) {
+      start_copy(address(row, piece), row_at(std::min(row, count - 1)) + piece * kPieceChannels,
+                 row < count && piece * kPieceChannels < dim);
+    }
+  }
+
+  // The same for a tile of queries.
   template <int kThreads>
   BLOCKSIEVE_DEVICE void start_gathering(const QueryTokens& queries) {
     constexpr int kStep = kThreads / kPieces;

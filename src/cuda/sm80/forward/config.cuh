@@ -30,9 +30,4 @@ struct ForwardShape {
   }
 };
 
-// The tokens from `token` on, and their channels from `channel` on.
-BLOCKSIEVE_DEVICE Tokens starting_at(const Tokens& tokens, int token, int channel = 0) {
-  return {tokens.first + token * tokens.stride + channel, tokens.stride, tokens.count - token, tokens.dim - channel};
-}
-
 }  // namespace blocksieve::sm80

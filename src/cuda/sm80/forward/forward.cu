@@ -9,8 +9,8 @@
 //
 //   loading     Q K0 | V0    | K1 | V1    | K2 | ...
 //   computing        | S0 P0 | O0 | S1 P1 | O1 | ...
+#include "cuda/common/modifiers.cuh"
 #include "cuda/runtime/kernel.cuh"
-#include "cuda/sm80/common/modifiers.cuh"
 #include "cuda/sm80/forward/config.cuh"
 
 namespace blocksieve::sm80 {
@@ -114,9 +114,13 @@ class Attention {
     const auto& chunk_list = shared_.chunk_list;
     const auto place = [&] {
       const auto& route = chunk_list.route();
-      return Place<Side::kQueries>{route, route.query_head(), Config::first_row(0), chunk_list[index].first_key()};
+      return gpu::Place<Side::kQueries>{route.tile().batch, route.query_head(),
+                                        route.tile().first + Config::first_row(0), chunk_list[index].first_key()};
     };
-    if (has_bias()) place().add_bias(scores[0], args_.scale.magnitude * args_.scale.sign, args_.modifiers);
+    if (has_bias()) {
+      place().add_bias(scores[0], args_.scale.magnitude * args_.scale.sign, args_.modifiers,
+                       chunk_list.route().sequence().shift());
+    }
 #pragma unroll
     for (int band = 0; band < kBands; ++band) {
       // This branch also keeps ptxas from starting on both bands at once, and spilling.
@@ -124,8 +128,9 @@ class Attention {
         scores[band].scale_rows({static_cast<float>(scale().sign), static_cast<float>(scale().sign)});
         chunk_list.mask(scores[band], index, Config::first_row(band), args_.chunks, args_.scale.inverse);
       }
-      softmax_[band].update(scores[band], scale().magnitude, weights[band], factors[band],
+      softmax_[band].update(scores[band], scale().magnitude, factors[band],
                             is_given(args_.lse) ? gpu::Counted::kAll : gpu::Counted::kNone);
+      weights[band].round_from(scores[band]);
     }
     sum_weights(out_, factors, weights, args_.chunks.is_pooled(chunk_list[index].chunk()));
     if (Config::kModifies && args_.modifiers.drops()) {

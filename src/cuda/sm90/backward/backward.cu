@@ -16,6 +16,7 @@
 //
 //   tiles of keys       [Sj dKi] Pj [dPj dVj] dSj
 //   fused               [Sj dKi] Pj [dQi dVj] send dQi [dPj] dSj
+//   modified            [Sj dKi] Pj [dVj] [dPj] dSj
 //   tiles of queries    [Sj dPj dQi] Pj dSj
 //
 // Barriers. The producer waits on `empty`, and the consumers on `full`: when a chunk has landed.
@@ -53,9 +54,10 @@ BLOCKSIEVE_DEVICE void run_roles(const BackwardArguments& arguments) {
 
 }  // namespace
 
-#define SM90_BACKWARD(name, dtype, side, dim, rows, is_fused, threads, shared_bytes)                                   \
-  using name##_config = std::conditional_t<is_fused, FusedConfig<gpu::ElementOf<dtype>>,                               \
-                                           BackwardConfig<Side{side}, gpu::ElementOf<dtype>, dim, rows>>;              \
+#define SM90_BACKWARD(name, dtype, side, dim, rows, kind, threads, shared_bytes)                                       \
+  using name##_config = std::conditional_t<                                                                            \
+      BackwardKind{kind} == BackwardKind::kFused, FusedConfig<gpu::ElementOf<dtype>>,                                  \
+      BackwardConfig<Side{side}, gpu::ElementOf<dtype>, dim, rows, BackwardKind{kind} == BackwardKind::kModified>>;    \
   static_assert(gpu::needs_are<name##_config, threads, shared_bytes>());                                               \
   extern "C" __global__ void __launch_bounds__(threads, 1) name(const __grid_constant__ BackwardArguments arguments) { \
     run_roles<name##_config>(arguments);                                                                               \

@@ -16,6 +16,11 @@
 
 namespace blocksieve::sm90 {
 
+// A fused kernel also sums dq. A modified one has dropout and pooled keys, and takes tiles of 128 queries or 64 keys.
+enum class BackwardKind : uint8_t { kPlain, kFused, kModified };
+
+inline bool is_modified(const Backward& pass) { return pass.modifiers.drops() || pass.pooled.any(); }
+
 // Each pair of tensors is (q, d_out) or (k, v).
 struct alignas(kMapAlignment) BackwardArguments {
   CUtensorMap rows[2];
@@ -25,6 +30,9 @@ struct alignas(kMapAlignment) BackwardArguments {
   gpu::StatisticsTable statistics;
   Plan plan;
   float scale_in_base_two;
+  Modifiers modifiers;
+  PooledKeys pooled;
+  gpu::Gradient d_biases;
 };
 
 struct BackwardPlans {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/common/backward/gradient.cuh"
+#include "cuda/common/modifiers.cuh"
 #include "cuda/sm90/backward/partial_dq.cuh"
 
 namespace blocksieve::sm90 {
@@ -35,6 +36,7 @@ class BackwardConsumer {
       Result results[Config::kOfKeys ? 2 : 1];
       results[0].clear();
       if constexpr (Config::kOfKeys) results[1].clear();
+      if (Config::kOfKeys && has_pooled_keys()) d_biases()[0] = d_biases()[1] = 0;
       if (steps == 0) {
         control_.first[slot].release();
       } else if constexpr (Config::kOfKeys) {
@@ -60,36 +62,14 @@ class BackwardConsumer {
     wgmma::pin(keys);
     Scores scores;
     Weights weights;
-    const auto finish_step = [&]<bool kWithDq> {
-      weights.round_from(scores);
-      // dQ = dS K for the step before, dV += P^T dO, and dP^T = V dO^T
-      if constexpr (kWithDq) partial_dq_.start(scores);
-      const int second = wait_second();
-      const Matrix d_out = matrices_.second[second];
-      if constexpr (kWithDq) {
-        start_gemm_nn(dv, weights, d_out);
-        wait_gemm<1>(scores);
-        partial_dq_.add(scores);
-      }
-      start_gemm_nt<Element, Config::kDim>(scores, matrices_.values[consumer_], d_out);
-      if constexpr (!kWithDq) start_gemm_nn(dv, weights, d_out);
-      wait_gemm<0>(dv);
-      wgmma::pin(scores);
-      wgmma::pin(weights);
-      control_.second[second].release();
-      // dS^T = P^T (dP^T - delta), in the place of P^T
-      gpu::softmax_backward(weights, scores, PerQuery(control_.statistics[slot].delta, 0));
-      if constexpr (Config::kSumsDq) partial_dq_.put(weights, control_.infos[slot].query_chunk);
-    };
 
     // S^T = K Q^T, P^T = exp2(scale S^T - lse)
     slot = wait_first();
     start_gemm_nt(scores, keys, matrices_.first[slot]);
-    wait_gemm<0>(scores);
-    recompute_weights(slot, scores, PerQuery(control_.statistics[slot].lse, 0));
+    recompute_weights<0>(slot, scores, PerQuery(control_.statistics[slot].lse, 0));
     control_.values.wait_full(values_.advance().phase);
     if constexpr (Config::kSumsDq) partial_dq_.put_keys(keys);
-    finish_step.template operator()<false>();
+    finish_step<false>(slot, scores, weights, dv);
 #pragma unroll 1
     for (int step = 1; step < steps; ++step) {
       const int before = slot;
@@ -97,13 +77,12 @@ class BackwardConsumer {
       // S^T = K Q^T, and behind it dK += dS^T Q for the step before
       start_gemm_nt(scores, keys, matrices_.first[slot]);
       start_gemm_nn(dk, weights, matrices_.first[before]);
-      wait_gemm<1>(scores);
       // P^T = exp2(scale S^T - lse)
-      recompute_weights(slot, scores, PerQuery(control_.statistics[slot].lse, 0));
+      recompute_weights<1>(slot, scores, PerQuery(control_.statistics[slot].lse, 0));
       wgmma::pin(scores);
       wait_gemm<0>(dk);
       control_.first[before].release();
-      finish_step.template operator()<Config::kSumsDq>();
+      finish_step<Config::kSumsDq>(slot, scores, weights, dv);
     }
     // dK += dS^T Q for the last step
     if constexpr (Config::kSumsDq) {
@@ -117,6 +96,59 @@ class BackwardConsumer {
       control_.values.release();
       add_last_step(slot, weights, dk);
     }
+  }
+
+  // From P in `scores` to dS in `weights`.
+  template <bool kWithDq>
+  BLOCKSIEVE_DEVICE void finish_step(int slot, Scores& scores, Weights& weights, Result& dv)
+    requires(!Config::kModifies)
+  {
+    weights.round_from(scores);
+    // dQ = dS K for the step before, dV += P^T dO, and dP^T = V dO^T
+    if constexpr (kWithDq) partial_dq_.start(scores);
+    const int second = wait_second();
+    const Matrix d_out = matrices_.second[second];
+    if constexpr (kWithDq) {
+      start_gemm_nn(dv, weights, d_out);
+      wait_gemm<1>(scores);
+      partial_dq_.add(scores);
+    }
+    start_gemm_nt<Element, Config::kDim>(scores, matrices_.values[consumer_], d_out);
+    if constexpr (!kWithDq) start_gemm_nn(dv, weights, d_out);
+    wait_gemm<0>(dv);
+    wgmma::pin(scores);
+    wgmma::pin(weights);
+    control_.second[second].release();
+    // dS^T = P^T (dP^T - delta), in the place of P^T
+    gpu::softmax_backward(weights, scores, PerQuery(control_.statistics[slot].delta, 0));
+    if constexpr (Config::kSumsDq) partial_dq_.put(weights, control_.infos[slot].query_chunk);
+  }
+
+  // The weights that dv gets are not those that dS needs. There are registers for both only while dP has none.
+  template <bool kWithDq>
+  BLOCKSIEVE_DEVICE void finish_step(int slot, Scores& scores, Weights& weights, Result& dv)
+    requires(Config::kModifies)
+  {
+    weights.round_from(scores);
+    if (drops()) gpu::keep_only(scores, kept_);
+    // dV += P^T dO, less what is dropped
+    Weights kept_weights;
+    kept_weights.round_from(scores);
+    const int second = wait_second();
+    start_gemm_nn(dv, kept_weights, matrices_.second[second]);
+    wait_gemm<0>(dv);
+    wgmma::pin(kept_weights);
+    // dP^T = V dO^T
+    Scores d_weights;
+    d_weights.clear();
+    start_gemm_nt<Element, Config::kDim>(d_weights, matrices_.values[consumer_], matrices_.second[second]);
+    wait_gemm<0>(d_weights);
+    control_.second[second].release();
+    if (drops()) gpu::keep_only(d_weights, kept_, args_.modifiers.kept_factor);
+    // dS^T = P^T (dP^T - delta), in the place of P^T
+    gpu::softmax_backward(weights, d_weights, PerQuery(control_.statistics[slot].delta, 0));
+    if (args_.pooled.any()) weights.add_rows_to(d_biases());
+    scores = d_weights;  // any value will do, and this one needs no other registers
   }
 
   // A step starts its scores and dP together with the step before's dq.
@@ -150,12 +182,12 @@ class BackwardConsumer {
       start_gemm_nt(scores, queries, matrices_.first[slot]);
       start_gemm_nt(d_weights, d_out, matrices_.second[second]);
       start_later();
-      wait_gemm<1 + kLater>(scores);
       // P = exp2(scale S - lse)
-      recompute_weights(slot, scores, lse);
+      recompute_weights<1 + kLater>(slot, scores, lse);
       wgmma::pin(scores);
       wait_gemm<kLater>(d_weights);
       control_.second[second].release();
+      if (drops()) gpu::keep_only(d_weights, kept_, args_.modifiers.kept_factor);
       // dS = P (dP - delta)
       gpu::softmax_backward(scores, d_weights, delta);
     };
@@ -192,10 +224,30 @@ class BackwardConsumer {
     if constexpr (Config::kPipelineConsumers > 1) control_.first[last].release();
   }
 
-  BLOCKSIEVE_DEVICE void recompute_weights(int slot, Scores& scores, const PerQuery& lse) const {
+  [[nodiscard]] BLOCKSIEVE_DEVICE gpu::Place<kSide> place(int slot) const {
     const ChunkInfo<kSide>& info = control_.infos[slot];
+    return {info.batch, info.query_head, info.first_row + row_in_tile(), info.columns.first - info.columns.padding};
+  }
+
+  [[nodiscard]] BLOCKSIEVE_DEVICE bool drops() const { return Config::kModifies && args_.modifiers.drops(); }
+  [[nodiscard]] BLOCKSIEVE_DEVICE bool has_pooled_keys() const { return Config::kModifies && args_.pooled.any(); }
+
+  [[nodiscard]] BLOCKSIEVE_DEVICE auto& d_biases() const {
+    return control_.d_biases[gpu::fresh_thread_index() % kWarpgroup];
+  }
+
+  // Waits for the scores, behind which kLater products were started, and turns them into P.
+  template <int kLater>
+  BLOCKSIEVE_DEVICE void recompute_weights(int slot, Scores& scores, const PerQuery& lse) {
+    const ChunkInfo<kSide>& info = control_.infos[slot];
+    if (drops()) kept_ = place(slot).template draw<kChunk>(Dropout(args_.modifiers, info.batch, info.query_head));
+    float2 terms{};
+    if (has_pooled_keys())
+      terms = place(slot).own_terms(args_.pooled, Config::kOfKeys ? info.columns.first : info.first_row);
+    wait_gemm<kLater>(scores);
     const bool on_edge = info.on_edge;
-    gpu::recompute_weights(scores, args_.scale_in_base_two, lse);
+    if (has_pooled_keys()) gpu::Place<kSide>::add_terms(scores, args_.scale_in_base_two, terms);
+    gpu::recompute_weights(scores, has_pooled_keys() ? 1 : args_.scale_in_base_two, lse);
     if (gpu::any_lane(on_edge)) [[unlikely]] {
       gpu::mask_edge<kChunk>(scores, info.range, info.first_row + row_in_tile(), info.columns, 0);
     }
@@ -216,6 +268,9 @@ class BackwardConsumer {
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
       gpu::store_gradient<Element, kSide>(args_.results[i], tile, sequence, row_in_tile(), results[i]);
+    }
+    if (Config::kOfKeys && has_pooled_keys()) {
+      gpu::store_d_biases<Element>(args_.d_biases, tile, sequence, row_in_tile(), d_biases());
     }
     __syncwarp();
   }
@@ -243,6 +298,7 @@ class BackwardConsumer {
   PipelineState<Config::kFirstSlots> first_;
   PipelineState<Config::kSecondSlots> second_;
   PipelineState<1> values_;
+  uint32_t kept_ = 0;  // which of the step's weights dropout keeps
 };
 
 }  // namespace blocksieve::sm90

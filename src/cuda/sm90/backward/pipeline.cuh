@@ -32,7 +32,9 @@ struct ChunkInfo {
 
   // With columns.
   int query_chunk;  // its number in the sums of dq, if there are any
-  bool on_edge;     // if not, the rest is stale
+  bool on_edge;     // if not, the rest is stale, but for what a modified kernel needs
+  int batch;
+  int query_head;
   int first_row;
   gpu::Columns columns;
   gpu::Range<kSide> range;
@@ -47,6 +49,8 @@ struct BackwardControl {
   StageBarriers values;
   StageBarriers d_scores[2];        // no producer fills these: the consumers release them to each other
   gpu::Route<Config::kSide> route;  // only the producer's, who has too few registers for it
+  // Likewise, each consumer thread's part of its rows' sums of dS, if the keys are pooled.
+  float d_biases[Config::kModifies && Config::kOfKeys ? kWarpgroup : 1][2];
 };
 
 // See partial_dq.cuh.
@@ -86,7 +90,7 @@ struct BackwardMemory {
   }
 };
 
-template <Side kTileSide, typename Element, int kDim, int kRows>
+template <Side kTileSide, typename Element, int kDim, int kRows, bool kModified = false>
 struct BackwardConfig : Shape<Element, kDim, kRows> {
   static constexpr Side kSide = kTileSide;
   static constexpr bool kOfKeys = kSide == Side::kKeys;
@@ -94,6 +98,7 @@ struct BackwardConfig : Shape<Element, kDim, kRows> {
   static constexpr int kFirstSlots = 3 * (kRows / kChunk) * (kWidestKernel / kDim);
   static constexpr int kSecondSlots = 2 * kFirstSlots / 3;
   static constexpr bool kSumsDq = false;
+  static constexpr bool kModifies = kModified;
   using SharedMemory = BackwardMemory<BackwardConfig>;
 };
 

@@ -66,11 +66,15 @@ class BackwardProducer {
       ChunkInfo<kSide>& info = control_.infos[slot];
       if constexpr (Config::kSumsDq) info.query_chunk = args_.statistics.first_entry(route) + chunk;
       info.on_edge = on_edge;
-      if (on_edge) {
+      if constexpr (Config::kModifies) {
+        info.batch = route.tile().batch;
+        info.query_head = route.query_head();
+      }
+      if (on_edge || Config::kModifies) {
         info.first_row = route.tile().first;
         info.columns = {chunk * kChunk, kChunk - columns.count};
-        info.range = route.range();
       }
+      if (on_edge) info.range = route.range();
       start_loading_columns(matrices_.first[slot], 0, columns, expect_first<Config::kOfKeys>(slot, route, chunk));
       const int second = acquire_second();
       start_loading_columns(matrices_.second[second], 1, columns, control_.second[second].expect_bytes(kChunkBytes));

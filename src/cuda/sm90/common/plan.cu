@@ -172,8 +172,7 @@ __device__ void order_tiles(const Plan& plan) {
     const Place place = plan.places[tile];
     halving.write_jobs(plan, tile, plan.chunks[tile], counts[place.bucket] + place.in_bucket);
   }
-  if (threadIdx.x == 0)
-    *plan.queue = {.jobs = plan.tiles + halving.first + halving.last, .next = plan.workers, .next_careful = 0};
+  if (threadIdx.x == 0) *plan.queue = {.jobs = plan.tiles + halving.first + halving.last, .next = plan.workers};
 }
 
 template <Side kSide>

@@ -39,7 +39,6 @@ struct alignas(8) Place {
 struct Queue {
   int jobs;
   int next;
-  int next_careful;  // the second pass goes through the jobs again, for the very long ones
 };
 
 using gpu::Tiling;

@@ -17,6 +17,12 @@
   BLOCKSIEVE_FIRST_32                                                                \
   ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47" \
   ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define BLOCKSIEVE_FIRST_128                                                                     \
+  BLOCKSIEVE_FIRST_64                                                                            \
+  ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79"             \
+  ", %80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95"             \
+  ", %96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111" \
+  ", %112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
 
 namespace blocksieve::sm90 {
 namespace wgmma {
@@ -32,7 +38,7 @@ namespace wgmma {
 // One instruction: 16 columns of the left operand.
 template <typename Element, bool kAdd, bool kTransposed, int kColumns>
 BLOCKSIEVE_DEVICE void step(gpu::Accumulator<kColumns>& sums, const uint32_t* a, uint64_t b) {
-  static_assert(kColumns == 64 || kColumns == 72 || kColumns == 128 || kColumns == 136);
+  static_assert(kColumns == 64 || kColumns == 72 || kColumns == 128 || kColumns == 136 || kColumns == 256);
   float* const d = sums.at;
   BLOCKSIEVE_WGMMA(64, BLOCKSIEVE_FIRST_32, "{%32, %33, %34, %35}, %36, %37, 1, 1, %38", BLOCKSIEVE_ACC_32("+f", 0));
   BLOCKSIEVE_WGMMA(72, BLOCKSIEVE_FIRST_32 ", %32, %33, %34, %35", "{%36, %37, %38, %39}, %40, %41, 1, 1, %42",
@@ -41,6 +47,9 @@ BLOCKSIEVE_DEVICE void step(gpu::Accumulator<kColumns>& sums, const uint32_t* a,
                    BLOCKSIEVE_ACC_32("+f", 32));
   BLOCKSIEVE_WGMMA(136, BLOCKSIEVE_FIRST_64 ", %64, %65, %66, %67", "{%68, %69, %70, %71}, %72, %73, 1, 1, %74",
                    BLOCKSIEVE_ACC_32("+f", 0), BLOCKSIEVE_ACC_32("+f", 32), BLOCKSIEVE_ACC_4("+f", 64));
+  BLOCKSIEVE_WGMMA(256, BLOCKSIEVE_FIRST_128, "{%128, %129, %130, %131}, %132, %133, 1, 1, %134",
+                   BLOCKSIEVE_ACC_32("+f", 0), BLOCKSIEVE_ACC_32("+f", 32), BLOCKSIEVE_ACC_32("+f", 64),
+                   BLOCKSIEVE_ACC_32("+f", 96));
 }
 
 // The same with the left operand in shared memory, and the right one not transposed.

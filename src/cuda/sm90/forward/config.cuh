@@ -1,4 +1,4 @@
-// The 16-bit kernel's config, and where its matrices lie in shared memory.
+// The 16-bit kernels' configs, and where their matrices lie in shared memory.
 #pragma once
 
 #include "cuda/sm90/forward/pipeline.cuh"
@@ -43,15 +43,48 @@ class alignas(8 * kPanelRowBytes) SmemTiles {
   std::byte bytes_[(kLateOnes + 1) * kPanelBytes];
 };
 
-template <typename Element, int kDim, int kRows, bool kVideo>
+template <typename Element, int kDim, int kRows, ForwardKind kKind>
 struct ForwardConfig : ForwardShape<Element, kDim, kRows> {
-  static constexpr bool kIsVideo = kVideo;
+  static constexpr bool kIsVideo = kKind == ForwardKind::kVideo;
+  static constexpr bool kDrops = kKind == ForwardKind::kDropout;
+  static constexpr bool kChainsTasks = !kIsVideo;
+  static constexpr int kSegmentStages = longest_segment(gpu::kIsHalf<Element>, !kDrops) / kRows;
   // With tiles of 64 rows no more fit in shared memory. More would also draw jobs earlier, and so less evenly.
   static constexpr int kBatchStages = 8;
   static constexpr bool kHasCarefulPass = true;
   static constexpr bool kPadsInFront = true;  // of a short chunk: see map_chunks
   using Tiles = SmemTiles<Shape<Element, kDim, kRows>>;
   using SharedMemory = ForwardMemory<ForwardConfig>;
+};
+
+// For heads of up to 256. The queries stay in their buffer, and a slot is a chunk.
+struct alignas(8 * kPanelRowBytes) WideTiles {
+  static constexpr int kSlots = 5;
+  static constexpr int kPanels = kMaxDim / kPanelChannels;
+  static constexpr int kPanelBytes = kChunk * kPanelRowBytes;
+
+  std::byte queries[kPanels][kConsumers * kPanelBytes];
+  std::byte slots[kSlots][kPanels][kPanelBytes];
+
+  BLOCKSIEVE_DEVICE Matrix slot(int index) { return {slots[index][0], kPanelBytes}; }
+  BLOCKSIEVE_DEVICE Matrix rows(uint32_t /*task_place*/ = 0) { return {queries[0], kConsumers * kPanelBytes}; }
+
+  // The consumers sum the weights themselves.
+  BLOCKSIEVE_DEVICE void fill_ones() {}
+};
+
+template <typename Element, ForwardKind kKind>
+struct WideConfig : ForwardShape<Element, kMaxDim, kConsumers * kConsumerRows> {
+  static constexpr int kStageChunks = 1;
+  static constexpr int kStageKeys = kChunk;
+  static constexpr bool kIsVideo = kKind == ForwardKind::kVideo;
+  static constexpr bool kChainsTasks = false;
+  static constexpr int kSegmentStages = longest_segment(gpu::kIsHalf<Element>, false) / kStageKeys;
+  static constexpr int kBatchStages = 16;
+  static constexpr bool kHasCarefulPass = false;
+  static constexpr bool kPadsInFront = true;
+  using Tiles = WideTiles;
+  using SharedMemory = ForwardMemory<WideConfig>;
 };
 
 }  // namespace blocksieve::sm90

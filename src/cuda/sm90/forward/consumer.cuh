@@ -1,7 +1,9 @@
 // The warpgroup that attends 64 queries of each task. forward.cu has the schedule.
 #pragma once
 
+#include "cuda/common/modifiers.cuh"
 #include "cuda/sm90/common/wgmma.cuh"
+#include "cuda/sm90/forward/carry.cuh"
 #include "cuda/sm90/forward/config.cuh"
 #include "cuda/sm90/forward/epilogue.cuh"
 #include "cuda/sm90/forward/tilt.cuh"
@@ -9,13 +11,14 @@
 namespace blocksieve::sm90 {
 
 // Runs through the tasks up to the end of a pass. The first pass is fast. The second is careful, and nearly always
-// empty: it has the tasks that failed in the first, and those that are too long for it.
+// empty: it has the tasks that failed in the first.
 template <typename Config, bool kFast>
 class Consumer {
   using Queries = gpu::Operand<typename Config::Element, Config::kDim>;
   using Scores = gpu::Accumulator<Config::kStageKeys>;
   using Weights = gpu::Operand<typename Config::Element, Config::kStageKeys>;
-  using Output = gpu::Accumulator<Config::kDim + gpu::kSumColumns>;
+  using Output = gpu::Accumulator<Config::kDim + (Config::kDrops ? 0 : gpu::kSumColumns)>;
+  using Carry = sm90::Carry<Config>;
   using Tilt = sm90::Tilt<typename Config::Element, Config::kDim>;
 
  public:
@@ -70,6 +73,7 @@ class Consumer {
 
       // m = max S0, P0 = exp2(scale S0 - m)
       softmax.start(scores);
+      count_and_drop(scores, softmax);
       out.clear();
       softmax.round_weights(scores, weights, out, counted_);
       release_task();
@@ -82,10 +86,19 @@ class Consumer {
         } else {
           qk<1>(state_.wait_slot(), scores, queries, start_pv);
           softmax.update(scores);
+          count_and_drop(scores, softmax);
         }
         wgmma::pin(scores);
         finish_pv();
         softmax.round_weights(scores, weights, out, counted_);
+        if (Carry::ends_segment(stage)) [[unlikely]] {
+          Carry(args_).pass_on(stage, out, softmax.reference(), 1);
+          scores.clear();  // so their registers were free
+        }
+      }
+      if (Carry::is_needed(stages_)) [[unlikely]] {
+        Carry(args_).add_to(out, softmax.reference(), 1);
+        scores.clear();
       }
       if constexpr (Config::kIsVideo) {
         if (tilts()) {
@@ -114,11 +127,11 @@ class Consumer {
         finish_pv();
       }
       // out = O / l
-      epilogue(out, softmax.finish(out));
+      epilogue(out, softmax.template finish<Config::kDrops>(out));
     } while (chained);
   }
 
-  // One product at a time, and each stage's apart from the output: see kLongestFastRow.
+  // One product at a time, and each stage's apart from the output: see longest_segment.
   BLOCKSIEVE_DEVICE void careful_mainloop(Queries& queries) {
     int keys = state_.wait_slot();
     bool chained = false;
@@ -135,7 +148,9 @@ class Consumer {
         qk<0>(keys, scores, queries, [] {});
         // m = max(m, max S), P = exp2(scale (S - m)), O *= exp2(scale (m before - m))
         float factor[2];
-        softmax.update(scores, args_.scale.magnitude, weights, factor, counted_);
+        softmax.update(scores, args_.scale.magnitude, factor, Config::kDrops ? gpu::Counted::kAll : counted_);
+        if constexpr (Config::kDrops) drop(scores);
+        weights.round_from(scores);
         out.scale_rows(factor);
         if (stage == 0) release_task();
         if (stage == last && !Config::kIsVideo) {
@@ -179,8 +194,9 @@ class Consumer {
     start_gemm_nt(scores, queries, state_.tiles().slot(keys));
     start_later();
     if constexpr (kFast) ping_pong_.pass_turn();
+    if constexpr (Config::kDrops) draw(state_.mask(keys));
     wait_gemm<kLater>(scores);
-    counted_ = !Config::kIsVideo && is_given(args_.lse) ? gpu::Counted::kAll : gpu::Counted::kNone;
+    counted_ = !Config::kIsVideo && !Config::kDrops && is_given(args_.lse) ? gpu::Counted::kAll : gpu::Counted::kNone;
     if (gpu::any_lane(on_edge)) [[unlikely]] {
       const auto& mask = state_.mask(keys);
       if constexpr (Config::kIsVideo) {
@@ -196,6 +212,32 @@ class Consumer {
       if (!Config::kIsVideo && gpu::any_lane((mask.flags & mask.kOnEdge) != 0)) state_.mask_edges(scores, mask);
     }
     state_.release_slot(keys);
+  }
+
+  template <typename Softmax>
+  BLOCKSIEVE_DEVICE void count_and_drop(Scores& weights, Softmax& softmax) const {
+    if constexpr (Config::kDrops) {
+      softmax.count(weights);
+      drop(weights);
+    }
+  }
+
+  BLOCKSIEVE_DEVICE void draw(const StageMask<Config::kStageChunks>& mask) {
+    const int sequence = state_.control().sequences[state_.task_place()];
+    const int head = state_.task().queries.head;
+    const Dropout dropout(args_.modifiers, sequence, head);
+#pragma unroll
+    for (int chunk = 0; chunk < Config::kStageChunks; ++chunk) {
+      const gpu::Columns& columns = mask.chunks[chunk];
+      const gpu::Place<Side::kQueries> place{sequence, head, state_.first_query(), columns.first - columns.padding};
+      kept_[chunk] = place.draw<kChunk>(dropout);
+    }
+  }
+
+  // From the latest scores.
+  BLOCKSIEVE_DEVICE void drop(Scores& weights) const {
+    gpu::keep_only(weights, kept_[0]);
+    gpu::keep_only<kChunk>(weights, kept_[1]);
   }
 
   // `qk` and `update` in one. At a low density a quarter of the stages are pooled, so their terms are fetched while the
@@ -255,7 +297,9 @@ class Consumer {
   }
 
   // Stores the task before the current one.
-  BLOCKSIEVE_DEVICE void epilogue(Output& out, const gpu::RowTotals& totals) {
+  BLOCKSIEVE_DEVICE void epilogue(Output& out, gpu::RowTotals totals) {
+    if constexpr (Config::kDrops) totals.divide_for_dropout(args_.modifiers.kept_factor);
+    if constexpr (Config::kIsVideo) totals.take_rounded_sums();
     const Task& done = state_.previous_task();
     const int warp = state_.warp_in_tile();
     Queries rows;
@@ -297,9 +341,11 @@ class Consumer {
   int stages_ = 0;  // of the current task
   // Which chunks of the latest scores also enter a sum in registers: all for lse, or the pooled ones for their share.
   gpu::Counted counted_ = gpu::Counted::kNone;
+  uint32_t kept_[Config::kStageChunks] = {};  // which of them dropout keeps
 };
 
 template <typename Config>
+  requires(Config::kHasCarefulPass)
 BLOCKSIEVE_DEVICE void consume(const Arguments& arguments, ForwardMemory<Config>& shared, int warp) {
   ConsumerState<Config> state(shared, warp);
   const PingPong ping_pong(state.consumer());

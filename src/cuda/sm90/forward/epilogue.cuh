@@ -48,7 +48,7 @@ BLOCKSIEVE_DEVICE void store_rows(const Arguments& args, const gpu::Run& tile, i
   const int first_row = warp * gpu::kWarpRows;
   const gpu::Run queries = tile.from(first_row);
   if constexpr (Config::kIsVideo) {
-    totals.store({}, args.chunks.shares, queries);
+    totals.store(args.lse, args.chunks.shares, queries);
     scatter_rows({args.out_rows, queries, args.chunks}, rows, buffer, first_row);
     return;
   }

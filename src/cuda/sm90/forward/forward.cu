@@ -11,6 +11,7 @@
 //   producer.cuh    one thread       starts the TMA loads: Q into its buffer, K and V into a ring of slots
 //   gatherer.cuh    one warp         loads a video's Q, through its order
 //   consumer.cuh    two warpgroups   64 queries each, with Q, S, P and O in registers; epilogue.cuh stores O
+//   wide_consumer.cuh                takes their place for heads of over 128
 //
 // config.cuh lays out the ring. With a video's slope, a task ends with the turn [Q slope, O2], and tilt.cuh adds its
 // term. The 8-bit kernel shares the scheduler, the pipeline and the epilogue. docs/maintainers/tuning.md has a
@@ -41,7 +42,8 @@
 //   - The tensor cores sum l, through columns of ones behind V.
 //   - m is the first stage's maximum, for the whole row: O is rescaled only if a weight overflows fp16.
 //   - Rows that go out of range that way are recorded. A careful pass in the same launch does them again with the
-//     online softmax, and takes the very long rows too. It is nearly always empty.
+//     online softmax. It is nearly always empty.
+//   - A very long row is summed in segments (carry.cuh).
 //   - Tasks are chained: a task's last product shares a turn with the next one's first, so the pipeline never drains.
 //   - Q passes through its buffer into registers, and the task before's O leaves through the same buffer.
 #include "cuda/runtime/kernel.cuh"
@@ -49,6 +51,7 @@
 #include "cuda/sm90/forward/gatherer.cuh"
 #include "cuda/sm90/forward/producer.cuh"
 #include "cuda/sm90/forward/scheduler.cuh"
+#include "cuda/sm90/forward/wide_consumer.cuh"
 
 namespace blocksieve::sm90 {
 namespace {
@@ -80,11 +83,13 @@ BLOCKSIEVE_DEVICE void run_roles(const Arguments& arguments) {
 
 }  // namespace
 
-#define SM90_FORWARD(name, dtype, dim, rows, is_video, threads, shared_bytes)                                  \
-  using name##_config = ForwardConfig<gpu::ElementOf<dtype>, dim, rows, is_video>;                             \
-  static_assert(gpu::needs_are<name##_config, threads, shared_bytes>());                                       \
-  extern "C" __global__ void __launch_bounds__(threads, 1) name(const __grid_constant__ Arguments arguments) { \
-    run_roles<name##_config>(arguments);                                                                       \
+#define SM90_FORWARD(name, dtype, dim, rows, kind, threads, shared_bytes)                                            \
+  using name##_config =                                                                                              \
+      std::conditional_t<(dim) <= kWidestKernel, ForwardConfig<gpu::ElementOf<dtype>, dim, rows, ForwardKind{kind}>, \
+                         WideConfig<gpu::ElementOf<dtype>, ForwardKind{kind}>>;                                      \
+  static_assert(gpu::needs_are<name##_config, threads, shared_bytes>());                                             \
+  extern "C" __global__ void __launch_bounds__(threads, 1) name(const __grid_constant__ Arguments arguments) {       \
+    run_roles<name##_config>(arguments);                                                                             \
   }
 BLOCKSIEVE_DEFINE_KERNELS(kForward, BLOCKSIEVE_SM90_FORWARD, SM90_FORWARD);
 

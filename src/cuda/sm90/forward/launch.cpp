@@ -7,7 +7,19 @@ bool outgrows_cache(const Problem& problem) {
   return 2 * head_bytes > gpu::facts(problem.q.device).l2_bytes;
 }
 
-void launch_forward(const Problem& problem, const Plan& plan, const Context& context) {
+ForwardKind kind_of(const Problem& problem) {
+  if (is_given(problem.chunks.q_order)) return ForwardKind::kVideo;
+  return problem.modifiers.drops() ? ForwardKind::kDropout : ForwardKind::kPlain;
+}
+
+float* take_carried(const Problem& problem, const Plan& plan, Workspace& workspace) {
+  const bool sums_divisor = problem.dim <= kWidestKernel && !problem.modifiers.drops();
+  const int segment = longest_segment(problem.q.dtype == BLOCKSIEVE_FLOAT16, sums_divisor);
+  if (problem.eight_bit || problem.visibility.kv_tokens <= segment) return nullptr;
+  return workspace.take<float>(int64_t{plan.ctas} * carried_floats(gpu::width_for(problem.dim)));
+}
+
+void launch_forward(const Problem& problem, const Plan& plan, float* carried, const Context& context) {
   const gpu::DeviceFacts& device = gpu::facts(problem.q.device);
   const Visibility& rules = problem.visibility;
   const int rows = plan.sweep.tiling.rows();
@@ -25,12 +37,18 @@ void launch_forward(const Problem& problem, const Plan& plan, const Context& con
       .scale = gpu::Scale::of(problem),
       .chunks = problem.chunks,
       .slope = problem.slope,
+      .modifiers = problem.modifiers,
+      .carried = carried,
       .staggered = (rows == kConsumerRows || plan.keeps_order) && sees_whole_rows && outgrows_cache(problem),
       .most_workers = pipelines_for(rows) * device.multiprocessors};
-  choose_kernel(kForward, problem.q.dtype, problem.dim, rows, is_given(problem.chunks.q_order))
+  choose_kernel(kForward, problem.q.dtype, problem.dim, rows, kind_of(problem))
       .launch(plan.ctas, context, arguments, device.may_start_early());
 }
 
-void list_forward(std::vector<KernelNeeds>& kernels) { list_family(kernels, kForward); }
+void list_forward(std::vector<KernelNeeds>& kernels) {
+  for (const ForwardKind kind : {ForwardKind::kPlain, ForwardKind::kVideo})
+    list_family(kernels, kForward, kMaxDim, kind);
+  list_family(kernels, kForward, kWidestKernel, ForwardKind::kDropout);
+}
 
 }  // namespace blocksieve::sm90

@@ -14,6 +14,7 @@ struct ForwardShape : Shape<Element, kDim, kRows> {
   // A stage is the chunks of keys, adjacent or not, that go through one product: as many keys as a tile has rows.
   static constexpr int kStageChunks = kRows / kChunk;
   static constexpr int kStageKeys = kRows;
+  static constexpr bool kDrops = false;
 };
 
 // A job, as the consumers get it.
@@ -36,7 +37,8 @@ struct StageMask {
   static constexpr uint32_t kFirstPooled = 2 * kOnEdge;
   static constexpr uint32_t kLastPooled = 4 * kOnEdge;
 
-  uint32_t flags;  // those, above a bit for each chunk mask that applies. If it is 0, the rest is stale.
+  uint32_t
+      flags;  // those, above a bit for each chunk mask that applies. If it is 0, the rest is stale, but for dropout.
   gpu::Columns chunks[kChunks];
   gpu::ChunkMask chunk_masks[kChunks];
 };
@@ -82,6 +84,7 @@ struct PipelineControl {
   StageBarriers task;
   Task tasks[2];
   KeyRange ranges[2];  // of the tasks
+  int sequences[2];    // likewise, for dropout
   int first_failed;
 
   SchedulerState scheduler;
@@ -133,7 +136,8 @@ class ProducerState {
   }
 
   // Hands the task to the consumers, and loads Q unless the gatherer does.
-  BLOCKSIEVE_DEVICE void publish(const Task& task, const KeyRange& range, const CUtensorMap& q) {
+  BLOCKSIEVE_DEVICE void publish(const Task& task, const KeyRange& range, const CUtensorMap& q, int sequence = 0) {
+    if constexpr (Config::kDrops) control_.sequences[task_state_.phase] = sequence;
     control_.tasks[task_state_.phase] = task;
     control_.ranges[task_state_.phase] = range;
     const bool loads = task.stages > 0 && !Config::kIsVideo;
@@ -154,7 +158,7 @@ class ProducerState {
         const uint32_t flags = mask.flags;
         const int slot = acquire_slot();
         control_.masks[slot].flags = flags;
-        if (flags != 0) control_.masks[slot] = mask;
+        if (flags != 0 || Config::kDrops) control_.masks[slot] = mask;
         load(mask, slot);
       }
       control_.scheduled_stages.pop(batch_state_);
@@ -221,14 +225,19 @@ class ConsumerState {
   }
   BLOCKSIEVE_DEVICE void release_slot(int slot) const { control().slots[slot].release(); }
 
+  // Of the warp's first row, within the sequence.
+  [[nodiscard]] BLOCKSIEVE_DEVICE int first_query() const {
+    return task().first_query + warp_in_tile() * gpu::kWarpRows;
+  }
+
   // Gives -inf to the scores that the task's range rules out.
   BLOCKSIEVE_DEVICE void mask_edges(gpu::Accumulator<Config::kStageKeys>& scores,
                                     const StageMask<Config::kStageChunks>& stage) const {
-    const int first_query = task().first_query + warp_in_tile() * gpu::kWarpRows;
+    const int first_row = first_query();
     const KeyRange range = control().ranges[task_place()];
-    gpu::mask_edge<kChunk>(scores, range, first_query, stage.chunks[0], -INFINITY);
+    gpu::mask_edge<kChunk>(scores, range, first_row, stage.chunks[0], -INFINITY);
     if constexpr (Config::kStageChunks > 1) {
-      gpu::mask_edge<kChunk, kChunk>(scores, range, first_query, stage.chunks[1], -INFINITY);
+      gpu::mask_edge<kChunk, kChunk>(scores, range, first_row, stage.chunks[1], -INFINITY);
     }
   }
 

@@ -12,7 +12,7 @@ namespace blocksieve::sm90 {
 template <typename Config>
 class Producer {
  public:
-  static constexpr int kPasses = 2;
+  static constexpr int kPasses = Config::kHasCarefulPass ? 2 : 1;
 
   BLOCKSIEVE_DEVICE Producer(const Arguments& arguments, ForwardMemory<Config>& shared, int pipeline)
       : args_(arguments), state_(shared, pipeline) {}
@@ -29,10 +29,11 @@ class Producer {
       Task task = scheduled.task;
       task.chained = has_pending_values_;
       state_.acquire_task();
-      state_.publish(task, scheduled.range, args_.q);
+      state_.publish(task, scheduled.range, args_.q, scheduled.sequence);
       state_.for_each_stage(stages, [&](const auto& mask, int slot) { load_stage(keys, mask, slot); });
-      if (Config::kIsVideo && args_.slope.exists() && stages > 0) state_.load_slope(args_.slope_matrix, keys);
-      if (!occupies_all || Config::kIsVideo) load_pending_values();
+      if (Config::kIsVideo && Config::kDim <= kWidestKernel && args_.slope.exists() && stages > 0)
+        state_.load_slope(args_.slope_matrix, keys);
+      if (!occupies_all || !Config::kChainsTasks) load_pending_values();
       if (stages == Task::kEnd) ++passes;
     }
   }

@@ -37,19 +37,16 @@ class TileScheduler {
   }
 
  private:
-  // Where jobs come from: the first for the fast pass, and the others for the careful one.
-  enum Source : uint8_t { kQueue, kFailures, kLongJobs };
+  // Where jobs come from: for the fast pass, and for the careful one.
+  enum Source : uint8_t { kQueue, kFailures };
 
   using Mask = StageMask<Config::kStageChunks>;
   static constexpr int kStageChunks = Config::kStageChunks;
   static constexpr int kBatchChunks = Config::kBatchStages * kStageChunks;
   static_assert(kStageChunks <= 2 && kBatchChunks <= gpu::kWarp);
-  static constexpr int kLastSource = Config::kHasCarefulPass ? kLongJobs : kQueue;
+  static constexpr int kLastSource = Config::kHasCarefulPass ? kFailures : kQueue;
   static constexpr int kNoMoreJobs = -1;
   static constexpr uint32_t kAllWarps = ~0U;
-  // In keys. The tensor cores round their running sums toward zero. That cancels only in part between the output and
-  // its divisor; up to this length the rest stays under half a last place of the output.
-  static constexpr int kLongestFastRow = gpu::kIsHalf<typename Config::Element> ? 81'920 : 655'360;
 
   // Goes on to the next job of the source, or else to the next source. Leaves how many chunks are to be listed.
   BLOCKSIEVE_DEVICE void advance() {
@@ -59,10 +56,10 @@ class TileScheduler {
     at.chunks = 0;
     if (job != kNoJob && job < at.jobs) {
       at.job = job;
-      if (belongs_to(source, job)) push_task(source, job);
+      push_task(source, job);
       return;
     }
-    if (source != kFailures) end_pass();
+    end_pass();
     if (source == kLastSource) at.chunks = kNoMoreJobs;
     at.source = source + 1;
     at.job = kNoJob;
@@ -70,7 +67,6 @@ class TileScheduler {
 
   BLOCKSIEVE_DEVICE int first_job(int source) {
     if (source == kQueue) return static_cast<int>(pipeline_ * gridDim.x + blockIdx.x);
-    if (source == kLongJobs) return args_.plan.sweep.rules.kv_tokens > kLongestFastRow ? next_job(source, 0) : kNoJob;
     // Consumers release the end of the pass after they have listed their last failure. Parity tells that release from
     // earlier ones only once the producer has published the end.
     control_.scheduled_tasks.wait_empty(task_state_);
@@ -80,12 +76,7 @@ class TileScheduler {
 
   BLOCKSIEVE_DEVICE int next_job(int source, int job) {
     if (source == kFailures) return __ldcg(&args_.plan.failures[job].next_job);
-    return atomicAdd(source == kQueue ? &args_.plan.queue->next : &args_.plan.queue->next_careful, 1);
-  }
-
-  [[nodiscard]] BLOCKSIEVE_DEVICE bool belongs_to(int source, int job) const {
-    if (!Config::kHasCarefulPass || source == kFailures) return true;
-    return (args_.plan.jobs[job].chunks() > kLongestFastRow / kChunk) == (source == kLongJobs);
+    return atomicAdd(&args_.plan.queue->next, 1);
   }
 
   // Tells the producer of the job, and sets up its walk.
@@ -133,7 +124,7 @@ class TileScheduler {
     at.keys = keys.count;
     at.walk = route.walk();
     at.head = args_.chunks.head(keys.slab, keys.head);
-    // The 8-bit kernel takes every stage's own maximum, and reads half the bytes, so it starts at the beginning.
+    // The other kernels take every stage's own maximum, so they start at the beginning.
     at.first_chunk = Config::kHasCarefulPass ? first_chunk(tile, range, at.walk) : 0;
     control_.scheduled_tasks.push(task_state_);
   }

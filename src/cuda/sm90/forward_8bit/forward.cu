@@ -52,11 +52,11 @@ BLOCKSIEVE_DEVICE void run_roles(const Arguments& arguments) {
 
 }  // namespace
 
-#define SM90_FORWARD_8BIT(name, dtype, dim, rows, is_video, threads, shared_bytes)                             \
-  using name##_config = ByteConfig<gpu::ElementOf<dtype>, dim, rows, is_video>;                                \
-  static_assert(gpu::needs_are<name##_config, threads, shared_bytes>());                                       \
-  extern "C" __global__ void __launch_bounds__(threads, 1) name(const __grid_constant__ Arguments arguments) { \
-    run_roles<name##_config>(arguments);                                                                       \
+#define SM90_FORWARD_8BIT(name, dtype, dim, rows, kind, threads, shared_bytes)                                  \
+  using name##_config = ByteConfig<gpu::ElementOf<dtype>, dim, rows, ForwardKind{kind} == ForwardKind::kVideo>; \
+  static_assert(gpu::needs_are<name##_config, threads, shared_bytes>());                                        \
+  extern "C" __global__ void __launch_bounds__(threads, 1) name(const __grid_constant__ Arguments arguments) {  \
+    run_roles<name##_config>(arguments);                                                                        \
   }
 BLOCKSIEVE_DEFINE_KERNELS(kForward, BLOCKSIEVE_SM90_FORWARD_8BIT, SM90_FORWARD_8BIT);
 

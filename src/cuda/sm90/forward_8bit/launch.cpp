@@ -17,14 +17,19 @@ void launch_forward(const Problem& problem, const Plan& plan, const Context& con
        .scale = gpu::Scale::of(problem),
        .chunks = problem.chunks,
        .slope = problem.slope,
+       .modifiers = {},
+       .carried = nullptr,
        .staggered = false},
       problem.quantized,
       gpu::key_chunks(problem),
       static_cast<int>(problem.kv_heads)};
-  choose_kernel(kForward, problem.q.dtype, problem.dim, rows, is_given(problem.chunks.q_order))
+  choose_kernel(kForward, problem.q.dtype, problem.dim, rows, kind_of(problem))
       .launch(plan.ctas, context, arguments, gpu::facts(problem.q.device).may_start_early());
 }
 
-void list_forward(std::vector<KernelNeeds>& kernels) { list_family(kernels, kForward); }
+void list_forward(std::vector<KernelNeeds>& kernels) {
+  for (const ForwardKind kind : {ForwardKind::kPlain, ForwardKind::kVideo})
+    list_family(kernels, kForward, kWidestQuantized, kind);
+}
 
 }  // namespace blocksieve::sm90::eight_bit

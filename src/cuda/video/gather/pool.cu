@@ -18,8 +18,9 @@ class Pool {
     for (int i = 0; i < Piece::kChannels; ++i) {
       const int channel = teams.channel() + i;
       probe_[i] = channel < job.keys.dim() ? element_at<float>(job.probe, at.batch, at.head)[channel] : 0;
-      variances_[i] =
-          channel < job.keys.dim() ? element_at<float>(job.offset_variances, at.batch, at.head)[channel] : 0;
+      variances_[i] = channel < job.keys.dim() && is_given(job.offset_variances)
+                          ? element_at<float>(job.offset_variances, at.batch, at.head)[channel]
+                          : 0;
     }
   }
 

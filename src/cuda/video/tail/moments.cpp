@@ -6,10 +6,8 @@
 namespace blocksieve::gpu {
 namespace {
 
-int64_t all_slopes(const Tilting& job) { return job.probe.shape[0] * job.probe.shape[1]; }
-
 Packed take_slopes(const Tilting& job, Workspace& workspace) {
-  return {all_slopes(job), width_for(job.dim()), job.dim(), workspace};
+  return {job.all_kv_heads(), width_for(job.dim()), job.dim(), workspace};
 }
 
 }  // namespace
@@ -43,8 +41,8 @@ void tilt(const Tilting& tilting, const Context& context) {
   Workspace workspace(context.workspace);
   const Packed slopes = take_slopes(tilting, workspace);
   const auto [dtype, is_vector] = TokenFormat{tilting.q, tilting.out};
-  launch(kPackSlopes(dtype), {static_cast<int>(all_slopes(tilting) * slopes.tiles), kCoveringThreads}, context, tilting,
-         slopes);
+  launch(kPackSlopes(dtype), {static_cast<int>(tilting.all_kv_heads() * slopes.tiles), kCoveringThreads}, context,
+         tilting, slopes);
   launch(kTilt(dtype, is_vector, width_for(tilting.dim())), Grid::covering(all_runs(tilting) * kWarp), context, tilting,
          slopes);
 }

@@ -1,7 +1,7 @@
 // Adds the slope's term of video/stages/moments.hpp to a video's result. A warp takes 16 places at a time.
 #include "cuda/runtime/kernel.cuh"
-#include "cuda/video/packed.cuh"
 #include "cuda/video/tail/moments.hpp"
+#include "cuda/video/tail/slope.cuh"
 
 namespace blocksieve::gpu {
 namespace {
@@ -10,10 +10,8 @@ namespace {
 template <typename Element>
 BLOCKSIEVE_DEVICE void pack_slopes(const Tilting& job, const Packed& slopes) {
   const RowIndex at = RowIndex::of(blockIdx.x, job.probe.shape[1], slopes.tiles);
-  write_tile<Element>(slopes, blockIdx.x / slopes.tiles, at.row, [&](int term, int column) {
-    const bool exists = term < job.dim() && column < job.dim();
-    return exists ? static_cast<float>(*element_at<Element>(job.slope.matrix, at.batch, at.head, term, column)) : 0.0F;
-  });
+  write_tile<Element>(slopes, blockIdx.x / slopes.tiles, at.row,
+                      [&](int term, int column) { return slope_entry<Element>(job, at, term, column); });
 }
 
 // The lane's two of a band. Past the last place they repeat it.
@@ -45,21 +43,17 @@ BLOCKSIEVE_DEVICE void tilt_band(const Tilting& job, const Packed& slopes, const
     lengths[side] = job.length({at.batch, at.head, std::min(band.places[side], job.places() - 1)});
   }
 
-  // u = scale * query slope - probe slope, so that the query goes to the tensor cores as it is.
   const BandOperand<kSlabs> left(queries);
-  float u[2][kSlabs][Piece::kChannels];
+  float u[kSlabs][2][Piece::kChannels];
   float squares[2] = {};
 #pragma unroll
   for (int tile = 0; tile < kSlabs; ++tile) {
-    const TileAccumulator sums = left.template times<Element>(tile_at(slopes, kv_head, tile));
-    const Channels of_probe = *reinterpret_cast<const Channels*>(static_cast<const float*>(job.slope.of_probe.data) +
-                                                                 kv_head * kMaxDim + tile * kPackedSide + own_eight());
+    find_u<Element>(u[tile], left, job.scale, slopes, static_cast<const float*>(job.slope.of_probe.data), kv_head,
+                    tile);
 #pragma unroll
     for (int i = 0; i < 2 * Piece::kChannels; ++i) {
-      const int side = i / Piece::kChannels;
-      const int column = i % Piece::kChannels;
-      const float value = u[side][tile][column] = fmaf(job.scale, sums.at(side, column), -of_probe.at[column]);
-      squares[side] = fmaf(value, value, squares[side]);
+      const float value = u[tile][i / Piece::kChannels][i % Piece::kChannels];
+      squares[i / Piece::kChannels] = fmaf(value, value, squares[i / Piece::kChannels]);
     }
   }
 
@@ -72,7 +66,7 @@ BLOCKSIEVE_DEVICE void tilt_band(const Tilting& job, const Packed& slopes, const
       results.at[side][tile].template widen_to<Element>(values);
 #pragma unroll
       for (int i = 0; i < Piece::kChannels; ++i)
-        values[i] = tilted(values[i], factor * u[side][tile][i], job.largest());
+        values[i] = tilted(values[i], factor * u[tile][side][i], job.largest());
       if (band.places[side] >= job.places()) continue;
       Rows(job.out, at.batch, at.head)
           .write(band.tokens[side], tile * kPackedSide + own_eight(), Piece::of<Element>(values));

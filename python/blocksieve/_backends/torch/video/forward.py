@@ -59,7 +59,9 @@ def video_forward(
                 ballot, layouts[sequence], share, options.by_top_p, options.tail, tuning
             )
         exact = replace(rules, bits=mask._bits, kv_blocks=mask.shape[3], block=mask.block)
-        out, lse = forward(queries, keys, values, exact, wants_lse=options.tail)
-        if lse is not None:
-            Tail(queries, pooling, moments, values, mask._bits, scale).merge_into(out, lse)
-        return to_tokens(out, orders.q_order, q), ChoiceArrays(*orders[:3], *moments, mask)
+        out, lse = forward(queries, keys, values, exact, wants_lse=True)
+        assert lse is not None
+        shares = lse.new_zeros(lse.shape)
+        if options.tail:
+            Tail(queries, pooling, moments, values, mask._bits, scale).merge_into(out, lse, shares)
+        return to_tokens(out, orders.q_order, q), ChoiceArrays(*orders[:3], *moments, lse, shares, mask)

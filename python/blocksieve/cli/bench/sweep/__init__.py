@@ -1,1 +1,1 @@
-"""Ordinary calls on the CPU, through each interface, beside what a user would call in torch."""
+"""Ordinary calls, through each interface, beside what a user would call in torch."""

@@ -16,7 +16,7 @@ from blocksieve.cli.bench.sweep.shapes import Shape
 
 _BLOCK = 128
 _MASK_DENSITY, _VIDEO_DENSITY, _DROPOUT = 0.5, 0.17, 0.1
-_FLOAT32, _BOTH = ("float32",), ("float32", "bfloat16")
+_FLOAT32, _BOTH, _BFLOAT16 = ("float32",), ("float32", "bfloat16"), ("bfloat16",)
 
 
 class Pair(NamedTuple):
@@ -32,6 +32,7 @@ class Call(NamedTuple):
     shapes: Sequence[Shape]
     dtypes: Sequence[str] = _FLOAT32
     equals_torch: bool = True  # otherwise it is approximate, or random
+    needs: str = "torch"  # it is left out where this module is missing
 
 
 def _torch(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Callable[[], Tensor]:
@@ -47,6 +48,15 @@ def _numpy(q: Tensor, k: Tensor, v: Tensor) -> Pair:
     return Pair(partial(blocksieve.attention, *arrays), lambda: _torch(*map(torch.from_numpy, arrays))().numpy())
 
 
+def _cupy(q: Tensor, k: Tensor, v: Tensor) -> Pair:
+    import cupy
+
+    arrays = [cupy.from_dlpack(tensor) for tensor in (q, k, v)]
+    return Pair(
+        partial(blocksieve.attention, *arrays), lambda: cupy.from_dlpack(_torch(*map(torch.from_dlpack, arrays))())
+    )
+
+
 def _causal(q: Tensor, k: Tensor, v: Tensor) -> Pair:
     return Pair(partial(blocksieve.attention, q, k, v, causal=True), _torch(q, k, v, is_causal=True))
 
@@ -56,18 +66,18 @@ def _dropout(q: Tensor, k: Tensor, v: Tensor) -> Pair:
 
 
 def _lengths_of(k: Tensor) -> Tensor:
-    return torch.linspace(k.shape[2], k.shape[2] // 2, k.shape[0]).int()
+    return torch.linspace(k.shape[2], k.shape[2] // 2, k.shape[0], device=k.device).int()
 
 
 def _padded(q: Tensor, k: Tensor, v: Tensor) -> Pair:
     lengths = _lengths_of(k)
-    seen = torch.arange(k.shape[2]) < lengths[:, None, None, None]
+    seen = torch.arange(k.shape[2], device=k.device) < lengths[:, None, None, None]
     return Pair(partial(blocksieve.attention, q, k, v, key_lengths=lengths), _torch(q, k, v, attn_mask=seen))
 
 
 def _window(q: Tensor, k: Tensor, v: Tensor) -> Pair:
     reach = k.shape[2] // 4
-    seen = torch.ones(q.shape[2], k.shape[2], dtype=torch.bool).tril().triu(-reach)
+    seen = torch.ones(q.shape[2], k.shape[2], dtype=torch.bool, device=q.device).tril().triu(-reach)
     return Pair(partial(blocksieve.attention, q, k, v, window=(reach, 0)), _torch(q, k, v, attn_mask=seen))
 
 
@@ -77,7 +87,7 @@ def random_blocks(q: Tensor) -> tuple[Tensor, Tensor]:
     count = -(-tokens // _BLOCK)
     blocks = torch.rand(batch, heads, count, count, generator=torch.Generator().manual_seed(0)) < _MASK_DENSITY
     blocks |= torch.eye(count, dtype=torch.bool)
-    block_of = torch.arange(tokens) // _BLOCK
+    blocks, block_of = blocks.to(q.device), torch.arange(tokens, device=q.device) // _BLOCK
     return blocks, blocks[:, :, block_of[:, None], block_of]
 
 
@@ -97,7 +107,7 @@ def torch_on_tokens_first(*tensors: Tensor, **options: Any) -> Tensor:
 
 
 def starts(q: Tensor) -> Tensor:
-    return torch.arange(q.shape[0] + 1, dtype=torch.int32) * q.shape[2]
+    return torch.arange(q.shape[0] + 1, dtype=torch.int32, device=q.device) * q.shape[2]
 
 
 def _packed(q: Tensor, k: Tensor, v: Tensor) -> Pair:
@@ -139,7 +149,7 @@ _TRAINED = (
     shapes.NARROW,
 )
 
-CALLS = (
+CPU_CALLS = (
     Call("attention", _dense, shapes.DENSE, _BOTH),
     Call("attention", _dense, (shapes.PATCHES, shapes.LATE_TOKEN), ("float16",)),
     Call("attention, NumPy", _numpy, (shapes.TINY, shapes.PATCHES, shapes.EARLY_TOKEN)),
@@ -156,4 +166,27 @@ CALLS = (
     Call("video_attention, training", partial(_trained, _video), (shapes.PROMPT, shapes.CLIP), equals_torch=False),
     Call("scaled_dot_product_attention", _swapped, (shapes.TINY, shapes.PATCHES)),
     Call("scaled_dot_product_attention", _swapped, (shapes.CLIP,), equals_torch=False),
+)
+
+_GPU_TRAINED = shapes.TEXT, shapes.IMAGES, shapes.CAPTION, shapes.DOCUMENT, shapes.WIDE_DOCUMENT, shapes.MANY_WINDOWS
+_VIDEOS = shapes.SHORT_VIDEO, shapes.VIDEO
+
+GPU_CALLS = (
+    Call("attention", _dense, shapes.GPU_DENSE, _BFLOAT16),
+    Call("attention", _dense, (shapes.IMAGES, shapes.LONG_CACHE), ("float16",)),
+    Call("attention, CuPy", _cupy, (shapes.TINY, shapes.IMAGES, shapes.LATE_TOKEN), ("float16",), needs="cupy"),
+    Call("attention, causal", _causal, (shapes.TEXT, shapes.DOCUMENT, shapes.WIDE_DOCUMENT), _BFLOAT16),
+    Call("attention, lengths", _padded, (shapes.IMAGES, shapes.MANY_CACHES), _BFLOAT16),
+    Call("attention, window", _window, (shapes.DOCUMENT,), _BFLOAT16),
+    Call("attention, mask", _masked, (shapes.TEXT, shapes.DOCUMENT), _BFLOAT16),
+    Call("attention, dropout", _dropout, (shapes.IMAGES, shapes.DOCUMENT), _BFLOAT16, equals_torch=False),
+    Call("attention, training", partial(_trained, _dense), _GPU_TRAINED, _BFLOAT16),
+    Call("attention, causal, training", partial(_trained, _causal), (shapes.DOCUMENT,), _BFLOAT16),
+    Call("attention, dropout, training", partial(_trained, _dropout), (shapes.IMAGES,), _BFLOAT16, equals_torch=False),
+    Call("varlen_attention", _packed, (shapes.MANY_WINDOWS, shapes.IMAGES), _BFLOAT16),
+    Call("select and attention", _selected, _VIDEOS, _BFLOAT16, equals_torch=False),
+    Call("video_attention", _video, _VIDEOS, _BFLOAT16, equals_torch=False),
+    Call("video_attention, training", partial(_trained, _video), _VIDEOS, _BFLOAT16, equals_torch=False),
+    Call("scaled_dot_product_attention", _swapped, (shapes.TINY, shapes.IMAGES), _BFLOAT16),
+    Call("scaled_dot_product_attention", _swapped, _VIDEOS, _BFLOAT16, equals_torch=False),
 )

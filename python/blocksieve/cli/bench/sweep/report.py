@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib.util
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -14,7 +15,7 @@ from blocksieve.cli.bench.sweep.calls import Call
 from blocksieve.cli.bench.sweep.shapes import Shape
 from blocksieve.cli.bench.torch_platform import TorchDevice
 from blocksieve.cli.common import terminal
-from blocksieve.cli.common.devices import Cpu, Device, device_text
+from blocksieve.cli.common.devices import Cpu, Device, Gpu, device_text
 from blocksieve.cli.common.reference import TOLERANCE
 from blocksieve.cli.common.timing import Contender, time_bursts
 
@@ -25,23 +26,23 @@ _BURST_SHARE = 0.1
 
 
 def run_sweep(
-    calls: Sequence[Call], burst_seconds: float, dtype: str | None, progress: terminal.Progress
+    calls: Sequence[Call], on_gpu: bool, burst_seconds: float, dtype: str | None, progress: terminal.Progress
 ) -> dict[str, Any]:
     """The report, as JSON values."""
-    device, rows = TorchDevice(Cpu()), []
-    for call in calls:
-        progress(f"cpu-sweep: {call.name}")
+    name, device, rows = "gpu-sweep" if on_gpu else "cpu-sweep", TorchDevice(Gpu() if on_gpu else Cpu()), []
+    for call in (call for call in calls if importlib.util.find_spec(call.needs)):
+        progress(f"{name}: {call.name}")
         for its_dtype in call.dtypes:
             if dtype in (None, its_dtype):
                 rows += [
                     _measure(device, call, shape, its_dtype, _BURST_SHARE * burst_seconds) for shape in call.shapes
                 ]
-    return {"device": device.describe(), "calls": sorted(rows, key=lambda row: row["speedup"])}
+    return {"name": name, "device": device.describe(), "calls": sorted(rows, key=lambda row: row["speedup"])}
 
 
 def show_sweep(report: dict[str, Any]) -> None:
     console = terminal.console()
-    console.print("cpu-sweep: shapes are batch x heads x queries x keys x dim", style="bold")
+    console.print(f"{report['name']}: shapes are batch x heads x queries x keys x dim", style="bold")
     console.print(device_text(report["device"]))
     numbers = (Column(name, justify="right") for name in ("ms", "torch's", "spread", "speed-up"))
     table = Table("call", "shape", "dtype", *numbers, box=box.SIMPLE_HEAD, show_edge=False, padding=(0, 1, 0, 0))

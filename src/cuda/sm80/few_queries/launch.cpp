@@ -1,0 +1,72 @@
+#include <utility>
+
+#include "cuda/common/tokens/format.hpp"
+#include "cuda/sm80/few_queries/few_queries.hpp"
+
+namespace blocksieve::sm80 {
+namespace {
+
+constexpr int kMostFewQueries = 16;
+
+int64_t rows_of(const Problem& problem) { return problem.heads / problem.kv_heads * problem.visibility.q_tokens; }
+
+// Parts grow with the rows, so that the partial rows take about a sixteenth of the memory of the keys and values.
+int part_keys(const Problem& problem) {
+  constexpr int64_t kRowsOfShortestPart = 32;
+  return kListedChunks * kChunk * static_cast<int>(ceil_div(rows_of(problem), kRowsOfShortestPart));
+}
+
+gpu::AttentionKernel<FewQueries> few_queries_kernel(int32_t dtype, int dim) {
+  return {kFewQueries, dtype, gpu::width_for(dim)};
+}
+
+}  // namespace
+
+bool has_few_queries(const Problem& problem) {
+  // It keeps the number of CTAs within an int.
+  constexpr int64_t kMostRows = 1 << 12;
+  return problem.visibility.q_tokens > 0 && problem.visibility.q_tokens <= kMostFewQueries &&
+         rows_of(problem) <= kMostRows && !problem.eight_bit && !problem.chunks.any() && !problem.modifiers.drops();
+}
+
+FewQueries::FewQueries(const Problem& problem, Workspace& workspace)
+    : q(problem.q),
+      k(problem.k),
+      v(problem.v),
+      out(problem.out),
+      lse(problem.lse),
+      rules(problem.visibility),
+      modifiers(problem.modifiers),
+      parts(problem, Side::kKeys, part_keys(problem), problem.kv_heads),
+      sequences(static_cast<int>(problem.batch)),
+      kv_heads(static_cast<int>(problem.kv_heads)),
+      group(static_cast<int>(problem.heads / problem.kv_heads)),
+      rows(static_cast<int>(rows_of(problem))),
+      bands(ceil_div(rows, gpu::kWarpRows)),
+      width(gpu::width_for(problem.dim)),
+      score_factor(static_cast<float>(gpu::Scale::of(problem).sign)),
+      scale(gpu::Scale::of(problem).magnitude),
+      partials(nullptr) {
+  if (is_given(modifiers.slopes)) score_factor *= std::exchange(scale, 1);
+  if (rules.kv_tokens > parts.rows()) {
+    partials = workspace.take<std::byte>(int64_t{parts.count()} * rows * partial_bytes());
+  }
+}
+
+void launch_few_queries(const Problem& problem, Workspace& workspace, const Context& context) {
+  const FewQueries job(problem, workspace);
+  const int heads = job.sequences * job.kv_heads;
+  few_queries_kernel(problem.q.dtype, problem.dim)
+      .launch((job.partials == nullptr ? heads : job.parts.count()) * job.bands, context, job);
+  if (job.partials == nullptr) return;
+  gpu::launch(kJoinParts(problem.q.dtype),
+              gpu::Grid::covering(int64_t{heads} * job.rows * (job.width / kJoinedChannels) * gpu::kWarp), context,
+              job);
+}
+
+void list_few_queries(std::vector<KernelNeeds>& kernels) {
+  gpu::list_choices(kernels, kMaxDim,
+                    [](int32_t dtype, int dim, int /*rows*/) { return few_queries_kernel(dtype, dim); });
+}
+
+}  // namespace blocksieve::sm80
