@@ -16,38 +16,35 @@ struct Modifiers {
   [[nodiscard]] BLOCKSIEVE_HOST_DEVICE bool drops() const { return seed != nullptr; }
   [[nodiscard]] BLOCKSIEVE_HOST_DEVICE bool any() const { return drops() || is_given(slopes); }
 
+  // Of a pair, from the codes that Dropout gives its tokens, in either order.
+  [[nodiscard]] BLOCKSIEVE_HOST_DEVICE bool keeps(uint32_t code, uint32_t other_code) const {
+    return code * other_code >= least_kept;
+  }
+
   // The score of query i and key j falls by this times |i + Sequence::shift - j|.
   [[nodiscard]] BLOCKSIEVE_HOST_DEVICE float slope(int64_t batch, int64_t head) const {
     return is_given(slopes) ? *element_at<float>(slopes, batch, head) : 0;
   }
 };
 
-// Which weights of one head of one sequence are kept.
+// The codes of one head of one sequence.
 //
-// Each token gets a random code, and a pair's draw is a hash of its two. So a draw costs five operations, and costs the
-// same whether a kernel runs along keys or along queries. The multipliers are Chris Wellons's "lowbias32".
+// Each token gets a random odd code, and a pair's draw is the product of its two. That is one operation, whether a
+// kernel runs along keys or along queries. Two tokens' draws are related only if their codes have a ratio of small
+// numbers, modulo 2^32. The codes come from Chris Wellons's hash "lowbias32".
 class Dropout {
  public:
   BLOCKSIEVE_HOST_DEVICE Dropout(const Modifiers& modifiers, int64_t batch, int64_t head)
       : query_salt_(salt(static_cast<uint32_t>(*modifiers.seed), batch, head)),
-        key_salt_(salt(static_cast<uint32_t>(*modifiers.seed >> 32) ^ query_salt_, head, batch)),
-        least_kept_(modifiers.least_kept) {}
+        key_salt_(salt(static_cast<uint32_t>(*modifiers.seed >> 32) ^ query_salt_, head, batch)) {}
 
-  [[nodiscard]] BLOCKSIEVE_HOST_DEVICE uint32_t query_code(int query) const { return mix(query_salt_ + query); }
-  [[nodiscard]] BLOCKSIEVE_HOST_DEVICE uint32_t key_code(int key) const { return mix(key_salt_ + key); }
-
-  // The codes may come in either order.
-  [[nodiscard]] BLOCKSIEVE_HOST_DEVICE bool keeps(uint32_t code, uint32_t other_code) const {
-    return scramble(code ^ other_code) >= least_kept_;
-  }
+  [[nodiscard]] BLOCKSIEVE_HOST_DEVICE uint32_t query_code(int query) const { return mix(query_salt_ + query) | 1; }
+  [[nodiscard]] BLOCKSIEVE_HOST_DEVICE uint32_t key_code(int key) const { return mix(key_salt_ + key) | 1; }
 
  private:
-  static BLOCKSIEVE_HOST_DEVICE uint32_t scramble(uint32_t value) {
-    value *= 0x7FEB352DU;
-    return (value ^ value >> 15) * 0x846CA68BU;
-  }
   static BLOCKSIEVE_HOST_DEVICE uint32_t mix(uint32_t value) {
-    value = scramble(value ^ value >> 16);
+    value = (value ^ value >> 16) * 0x7FEB352DU;
+    value = (value ^ value >> 15) * 0x846CA68BU;
     return value ^ value >> 16;
   }
   static BLOCKSIEVE_HOST_DEVICE uint32_t salt(uint32_t seed, int64_t first, int64_t second) {
@@ -57,7 +54,6 @@ class Dropout {
 
   uint32_t query_salt_;
   uint32_t key_salt_;
-  uint32_t least_kept_;
 };
 
 }  // namespace blocksieve

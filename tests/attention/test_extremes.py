@@ -153,7 +153,9 @@ def test_very_long_rows_over_values_of_one_sign(backend, dtype, keys, block):
 @each_native_gpu_backend
 @pytest.mark.parametrize("climb", [0, 12])
 @pytest.mark.parametrize(
-    ("dim", "dropout", "keys"), [(8, None, 140_000), (136, None, 40_000), (8, bs.Dropout(0.01, 1), 40_000)], ids=str
+    ("dim", "dropout", "keys"),
+    [(8, bs.Dropout(0.0, 0), 140_000), (136, bs.Dropout(0.0, 0), 40_000), (8, bs.Dropout(0.01, 1), 40_000)],
+    ids=str,
 )
 def test_rows_that_are_summed_in_segments(backend, dim, dropout, keys, climb):
     """Climbing scores change the units of the sums from one segment to the next."""

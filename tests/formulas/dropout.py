@@ -8,13 +8,9 @@ def words(values):
     return np.array(values, np.uint32, ndmin=1)
 
 
-def scramble(value):
-    value = value * words(0x7FEB352D)
-    return (value ^ value >> 15) * words(0x846CA68B)
-
-
 def mix(value):
-    value = scramble(value ^ value >> 16)
+    value = (value ^ value >> 16) * words(0x7FEB352D)
+    value = (value ^ value >> 15) * words(0x846CA68B)
     return value ^ value >> 16
 
 
@@ -31,5 +27,5 @@ def kept_pairs(dropout, sequences, heads, queries, keys):
     )
     query_salt = salt(low, sequence, head)
     key_salt = salt(high ^ query_salt, head, sequence)
-    draws = scramble(mix(query_salt + query) ^ mix(key_salt + key))
+    draws = (mix(query_salt + query) | 1) * (mix(key_salt + key) | 1)
     return torch.from_numpy(draws >= words(int(dropout.probability * 2**32)))

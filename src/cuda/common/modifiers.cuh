@@ -9,15 +9,19 @@
 
 namespace blocksieve::gpu {
 
-// Clears the elements of up to a chunk, from column kOffset on, whose bits are not set, and multiplies the others.
-template <int kOffset = 0, int kColumns>
-BLOCKSIEVE_DEVICE void keep_only(Accumulator<kColumns>& weights, uint32_t kept, float factor = 1) {
-#pragma unroll
-  for (int i = 0; i < std::min(kColumns, int{kChunk}) / 2; ++i) {
-    float& weight = weights.at[kOffset / 2 + i];
-    weight = (kept >> i & 1) != 0 ? weight * factor : 0;
+// What a lane needs to tell which elements of a fragment dropout keeps, for up to a chunk of columns.
+struct Draws {
+  uint32_t rows[2];
+  float columns[2];  // the bits of their codes, as `for_each_column` takes them
+
+  // Clears the elements that are dropped, from column kOffset on, and multiplies the others.
+  template <int kOffset = 0, int kColumns>
+  BLOCKSIEVE_DEVICE void drop(Accumulator<kColumns>& weights, const Modifiers& modifiers, float factor = 1) const {
+    for_each_column<kOffset, std::min(kColumns, int{kChunk})>(columns, [&](int i, float column) {
+      weights.at[i] = modifiers.keeps(rows[weights.side(i)], __float_as_uint(column)) ? weights.at[i] * factor : 0;
+    });
   }
-}
+};
 
 // Where a fragment lies in its sequence and head. Its rows are of kSide.
 template <Side kSide>
@@ -43,41 +47,19 @@ struct Place {
     }
   }
 
-  // Bit i tells whether dropout keeps the lane's element i of so many columns. It needs no scores, and so can run under
-  // their product.
-  template <int kColumns>
-  [[nodiscard]] BLOCKSIEVE_DEVICE uint32_t draw(const Dropout& dropout) const {
-    static_assert(kColumns <= kChunk);
+  [[nodiscard]] BLOCKSIEVE_DEVICE Draws draws(const Dropout& dropout) const {
     const auto code = [&](bool of_key, int token) {
       return of_key ? dropout.key_code(token) : dropout.query_code(token);
     };
     const int lane = fresh_lane_index();
-    const uint32_t rows[2] = {code(kOfKeys, first_row + lane / kQuad), code(kOfKeys, first_row + lane / kQuad + 8)};
-    // As in for_each_column, but not unrolled: ptxas would start on all draws at once, and spill.
-    const float held[2] = {__uint_as_float(code(!kOfKeys, first_column + 2 * lane)),
-                           __uint_as_float(code(!kOfKeys, first_column + 2 * lane + 1))};
-    constexpr int kSteps = std::min(kColumns / 8, 4);
-    uint32_t kept = 0;
-#pragma unroll 1
-    for (int first = 0; first < kColumns / 8; first += kSteps) {
-      uint32_t bits = 0;
-#pragma unroll
-      for (int step = 0; step < kSteps; ++step) {
-        const float columns[2] = {from_quad(first + step, held[0]), from_quad(first + step, held[1])};
-#pragma unroll
-        for (int i = 0; i < 4; ++i) {
-          if (dropout.keeps(rows[i / 2], __float_as_uint(columns[i % 2]))) bits |= 1U << (4 * step + i);
-        }
-      }
-      kept |= bits << 4 * first;
-    }
-    return kept;
+    const auto column = [&](int own) { return __uint_as_float(code(!kOfKeys, first_column + 2 * lane + own)); };
+    return {{code(kOfKeys, first_row + lane / kQuad), code(kOfKeys, first_row + lane / kQuad + 8)},
+            {column(0), column(1)}};
   }
 
-  // Clears the elements that are dropped, and multiplies the others.
   template <int kColumns>
   BLOCKSIEVE_DEVICE void drop(Accumulator<kColumns>& weights, float factor, const Modifiers& modifiers) const {
-    keep_only(weights, draw<kColumns>(Dropout(modifiers, batch, query_head)), factor);
+    draws(Dropout(modifiers, batch, query_head)).drop(weights, modifiers, factor);
   }
 
   // Of the lane's two rows if they are keys, and else of its two columns, as `for_each_column` takes them.

@@ -56,7 +56,7 @@ void forward(const Problem& problem, const Context& context) {
   });
 }
 
-bool tilts(const Slope& slope) { return slope.matrix.shape[3] <= kWidestKernel && gpu::has_vector_rows(slope.matrix); }
+bool tilts(const Slope& slope) { return gpu::has_vector_rows(slope.matrix); }
 
 // The fused kernel has one shape. On an H100, clearing and rounding its sums of dq costs more than it saves with 1,024
 // keys, and less with 2,048.

@@ -77,11 +77,11 @@ class Modifier {
     for (int column = 0; column < kChunk; ++column)
       column_codes[column] = code(!by_query, place_.first_column + column);
 
-    const float kept_factor = problem_.modifiers.kept_factor;
+    const Modifiers modifiers = problem_.modifiers;
     for (int column = begin; column < end; ++column) {
       Lanes factors{};
       for (int row = 0; row < kPanel; ++row) {
-        factors[row] = dropout.keeps(row_codes[row], column_codes[column]) ? kept_factor : 0;
+        factors[row] = modifiers.keeps(row_codes[row], column_codes[column]) ? modifiers.kept_factor : 0;
       }
       for (size_t vector = 0; vector < kPanelVectors; ++vector) {
         lines[column][vector] = lines[column][vector] * load(&factors[vector * kLanes]);

@@ -213,9 +213,9 @@ class BandOfRows {
 #pragma unroll 1
     for (int item = warp_; item < rows_ * kRuns; item += kFewQueryWarps) {
       const int row = item / kRuns;
-      const JoinedRow joined(reinterpret_cast<const std::byte*>(shared_.partials[row]),
-                             sizeof(typename Config::Partial), kFewQueryWarps, item % kRuns * kJoinedChannels,
-                             job_.scale);
+      const JoinedRow<1> joined(reinterpret_cast<const std::byte*>(shared_.partials[row]),
+                                sizeof(typename Config::Partial), kFewQueryWarps, item % kRuns * kJoinedChannels,
+                                job_.scale);
       if (job_.partials == nullptr) {
         joined.store_result<Element>(job_, sequence_, query_row(row));
       } else {
@@ -246,8 +246,9 @@ BLOCKSIEVE_DEVICE void join_parts(const FewQueries& job) {
     const QueryRow at(job, static_cast<int>(kv_head), row);
     if (at.query >= sequence.queries.count) return;
     const int64_t first = job.parts.first_tile(static_cast<int>(batch), static_cast<int>(kv_head), sequence.keys.start);
-    JoinedRow(job.partials + (first * job.rows + row) * job.partial_bytes(), int64_t{job.rows} * job.partial_bytes(),
-              ceil_div(sequence.length, job.parts.rows()), static_cast<int>(item % runs) * kJoinedChannels, job.scale)
+    JoinedRow<16>(job.partials + (first * job.rows + row) * job.partial_bytes(),
+                  int64_t{job.rows} * job.partial_bytes(), ceil_div(sequence.length, job.parts.rows()),
+                  static_cast<int>(item % runs) * kJoinedChannels, job.scale)
         .store_result<Element>(job, sequence, at);
   });
 }
@@ -264,8 +265,10 @@ BLOCKSIEVE_DEVICE void join_parts(const FewQueries& job) {
   }
 BLOCKSIEVE_DEFINE_KERNELS(kFewQueries, BLOCKSIEVE_SM80_FEW_QUERIES, SM80_FEW_QUERIES);
 
-#define SM80_JOIN_PARTS(name, dtype) \
-  extern "C" __global__ void name(const __grid_constant__ FewQueries job) { join_parts<gpu::ElementOf<dtype>>(job); }
+#define SM80_JOIN_PARTS(name, dtype)                                                                                 \
+  extern "C" __global__ void __launch_bounds__(gpu::kCoveringThreads) name(const __grid_constant__ FewQueries job) { \
+    join_parts<gpu::ElementOf<dtype>>(job);                                                                          \
+  }
 BLOCKSIEVE_DEFINE_KERNELS(kJoinParts, BLOCKSIEVE_SM80_JOIN_PARTS, SM80_JOIN_PARTS);
 
 }  // namespace blocksieve::sm80

@@ -22,15 +22,27 @@ struct QueryRow {
 };
 
 // By a warp, for kJoinedChannels of a row. Each run of eight lanes takes every fourth part.
+// It has kAhead of those on their way at once.
+template <int kAhead>
 class JoinedRow {
  public:
   // `first` is a PartialRow, and the others follow at this distance.
   BLOCKSIEVE_DEVICE JoinedRow(const std::byte* first, int64_t distance, int parts, int first_channel, float scale)
       : channel_(first_channel + gpu::lane_index() % kLanes * kOwn) {
-#pragma unroll 8
-    for (int part = gpu::lane_index() / kLanes; part < parts; part += gpu::kWarp / kLanes) {
-      const auto* const row = reinterpret_cast<const PartialRow*>(first + part * distance);
-      add(*row, reinterpret_cast<const float4*>(row + 1)[channel_ / kOwn], scale);
+    constexpr int kRuns = gpu::kWarp / kLanes;
+#pragma unroll 1
+    for (int done = 0; done < parts; done += kAhead * kRuns) {
+      PartialRow rows[kAhead];
+      float4 sums[kAhead];
+#pragma unroll
+      for (int i = 0; i < kAhead; ++i) {
+        const int part = done + i * kRuns + gpu::lane_index() / kLanes;
+        const auto* const row = reinterpret_cast<const PartialRow*>(first + part * distance);
+        rows[i] = part < parts ? *row : PartialRow{-FLT_MAX, 0, 0};
+        sums[i] = part < parts ? reinterpret_cast<const float4*>(row + 1)[channel_ / kOwn] : float4{};
+      }
+#pragma unroll
+      for (int i = 0; i < kAhead; ++i) add(rows[i], sums[i], scale);
     }
 #pragma unroll
     for (int apart = kLanes; apart < gpu::kWarp; apart *= 2) {

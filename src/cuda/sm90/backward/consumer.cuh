@@ -130,7 +130,7 @@ class BackwardConsumer {
     requires(Config::kModifies)
   {
     weights.round_from(scores);
-    if (drops()) gpu::keep_only(scores, kept_);
+    if (drops()) draws_.drop(scores, args_.modifiers);
     // dV += P^T dO, less what is dropped
     Weights kept_weights;
     kept_weights.round_from(scores);
@@ -144,7 +144,7 @@ class BackwardConsumer {
     start_gemm_nt<Element, Config::kDim>(d_weights, matrices_.values[consumer_], matrices_.second[second]);
     wait_gemm<0>(d_weights);
     control_.second[second].release();
-    if (drops()) gpu::keep_only(d_weights, kept_, args_.modifiers.kept_factor);
+    if (drops()) draws_.drop(d_weights, args_.modifiers, args_.modifiers.kept_factor);
     // dS^T = P^T (dP^T - delta), in the place of P^T
     gpu::softmax_backward(weights, d_weights, PerQuery(control_.statistics[slot].delta, 0));
     if (args_.pooled.any()) weights.add_rows_to(d_biases());
@@ -187,7 +187,7 @@ class BackwardConsumer {
       wgmma::pin(scores);
       wait_gemm<kLater>(d_weights);
       control_.second[second].release();
-      if (drops()) gpu::keep_only(d_weights, kept_, args_.modifiers.kept_factor);
+      if (drops()) draws_.drop(d_weights, args_.modifiers, args_.modifiers.kept_factor);
       // dS = P (dP - delta)
       gpu::softmax_backward(scores, d_weights, delta);
     };
@@ -240,7 +240,7 @@ class BackwardConsumer {
   template <int kLater>
   BLOCKSIEVE_DEVICE void recompute_weights(int slot, Scores& scores, const PerQuery& lse) {
     const ChunkInfo<kSide>& info = control_.infos[slot];
-    if (drops()) kept_ = place(slot).template draw<kChunk>(Dropout(args_.modifiers, info.batch, info.query_head));
+    if (drops()) draws_ = place(slot).draws(Dropout(args_.modifiers, info.batch, info.query_head));
     float2 terms{};
     if (has_pooled_keys())
       terms = place(slot).own_terms(args_.pooled, Config::kOfKeys ? info.columns.first : info.first_row);
@@ -298,7 +298,7 @@ class BackwardConsumer {
   PipelineState<Config::kFirstSlots> first_;
   PipelineState<Config::kSecondSlots> second_;
   PipelineState<1> values_;
-  uint32_t kept_ = 0;  // which of the step's weights dropout keeps
+  gpu::Draws draws_{};  // of the step, with dropout
 };
 
 }  // namespace blocksieve::sm90

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cuda/common/softmax.cuh"
-#include "cuda/sm90/forward/forward.hpp"
+#include "cuda/sm90/forward/pipeline.cuh"
 
 namespace blocksieve::sm90 {
 
@@ -15,7 +15,7 @@ class Carry {
   BLOCKSIEVE_DEVICE explicit Carry(const Arguments& args)
       : own_(reinterpret_cast<float4*>(args.carried) +
              (blockIdx.x * (carried_floats(kDim) / 4) + gpu::fresh_thread_index() - kWarpgroup)),
-        dim_(static_cast<int>(args.out_rows.shape[3])) {}
+        args_(args) {}
 
   // Whether the stages before this one, which is not the first, fill a segment.
   static BLOCKSIEVE_DEVICE bool ends_segment(int stage) { return (stage & (Config::kSegmentStages - 1)) == 0; }
@@ -43,8 +43,7 @@ class Carry {
                               gpu::fast_exp2((before.y - reference.y) * scale)};
 #pragma unroll
     for (int i = 0; i < out.kSize; i += 4) {
-      // The branch also keeps ptxas from starting all loads at once, and spilling.
-      if (kDim > kWidestKernel && i % 16 == 0 && 2 * i >= dim_) break;
+      if (is_padding<kDim>(args_, i)) break;
       const float4 sums = own_[(1 + i / 4) * kStride];
 #pragma unroll
       for (int j = 0; j < 4; ++j) out.at[i + j] = fmaf((&sums.x)[j], factors[out.side(j)], out.at[i + j]);
@@ -55,7 +54,7 @@ class Carry {
   static constexpr int kStride = kConsumers * kWarpgroup;
 
   float4* own_;
-  int dim_;
+  const Arguments& args_;
 };
 
 }  // namespace blocksieve::sm90

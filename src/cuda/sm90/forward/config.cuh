@@ -47,7 +47,7 @@ template <typename Element, int kDim, int kRows, ForwardKind kKind>
 struct ForwardConfig : ForwardShape<Element, kDim, kRows> {
   static constexpr bool kIsVideo = kKind == ForwardKind::kVideo;
   static constexpr bool kDrops = kKind == ForwardKind::kDropout;
-  static constexpr bool kChainsTasks = !kIsVideo;
+  static constexpr bool kChainsTasks = kKind == ForwardKind::kPlain;  // the others lack the registers
   static constexpr int kSegmentStages = longest_segment(gpu::kIsHalf<Element>, !kDrops) / kRows;
   // With tiles of 64 rows no more fit in shared memory. More would also draw jobs earlier, and so less evenly.
   static constexpr int kBatchStages = 8;

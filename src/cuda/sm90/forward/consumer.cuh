@@ -117,7 +117,7 @@ class Consumer {
         return;
       }
       receive_task(queries);
-      chained = gpu::any_lane(state_.task().chained);
+      chained = Config::kChainsTasks && gpu::any_lane(state_.task().chained);
       // O += P V for the last stage, with the next task's S0 = Q K0^T if that is chained
       if (chained) {
         qk<1>(state_.wait_slot(), scores, queries, start_pv);
@@ -155,7 +155,7 @@ class Consumer {
         if (stage == 0) release_task();
         if (stage == last && !Config::kIsVideo) {
           receive_task(queries);
-          chained = gpu::any_lane(state_.task().chained);
+          chained = Config::kChainsTasks && gpu::any_lane(state_.task().chained);
         }
         if (stage < last || chained || tilts()) keys = state_.wait_slot();
         // O += P V
@@ -223,21 +223,22 @@ class Consumer {
   }
 
   BLOCKSIEVE_DEVICE void draw(const StageMask<Config::kStageChunks>& mask) {
-    const int sequence = state_.control().sequences[state_.task_place()];
-    const int head = state_.task().queries.head;
-    const Dropout dropout(args_.modifiers, sequence, head);
+    const Dropout dropout = state_.control().dropouts[state_.task_place()];
+    const int first_query = state_.first_query();
 #pragma unroll
     for (int chunk = 0; chunk < Config::kStageChunks; ++chunk) {
       const gpu::Columns& columns = mask.chunks[chunk];
-      const gpu::Place<Side::kQueries> place{sequence, head, state_.first_query(), columns.first - columns.padding};
-      kept_[chunk] = place.draw<kChunk>(dropout);
+      draws_[chunk] = gpu::Place<Side::kQueries>{0, 0, first_query, columns.first - columns.padding}.draws(dropout);
+      // The same, but the compiler would not see that.
+      draws_[chunk].rows[0] = draws_[0].rows[0];
+      draws_[chunk].rows[1] = draws_[0].rows[1];
     }
   }
 
   // From the latest scores.
   BLOCKSIEVE_DEVICE void drop(Scores& weights) const {
-    gpu::keep_only(weights, kept_[0]);
-    gpu::keep_only<kChunk>(weights, kept_[1]);
+    draws_[0].drop(weights, args_.modifiers);
+    draws_[1].template drop<kChunk>(weights, args_.modifiers);
   }
 
   // `qk` and `update` in one. At a low density a quarter of the stages are pooled, so their terms are fetched while the
@@ -341,7 +342,7 @@ class Consumer {
   int stages_ = 0;  // of the current task
   // Which chunks of the latest scores also enter a sum in registers: all for lse, or the pooled ones for their share.
   gpu::Counted counted_ = gpu::Counted::kNone;
-  uint32_t kept_[Config::kStageChunks] = {};  // which of them dropout keeps
+  gpu::Draws draws_[Config::kStageChunks] = {};  // theirs, with dropout
 };
 
 template <typename Config>

@@ -29,7 +29,9 @@ void launch_forward(const Problem& problem, const Plan& plan, float* carried, co
       .k = problem.has_keys() ? map_chunks(problem.k) : CUtensorMap{},
       .v = problem.has_keys() ? map_chunks(problem.v) : CUtensorMap{},
       .out = map_rows(problem.out, gpu::kWarpRows),
-      .slope_matrix = problem.slope.exists() ? map_rows(problem.slope.matrix, rows) : CUtensorMap{},
+      .slope_matrix = problem.slope.exists()
+                          ? map_rows(problem.slope.matrix, problem.dim > kWidestKernel ? kChunk : rows)
+                          : CUtensorMap{},
       .q_rows = problem.q,
       .out_rows = problem.out,
       .lse = problem.lse,

@@ -17,6 +17,13 @@ struct ForwardShape : Shape<Element, kDim, kRows> {
   static constexpr bool kDrops = false;
 };
 
+// Whether a wide head ends before a thread's element `i` of a row. Beside skipping padding, a branch on this keeps
+// ptxas from starting on all elements at once, and spilling.
+template <int kDim>
+BLOCKSIEVE_DEVICE bool is_padding(const Arguments& args, int i) {
+  return kDim > kWidestKernel && i % 16 == 0 && 2 * i >= args.out_rows.shape[3];
+}
+
 // A job, as the consumers get it.
 struct Task {
   static constexpr int kEnd = -1;
@@ -83,8 +90,8 @@ struct PipelineControl {
   // two tasks are in use at a time.
   StageBarriers task;
   Task tasks[2];
-  KeyRange ranges[2];  // of the tasks
-  int sequences[2];    // likewise, for dropout
+  KeyRange ranges[2];   // of the tasks
+  Dropout dropouts[2];  // likewise
   int first_failed;
 
   SchedulerState scheduler;
@@ -135,9 +142,10 @@ class ProducerState {
     return task_state_.phase;
   }
 
+  BLOCKSIEVE_DEVICE void set_dropout(const Dropout& dropout) { control_.dropouts[task_state_.phase] = dropout; }
+
   // Hands the task to the consumers, and loads Q unless the gatherer does.
-  BLOCKSIEVE_DEVICE void publish(const Task& task, const KeyRange& range, const CUtensorMap& q, int sequence = 0) {
-    if constexpr (Config::kDrops) control_.sequences[task_state_.phase] = sequence;
+  BLOCKSIEVE_DEVICE void publish(const Task& task, const KeyRange& range, const CUtensorMap& q) {
     control_.tasks[task_state_.phase] = task;
     control_.ranges[task_state_.phase] = range;
     const bool loads = task.stages > 0 && !Config::kIsVideo;
@@ -165,11 +173,16 @@ class ProducerState {
     }
   }
 
-  // Into the next slot. Zeros follow its rows and columns.
+  // Into the next slots, each of which takes as many of its rows as a stage has keys. Zeros follow its rows and
+  // columns.
   BLOCKSIEVE_DEVICE void load_slope(const CUtensorMap& slope, const gpu::Run& keys) {
-    const int slot = acquire_slot();
-    tiles_.slot(slot).template start_loading_rows<Config::kPanels>(slope, {keys.slab, keys.head, 0, 0},
-                                                                   expect_bytes(slot, kBoxBytes));
+#pragma unroll 1
+    for (int row = 0; row < Config::kDim; row += Config::kStageKeys) {
+      const int slot = acquire_slot();
+      tiles_.slot(slot).template start_loading_rows<Config::kPanels>(
+          slope, {keys.slab, keys.head, row, 0},
+          expect_bytes(slot, Config::kPanels * Config::kStageKeys * kPanelRowBytes));
+    }
   }
 
   BLOCKSIEVE_DEVICE int acquire_slot() {

@@ -2,7 +2,8 @@
 //
 // Keys and values come through one ring, in the order of their use, with the keys a stage ahead: K0 K1 V0 K2 V1 V2.
 // When a task is chained to the one before, that lead carries over: K2 V1 K0' V2 K1' V0'. A video's tasks are
-// not chained, and its slope comes as the keys of one more stage would: K2 V1 slope V2 K0'.
+// not chained, and its slope comes as the keys of one more stage would: K2 V1 slope V2 K0'. With wide heads it follows
+// V2.
 #pragma once
 
 #include "cuda/sm90/forward/config.cuh"
@@ -29,10 +30,11 @@ class Producer {
       Task task = scheduled.task;
       task.chained = has_pending_values_;
       state_.acquire_task();
-      state_.publish(task, scheduled.range, args_.q, scheduled.sequence);
+      if constexpr (Config::kDrops) state_.set_dropout({args_.modifiers, scheduled.sequence, task.queries.head});
+      state_.publish(task, scheduled.range, args_.q);
       state_.for_each_stage(stages, [&](const auto& mask, int slot) { load_stage(keys, mask, slot); });
-      if (Config::kIsVideo && Config::kDim <= kWidestKernel && args_.slope.exists() && stages > 0)
-        state_.load_slope(args_.slope_matrix, keys);
+      if (Config::kDim > kWidestKernel) load_pending_values();
+      if (Config::kIsVideo && args_.slope.exists() && stages > 0) state_.load_slope(args_.slope_matrix, keys);
       if (!occupies_all || !Config::kChainsTasks) load_pending_values();
       if (stages == Task::kEnd) ++passes;
     }

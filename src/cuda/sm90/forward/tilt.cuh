@@ -12,7 +12,7 @@ class Tilt {
  public:
   // `sign` is the scale's, or 1 if the queries have taken that.
   BLOCKSIEVE_DEVICE Tilt(const Arguments& args, const Task& task, int sign)
-      : scale_(args.scale.magnitude * std::numbers::ln2_v<float> * static_cast<float>(sign)) {
+      : scale_(args.scale.magnitude * std::numbers::ln2_v<float> * static_cast<float>(sign)), args_(args) {
     const int kv_head = task.queries.head / args.plan.sweep.group;
     of_probe_ = reinterpret_cast<const float2*>(element_at<float>(args.slope.of_probe, task.queries.slab, kv_head));
     reach_ = __ldg(element_at<float>(args.slope.reach, task.queries.slab, kv_head));
@@ -24,6 +24,7 @@ class Tilt {
     float squares[2] = {};
 #pragma unroll
     for (int i = 0; i < kSize; i += 4) {
+      if (is_padding<kDim>(args_, i)) break;
       const float2 of_probe = __ldg(of_probe_ + i + gpu::lane_index() % gpu::kQuad);
 #pragma unroll
       for (int j = i; j < i + 4; ++j) {
@@ -58,6 +59,7 @@ class Tilt {
   BLOCKSIEVE_DEVICE void add_within_range(gpu::Operand<Element, kDim>& rows, const gpu::Accumulator<kDim>& u) const {
 #pragma unroll
     for (int i = 0; i < kSize; i += 2) {
+      if (is_padding<kDim>(args_, i)) break;
       const float2 pair = gpu::widen<Element>(rows.at[i / 2]);
       const float factor = factors_[u.side(i)];
       rows.at[i / 2] = gpu::narrow<Element>(tilted(pair.x, u.at[i] * factor, kLargest),
@@ -70,6 +72,7 @@ class Tilt {
   static constexpr int kSize = gpu::Accumulator<kDim>::kSize;
 
   float scale_;
+  const Arguments& args_;
   const float2* of_probe_;
   float reach_;
   float factors_[2] = {};

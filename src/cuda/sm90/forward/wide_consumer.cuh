@@ -1,14 +1,15 @@
 // The warpgroup that attends 64 queries of each task, for heads of over 128.
 //
-// Its output alone takes 128 registers. So Q stays in shared memory until the task's last scores, a stage is one chunk,
-// and the rows leave straight from registers. A score costs the tensor cores twice as much as with narrower heads,
-// which leaves time for the online softmax and for summing the weights. So there is no careful pass.
+// Its output alone takes 128 registers. So Q stays in shared memory until the task's last product with it, a stage is
+// one chunk, and the rows leave straight from registers. A score costs the tensor cores twice as much as with narrower
+// heads, which leaves time for the online softmax and for summing the weights. So there is no careful pass.
 #pragma once
 
 #include "cuda/common/tokens/tokens.cuh"
 #include "cuda/sm90/common/wgmma.cuh"
 #include "cuda/sm90/forward/carry.cuh"
 #include "cuda/sm90/forward/config.cuh"
+#include "cuda/sm90/forward/tilt.cuh"
 
 namespace blocksieve::sm90 {
 
@@ -56,9 +57,10 @@ class WideConsumer {
     // out = O / l
     gpu::Operand<Element, Config::kDim> rows;
     totals.normalise(out, rows);
-    const gpu::Run queries = state_.task().queries.from(state_.warp_in_tile() * gpu::kWarpRows);
-    totals.store(args_.lse, args_.chunks.shares, queries);
-    gpu::QueryTokens(args_.out_rows, queries, args_.chunks).store(rows);
+    const auto queries = [&] { return state_.task().queries.from(state_.warp_in_tile() * gpu::kWarpRows); };
+    totals.store(args_.lse, args_.chunks.shares, queries());
+    if (tilts()) tilt(rows, {totals.pooled_share(0), totals.pooled_share(1)});
+    gpu::QueryTokens(args_.out_rows, queries(), args_.chunks).store(rows);
     __syncwarp();
   }
 
@@ -123,7 +125,7 @@ class WideConsumer {
     const auto& mask = state_.mask(keys);
     const uint32_t flags = gpu::uniform(mask.flags);
     wait_gemm<kLater>(scores);
-    if (stage == stages_ - 1) state_.release_task();
+    if (stage == stages_ - 1 && !tilts()) state_.release_task();
     if (args_.scale.sign <= 0) [[unlikely]] {
       scores.scale_rows({static_cast<float>(args_.scale.sign), static_cast<float>(args_.scale.sign)});
     }
@@ -132,6 +134,31 @@ class WideConsumer {
     state_.release_slot(keys);
     const bool counts = Config::kIsVideo ? (flags & mask.kFirstPooled) != 0 : is_given(args_.lse);
     return counts ? gpu::Counted::kAll : gpu::Counted::kNone;
+  }
+
+  [[nodiscard]] BLOCKSIEVE_DEVICE bool tilts() const { return Config::kIsVideo && args_.slope.exists() && stages_ > 0; }
+
+  // Only once the output is rounded are there registers for U.
+  BLOCKSIEVE_DEVICE void tilt(gpu::Operand<Element, Config::kDim>& rows, float2 shares) {
+    wgmma::pin(rows);
+    Output products;
+    products.clear();
+#pragma unroll 1
+    for (int panel = 0; panel < Config::kPanels; ++panel) {
+      // U += a panel of Q times its rows of the slope
+      gpu::Operand<Element, kPanelChannels> queries;
+      Matrix{state_.tiles().rows().at(panel, 0), 0}.read(state_.warp_in_tile() * gpu::kWarpRows, queries);
+      const int slot = state_.wait_slot();
+      start_gemm_nn(products, queries, state_.tiles().slot(slot));
+      wait_gemm<0>(products);
+      wgmma::pin(queries);
+      state_.release_slot(slot);
+    }
+    state_.release_task();
+    Tilt<Element, Config::kDim> term(args_, state_.task(), args_.scale.sign);
+    term.aim(products, shares);
+    term.add_within_range(rows, products);
+    wgmma::pin(rows);
   }
 
   // A task of 64 rows or fewer has none for the second consumer, which only keeps the ring and the turns going.
@@ -144,6 +171,7 @@ class WideConsumer {
       ping_pong_.pass_turn();
       state_.release_slot(state_.wait_slot());
     }
+    for (int panel = 0; tilts() && panel < Config::kPanels; ++panel) state_.release_slot(state_.wait_slot());
   }
 
   const Arguments& args_;

@@ -18,7 +18,7 @@ _FIRST_MULTIPLIER = 0x7FEB352D
 _SECOND_MULTIPLIER = 0x846CA68B - (1 << 32)
 _ODD = 0x9E3779B9 - (1 << 32)
 
-# The most pairs that `kept` draws at once. Each takes nine bytes meanwhile.
+# The most pairs that `kept` draws at once. Each takes five bytes meanwhile.
 CPU_SLICE_PAIRS = 1 << 18
 GPU_SLICE_PAIRS = 1 << 23
 
@@ -41,15 +41,14 @@ def salts(seed: Tensor, sequences: int, heads: int) -> tuple[Tensor, Tensor]:
 
 
 def codes(their_salts: Tensor, tokens: Tensor) -> Tensor:
-    return _mix(their_salts + tokens)
+    return _mix(their_salts + tokens).bitwise_or_(1)
 
 
 def keeps(query_codes: Tensor, key_codes: Tensor, probability: float) -> Tensor:
     """From [rows, queries] and [rows, keys], bool [rows, queries, keys]."""
     # Each word here is the unsigned one less 2^31, which odd multipliers preserve, and which a signed comparison needs.
-    draws = ((query_codes ^ _SIGN)[:, :, None] ^ key_codes[:, None]).mul_(_FIRST_MULTIPLIER)
-    draws ^= (draws >> 15).add_(1 << 16)
-    return draws.mul_(_SECOND_MULTIPLIER) >= math.floor(probability * 2.0**32) + _SIGN
+    draws = (query_codes ^ _SIGN)[:, :, None] * key_codes[:, None]
+    return draws >= math.floor(probability * 2.0**32) + _SIGN
 
 
 def kept(seed: Tensor, probability: float, shape: Sequence[int]) -> Tensor:
