@@ -89,11 +89,18 @@ def test_alibi_in_a_cache_that_is_part_full(backend):
 
 
 @each_of([PORTABLE, HOPPER])
-def test_packed_sequences_have_the_bits_that_they_have_alone(backend):
+def test_packed_sequences_are_repeatable(backend):
     lengths = [1, 4, 0, 2, 3], [5000, 0, 10, 513, 2049]
     q, k, v, packing = random_packed("cuda", torch.float16, *lengths, margins=(3, 5), heads=6, kv_heads=2)
-    out, _ = check_attention(backend, q, k, v, packing=packing, causal=True)
-    assert_same(out[:, :, 10:13], backend.attention(q[:, :, 10:13], k[:, :, 5526:-5], v[:, :, 5526:-5], causal=True))
+    options = {"packing": packing, "causal": True}
+    assert_same(check_attention(backend, q, k, v, **options), attend(backend, q, k, v, **options))
+
+
+@each_of([PORTABLE])
+@pytest.mark.parametrize(("heads", "keys"), [(600, 2500), (150, 9000), (1, 70_000)], ids=str)
+def test_long_parts_and_many_parts(backend, heads, keys):
+    q, k, v = random_qkv("cuda", heads=heads, queries=1, keys=keys, dim=8)
+    check_attention(backend, q, k, v, random_blocks(q, k, (64, 64), 0.7), (64, 64))
 
 
 @pytest.mark.gpu

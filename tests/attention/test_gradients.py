@@ -65,6 +65,15 @@ def test_head_sizes(backend, dim):
         check_gradients(backend, q, k, v, random_blocks(q, k, block, 0.8), block, causal=causal)
 
 
+@pytest.mark.parametrize("block", [None, (128, 64), (256, 128)], ids=str)
+def test_wide_heads_with_empty_rows_and_keys_of_nan(backend, block):
+    sizes = {"batch": 3, "heads": 4, "kv_heads": 2, "queries": 290, "keys": 450, "dim": 256}
+    q, k, v = random_qkv(backend.device, backend.dtype(block is None), **sizes)
+    mask = () if block is None else (random_blocks(q, k, block, 0.4), block)
+    options = {"key_lengths": hide_past([450, 0, 131], k, v), "scale": -0.05, "window": (200, 30)}
+    check_gradients(backend, q, k, v, *mask, d_results=random_d_results(q), **options)
+
+
 @pytest.mark.parametrize("queries", [0, 1, 63, 65, 128, 129, 300])
 def test_token_counts(backend, queries):
     for index, keys in enumerate([0, 1, 2, 63, 64, 129, 300], start=queries):

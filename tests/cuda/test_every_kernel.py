@@ -74,7 +74,7 @@ def test_packed_sequences(backend):
 @each_of(NATIVE[:1])
 def test_wide_heads_on_hopper(backend):
     q, k, v = random_qkv("cuda", heads=70, queries=200, keys=450, dim=256)
-    check_attention(backend, q, k, v, random_blocks(q, k, (128, 64), 0.8), (128, 64), causal=True)
+    check_gradients(backend, q, k, v, random_blocks(q, k, (128, 64), 0.8), (128, 64), causal=True)
 
 
 @each_of(NATIVE[:1])

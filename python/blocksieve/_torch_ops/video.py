@@ -125,8 +125,12 @@ def _fake_forward(q: Tensor, k: Tensor, *others: Any) -> Any:
 
 def _run_backward(q: Tensor, k: Tensor, v: Tensor, out: Tensor, d_out: Tensor, *rest: Any) -> Any:
     refuse_tangents(d_out=d_out)
-    options = _unflatten(rest[len(CHOICE) :]).in_full_precision()
-    return _dispatch.video_backward(q, k, v, out, d_out, _join_choice(q, k, *rest[: len(CHOICE)]), options)
+    options, chosen = _unflatten(rest[len(CHOICE) :]), _join_choice(q, k, *rest[: len(CHOICE)])
+    if options.eight_bit:  # It was traced with no gradient, and its out and lse are too rough for one.
+        options = options.in_full_precision()
+        out, again = _dispatch.video_attention(q, k, v, options, with_choice=True)
+        chosen = again or chosen
+    return _dispatch.video_backward(q, k, v, out, d_out, chosen, options)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:

@@ -42,9 +42,9 @@
 
 // The dtype, and the head size.
 #define BLOCKSIEVE_SM80_FEW_QUERIES(X)                                     \
-  BLOCKSIEVE_BY_DTYPE(X, sieve_sm80_forward_few_d64,   64, 128, 20608) \
-  BLOCKSIEVE_BY_DTYPE(X, sieve_sm80_forward_few_d128, 128, 128, 39040) \
-  BLOCKSIEVE_BY_DTYPE(X, sieve_sm80_forward_few_d256, 256, 128, 75904)
+  BLOCKSIEVE_BY_DTYPE(X, sieve_sm80_forward_few_d64,   64, 128, 23936) \
+  BLOCKSIEVE_BY_DTYPE(X, sieve_sm80_forward_few_d128, 128, 128, 42368) \
+  BLOCKSIEVE_BY_DTYPE(X, sieve_sm80_forward_few_d256, 256, 128, 79232)
 #define BLOCKSIEVE_SM80_JOIN_PARTS(X) BLOCKSIEVE_BY_DTYPE(X, sieve_sm80_join_parts)
 
 // The dtype, the Side of a tile, the head size, a tile's rows, a warp's bands, and a step's columns.
@@ -90,12 +90,14 @@
   BLOCKSIEVE_BY_DTYPE(X, sieve_sm90_backward_queries_d128_r64,           0, 128,  64, 0, 384, 200704) \
   BLOCKSIEVE_BY_DTYPE(X, sieve_sm90_backward_queries_d128_r128,          0, 128, 128, 0, 384, 200704) \
   BLOCKSIEVE_BY_DTYPE(X, sieve_sm90_backward_queries_d128_r128_modified, 0, 128, 128, 2, 384, 200704) \
+  BLOCKSIEVE_BY_DTYPE(X, sieve_sm90_backward_queries_d256_r128, 0, 256, 128, 0, 384, 231424) \
   BLOCKSIEVE_BY_DTYPE(X, sieve_sm90_backward_keys_d64_r64,               1,  64,  64, 0, 384, 188416) \
   BLOCKSIEVE_BY_DTYPE(X, sieve_sm90_backward_keys_d64_r64_modified,      1,  64,  64, 2, 384, 190464) \
   BLOCKSIEVE_BY_DTYPE(X, sieve_sm90_backward_keys_d64_r128,              1,  64, 128, 0, 384, 188416) \
   BLOCKSIEVE_BY_DTYPE(X, sieve_sm90_backward_keys_d128_r64,              1, 128,  64, 0, 384, 201728) \
   BLOCKSIEVE_BY_DTYPE(X, sieve_sm90_backward_keys_d128_r64_modified,     1, 128,  64, 2, 384, 203776) \
   BLOCKSIEVE_BY_DTYPE(X, sieve_sm90_backward_keys_d128_r128,             1, 128, 128, 0, 384, 200704) \
+  BLOCKSIEVE_BY_DTYPE(X, sieve_sm90_backward_keys_d256_r64, 1, 256, 64, 0, 384, 232448) \
   BLOCKSIEVE_BY_DTYPE(X, sieve_sm90_backward_fused,                      1, 128, 128, 1, 384, 232448)
 
 // The Side of a tile.

@@ -15,20 +15,22 @@ std::string objection(const Problem& problem) {
 
 bool has_short_tiles(const Problem& problem) { return gpu::tile_rows(problem, Side::kQueries) == kConsumerRows; }
 
-// These two tell which passes run the portable kernels, because Hopper's would be no faster or have no such shape.
-bool is_portable(const Problem& problem) {
+// Whether the portable kernels run in place of Hopper's, which have no such shape.
+bool lacks_kernel(const Problem& problem, bool is_modified) {
+  if (is_given(problem.modifiers.slopes)) return true;
   const bool is_wide = problem.dim > kWidestKernel;
-  return sm80::has_few_queries(problem) || is_given(problem.modifiers.slopes) ||
-         (problem.modifiers.drops() ? is_wide || has_short_tiles(problem) : is_wide && has_short_tiles(problem));
+  return is_modified ? is_wide || has_short_tiles(problem) : is_wide && has_short_tiles(problem);
 }
 
-bool is_portable(const Backward& pass) {
-  return pass.dim > kWidestKernel || is_given(pass.modifiers.slopes) || (is_modified(pass) && has_short_tiles(pass));
+bool is_portable(const Problem& problem) {
+  return sm80::has_few_queries(problem) || lacks_kernel(problem, problem.modifiers.drops());
 }
+
+bool is_portable(const Backward& pass) { return lacks_kernel(pass, is_modified(pass)); }
 
 Plan plan_queries(const Problem& problem, bool may_halve, Workspace& workspace) {
-  return {gpu::Sweep::of_queries(problem, gpu::tile_rows(problem, Side::kQueries)), may_halve, problem.q.device,
-          workspace};
+  const int rows = gpu::tile_rows(problem, Side::kQueries);
+  return {gpu::Sweep::of_queries(problem, rows), may_halve, pipelines_for(rows), problem.q.device, workspace};
 }
 
 size_t workspace_bytes(const Problem& problem) {
@@ -62,7 +64,8 @@ bool tilts(const Slope& slope) { return gpu::has_vector_rows(slope.matrix); }
 // keys, and less with 2,048.
 gpu::BackwardLayout backward_layout(const Backward& pass) {
   constexpr int kLeastKeysToFuse = 2048;
-  const int key_rows = is_modified(pass) ? kConsumerRows : gpu::tile_rows(pass, Side::kKeys);
+  const int key_rows =
+      is_modified(pass) || pass.dim > kWidestKernel ? kConsumerRows : gpu::tile_rows(pass, Side::kKeys);
   const bool has_shape = key_rows == kConsumers * kConsumerRows && pass.dim > kPanelChannels;
   return {.key_rows = key_rows,
           .sums_dq = has_shape && pass.visibility.kv_tokens >= kLeastKeysToFuse && gpu::may_sum_dq(pass),
@@ -71,7 +74,9 @@ gpu::BackwardLayout backward_layout(const Backward& pass) {
 }
 
 BackwardPlans plan_backward(const gpu::BackwardSetup& setup, Workspace& workspace) {
-  BackwardPlans plans{.keys = Plan(setup.keys, false, setup.pass.q.device, workspace), .queries = std::nullopt};
+  const int pipelines = setup.pass.dim > kWidestKernel ? 1 : pipelines_for(setup.keys.tiling.rows());
+  BackwardPlans plans{.keys = Plan(setup.keys, false, pipelines, setup.pass.q.device, workspace),
+                      .queries = std::nullopt};
   if (!backward_layout(setup.pass).sums_dq) plans.queries = plan_queries(setup.pass, false, workspace);
   return plans;
 }

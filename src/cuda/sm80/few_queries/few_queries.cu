@@ -29,7 +29,8 @@ struct FewQueriesConfig {
       Tile<kStepKeys, kDim> buffers[kFewQueryWarps][2];
       Partial partials[gpu::kWarpRows][kFewQueryWarps];  // at the end
     };
-    uint16_t seen[kListedChunks][gpu::kWarpRows][kFewQueryWarps];  // a bit for each key
+    uint16_t seen[gpu::kWarpRows][kFewQueryWarps]
+                 [kListedChunks + 2];  // a bit for each key. The padding spreads the rows over the banks.
     // There are too few registers for these.
     Tokens keys_and_values[2];
     Sequence sequence;
@@ -70,9 +71,14 @@ class BandOfRows {
     out_.clear();
 #pragma unroll 1
     for (int first = part_.first; first < end; first += kListedChunks * kChunk) {
-      list_seen_keys(first);
+      const int chunks = std::min(ceil_div(end - first, int{kChunk}), int{kListedChunks});
+#pragma unroll 1
+      for (auto index = static_cast<int>(threadIdx.x / gpu::kWarpRows); index < chunks;
+           index += Config::kThreads / gpu::kWarpRows) {
+        list_seen_keys(first / kChunk + index, index);
+      }
       wait_tiles();
-      attend(first + warp_ * kStepKeys);
+      attend(first + warp_ * kStepKeys, chunks);
       __syncthreads();
     }
     wait_tiles();  // for the queries, if there was no key
@@ -91,10 +97,8 @@ class BandOfRows {
   [[nodiscard]] BLOCKSIEVE_DEVICE QueryRow query_row(int row) const { return {job_, part_.head, first_row_ + row}; }
 
   // Each row may have a mask and ranges of its own.
-  BLOCKSIEVE_DEVICE void list_seen_keys(int first_key) {
+  BLOCKSIEVE_DEVICE void list_seen_keys(int chunk, int index) {
     const auto row = static_cast<int>(threadIdx.x % gpu::kWarpRows);
-    const auto index = static_cast<int>(threadIdx.x / gpu::kWarpRows);
-    const int chunk = first_key / kChunk + index;
     uint64_t seen = 0;
     if (row < rows_) {
       const QueryRow at = query_row(row);
@@ -106,16 +110,17 @@ class BandOfRows {
       }
     }
 #pragma unroll
-    for (int warp = 0; warp < kFewQueryWarps; ++warp) shared_.seen[index][row][warp] = seen >> warp * kStepKeys;
+    for (int warp = 0; warp < kFewQueryWarps; ++warp) shared_.seen[row][warp][index] = seen >> warp * kStepKeys;
   }
 
   // The warp's keys of the listed chunks, of which `first_key` is the first.
-  BLOCKSIEVE_DEVICE void attend(int first_key) {
-    uint32_t steps = 0;
-#pragma unroll
-    for (int index = 0; index < kListedChunks; ++index) {
-      steps |= gpu::any_lane(shared_.seen[index][gpu::lane_index() % gpu::kWarpRows][warp_] != 0) ? 1U << index : 0;
-    }
+  BLOCKSIEVE_DEVICE void attend(int first_key, int chunks) {
+    static_assert(kListedChunks == gpu::kWarp);
+    uint32_t of_any_row = 0;
+#pragma unroll 1
+    for (int row = 0; row < rows_ && gpu::lane_index() < chunks; ++row)
+      of_any_row |= shared_.seen[row][warp_][gpu::lane_index()];
+    uint32_t steps = gpu::lanes_where(of_any_row != 0);
     auto& buffers = shared_.buffers[warp_];
     const auto load_next = [&](int which) {
       __syncwarp();
@@ -131,8 +136,8 @@ class BandOfRows {
     while (steps != 0) {
       const int index = lowest_bit(steps);
       steps &= steps - 1;
-      const uint32_t seen[2] = {shared_.seen[index][gpu::row_in_warp(0)][warp_],
-                                shared_.seen[index][gpu::row_in_warp(1)][warp_]};
+      const uint32_t seen[2] = {shared_.seen[gpu::row_in_warp(0)][warp_][index],
+                                shared_.seen[gpu::row_in_warp(1)][warp_][index]};
       // S = Q K^T
       gpu::Accumulator<kStepKeys> scores[1];
       gpu::wait_earlier_copies();
@@ -213,14 +218,15 @@ class BandOfRows {
 #pragma unroll 1
     for (int item = warp_; item < rows_ * kRuns; item += kFewQueryWarps) {
       const int row = item / kRuns;
-      const JoinedRow<1> joined(reinterpret_cast<const std::byte*>(shared_.partials[row]),
-                                sizeof(typename Config::Partial), kFewQueryWarps, item % kRuns * kJoinedChannels,
-                                job_.scale);
+      const JoinedRow joined(reinterpret_cast<const std::byte*>(shared_.partials[row]),
+                             sizeof(typename Config::Partial), {0, kFewQueryWarps}, kPartsOfAWarp,
+                             item % kRuns * kJoinedChannels, job_.scale);
       if (job_.partials == nullptr) {
         joined.store_result<Element>(job_, sequence_, query_row(row));
       } else {
-        joined.store_partial(job_.partials +
-                             (int64_t{part_number()} * job_.rows + first_row_ + row) * job_.partial_bytes());
+        joined.store_partial(
+            job_.partials + (int64_t{part_number()} * job_.rows + first_row_ + row) * job_.partial_bytes(),
+            item % kRuns == 0);
       }
     }
   }
@@ -237,20 +243,37 @@ class BandOfRows {
   gpu::Accumulator<Config::kDim> out_;
 };
 
+// A CTA takes kJoinedChannels of a row.
 template <typename Element>
 BLOCKSIEVE_DEVICE void join_parts(const FewQueries& job) {
-  const int runs = job.width / kJoinedChannels;
-  gpu::for_each_warp(int64_t{job.sequences} * job.kv_heads * job.rows * runs, [&](int64_t item) {
-    const auto [batch, kv_head, row] = RowIndex::of(item / runs, job.kv_heads, job.rows);
-    const Sequence sequence(job.rules, batch);
-    const QueryRow at(job, static_cast<int>(kv_head), row);
-    if (at.query >= sequence.queries.count) return;
-    const int64_t first = job.parts.first_tile(static_cast<int>(batch), static_cast<int>(kv_head), sequence.keys.start);
-    JoinedRow<16>(job.partials + (first * job.rows + row) * job.partial_bytes(),
-                  int64_t{job.rows} * job.partial_bytes(), ceil_div(sequence.length, job.parts.rows()),
-                  static_cast<int>(item % runs) * kJoinedChannels, job.scale)
-        .store_result<Element>(job, sequence, at);
-  });
+  __shared__ struct {
+    PartialRow row;
+    float sums[kJoinedChannels];
+  } of_warps[kMostJoiningWarps];
+  const uint32_t runs = job.width / kJoinedChannels;
+  const uint32_t head = blockIdx.x / runs / job.rows;
+  const auto batch = static_cast<int>(head / job.kv_heads);
+  const auto kv_head = static_cast<int>(head % job.kv_heads);
+  const auto row = static_cast<int>(blockIdx.x / runs % job.rows);
+  const auto channel = static_cast<int>(blockIdx.x % runs * kJoinedChannels);
+  const Sequence sequence(job.rules, batch);
+  const QueryRow at(job, kv_head, row);
+  if (at.query >= sequence.queries.count) return;
+
+  const int warp = gpu::warp_index();
+  const auto warps = static_cast<int>(blockDim.x / gpu::kWarp);
+  const int64_t first = job.parts.first_tile(batch, kv_head, sequence.keys.start);
+  const Interval parts{warp * kPartsOfAWarp, ceil_div(sequence.length, job.parts.rows())};
+  JoinedRow joined(job.partials + (first * job.rows + row) * job.partial_bytes(),
+                   int64_t{job.rows} * job.partial_bytes(), parts, warps * kPartsOfAWarp, channel, job.scale);
+  joined.move_to(0);
+  joined.store_partial(reinterpret_cast<std::byte*>(&of_warps[warp]), true);
+  __syncthreads();
+  if (warp > 0) return;
+  JoinedRow all(reinterpret_cast<const std::byte*>(of_warps), sizeof(of_warps[0]), {0, warps}, kPartsOfAWarp, 0,
+                job.scale);
+  all.move_to(channel);
+  all.store_result<Element>(job, sequence, at);
 }
 
 }  // namespace
@@ -258,16 +281,17 @@ BLOCKSIEVE_DEVICE void join_parts(const FewQueries& job) {
 #define SM80_FEW_QUERIES(name, dtype, dim, threads, shared_bytes)                                  \
   using name##_config = FewQueriesConfig<gpu::ElementOf<dtype>, dim>;                              \
   static_assert(gpu::needs_are<name##_config, threads, shared_bytes>());                           \
-  extern "C" __global__ void __launch_bounds__(threads, (dim) > 128 ? 2 : 4)                       \
+  extern "C" __global__ void __launch_bounds__(threads, few_query_ctas(dim))                       \
       name(const __grid_constant__ FewQueries job) {                                               \
     extern __shared__ __align__(128) std::byte memory[];                                           \
     BandOfRows<name##_config>(job, *reinterpret_cast<name##_config::SharedMemory*>(memory)).run(); \
   }
 BLOCKSIEVE_DEFINE_KERNELS(kFewQueries, BLOCKSIEVE_SM80_FEW_QUERIES, SM80_FEW_QUERIES);
 
-#define SM80_JOIN_PARTS(name, dtype)                                                                                 \
-  extern "C" __global__ void __launch_bounds__(gpu::kCoveringThreads) name(const __grid_constant__ FewQueries job) { \
-    join_parts<gpu::ElementOf<dtype>>(job);                                                                          \
+#define SM80_JOIN_PARTS(name, dtype)                                          \
+  extern "C" __global__ void __launch_bounds__(kMostJoiningWarps* gpu::kWarp) \
+      name(const __grid_constant__ FewQueries job) {                          \
+    join_parts<gpu::ElementOf<dtype>>(job);                                   \
   }
 BLOCKSIEVE_DEFINE_KERNELS(kJoinParts, BLOCKSIEVE_SM80_JOIN_PARTS, SM80_JOIN_PARTS);
 

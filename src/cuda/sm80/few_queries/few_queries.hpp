@@ -1,8 +1,8 @@
 // The kernels for a few queries over many keys, as in decoding, as the host sees them.
 //
 // Such a call is bound by reading keys and values. So the queries of all heads in a group are the rows of one matrix,
-// and a CTA takes 16 of those rows through one part of the keys. A second kernel joins the parts, in their order. Parts
-// have a fixed length, so a row's bits depend on no other sequence and on no other key head.
+// and a CTA takes 16 of those rows through one part of the keys. A second kernel joins the parts, in their order. The
+// parts follow from the shapes and the GPU alone, so the same call gives the same bits.
 #pragma once
 
 #include <vector>
@@ -13,10 +13,15 @@
 namespace blocksieve::sm80 {
 
 inline constexpr int kFewQueryWarps = 4;
-// The chunks whose visibility a CTA finds at once, with a thread for each row of each.
-inline constexpr int kListedChunks = kFewQueryWarps * gpu::kWarp / gpu::kWarpRows;
-// A warp joins so many channels of a row.
+// A CTA finds at once what its rows see of so many chunks.
+inline constexpr int kListedChunks = 32;
+// So many channels of a row are joined together.
 inline constexpr int kJoinedChannels = 32;
+inline constexpr int kPartsOfAWarp = 4;  // at a time
+inline constexpr int kMostJoiningWarps = 32;
+
+// That share a multiprocessor's registers.
+constexpr int few_query_ctas(int dim) { return dim > 128 ? 2 : 4; }
 
 // What a part of the keys gives to a row. Its sums of values follow it.
 struct alignas(16) PartialRow {

@@ -21,30 +21,23 @@ struct QueryRow {
   }
 };
 
-// By a warp, for kJoinedChannels of a row. Each run of eight lanes takes every fourth part.
-// It has kAhead of those on their way at once.
-template <int kAhead>
+// By a warp, for kJoinedChannels of a row. Each run of eight lanes has a part at a time.
 class JoinedRow {
  public:
-  // `first` is a PartialRow, and the others follow at this distance.
-  BLOCKSIEVE_DEVICE JoinedRow(const std::byte* first, int64_t distance, int parts, int first_channel, float scale)
+  // Of four in every `step` of these parts. `first` is the PartialRow of part 0, and the
+  // others follow at this distance.
+  BLOCKSIEVE_DEVICE JoinedRow(const std::byte* first, int64_t distance, Interval parts, int step, int first_channel,
+                              float scale)
       : channel_(first_channel + gpu::lane_index() % kLanes * kOwn) {
-    constexpr int kRuns = gpu::kWarp / kLanes;
+    static_assert(kLanes * kPartsOfAWarp == gpu::kWarp);
+    // Nothing is unrolled: the keys and values have pushed this code out of the cache, and fetching it takes the
+    // longest.
 #pragma unroll 1
-    for (int done = 0; done < parts; done += kAhead * kRuns) {
-      PartialRow rows[kAhead];
-      float4 sums[kAhead];
-#pragma unroll
-      for (int i = 0; i < kAhead; ++i) {
-        const int part = done + i * kRuns + gpu::lane_index() / kLanes;
-        const auto* const row = reinterpret_cast<const PartialRow*>(first + part * distance);
-        rows[i] = part < parts ? *row : PartialRow{-FLT_MAX, 0, 0};
-        sums[i] = part < parts ? reinterpret_cast<const float4*>(row + 1)[channel_ / kOwn] : float4{};
-      }
-#pragma unroll
-      for (int i = 0; i < kAhead; ++i) add(rows[i], sums[i], scale);
+    for (int part = parts.begin + gpu::lane_index() / kLanes; part < parts.end; part += step) {
+      const auto* const row = reinterpret_cast<const PartialRow*>(first + part * distance);
+      add(*row, reinterpret_cast<const float4*>(row + 1)[channel_ / kOwn], scale);
     }
-#pragma unroll
+#pragma unroll 1
     for (int apart = kLanes; apart < gpu::kWarp; apart *= 2) {
       const auto other = [apart](float own) { return __shfl_xor_sync(gpu::kAllLanes, own, apart); };
       add({other(row_.top), other(row_.sum), other(row_.exact_sum)},
@@ -52,17 +45,20 @@ class JoinedRow {
     }
   }
 
-  BLOCKSIEVE_DEVICE void store_partial(std::byte* to) const {
+  // From now on its channels start here.
+  BLOCKSIEVE_DEVICE void move_to(int first_channel) { channel_ = first_channel + channel_ % kJoinedChannels; }
+
+  BLOCKSIEVE_DEVICE void store_partial(std::byte* to, bool with_totals) const {
     if (gpu::lane_index() >= kLanes) return;
     auto* const row = reinterpret_cast<PartialRow*>(to);
-    if (channel_ == 0) *row = row_;
+    if (with_totals && gpu::lane_index() == 0) *row = row_;
     reinterpret_cast<float4*>(row + 1)[channel_ / kOwn] = sums_;
   }
 
   template <typename Element>
   BLOCKSIEVE_DEVICE void store_result(const FewQueries& job, const Sequence& sequence, const QueryRow& at) const {
     if (gpu::lane_index() >= kLanes || channel_ >= job.out.shape[3]) return;
-    const float inverse = row_.sum == 0 ? 0 : 1 / row_.sum;
+    const float inverse = row_.sum == 0 ? 0 : __fdividef(1, row_.sum);
     *reinterpret_cast<uint2*>(at.in<Element>(job.out, sequence) + channel_) = {
         gpu::narrow<Element>(sums_.x * inverse, sums_.y * inverse),
         gpu::narrow<Element>(sums_.z * inverse, sums_.w * inverse)};

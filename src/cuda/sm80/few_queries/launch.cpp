@@ -10,10 +10,19 @@ constexpr int kMostFewQueries = 16;
 
 int64_t rows_of(const Problem& problem) { return problem.heads / problem.kv_heads * problem.visibility.q_tokens; }
 
-// Parts grow with the rows, so that the partial rows take about a sixteenth of the memory of the keys and values.
+// As long as they can be while the CTAs fill the GPU in whole rounds.
 int part_keys(const Problem& problem) {
-  constexpr int64_t kRowsOfShortestPart = 32;
-  return kListedChunks * kChunk * static_cast<int>(ceil_div(rows_of(problem), kRowsOfShortestPart));
+  // Only the GPU knows the lengths, and one long sequence among short ones must still be shared.
+  constexpr int64_t kLongest = 4096;
+  // For each band, so that the partial rows take at most a sixteenth of the memory of the keys and values.
+  constexpr int64_t kShortest = 256;
+  const int64_t bands = ceil_div<int64_t>(rows_of(problem), gpu::kWarpRows);
+  const int64_t keys = problem.visibility.kv_tokens;
+  const int64_t ctas_of_a_part = std::max<int64_t>(problem.batch * problem.kv_heads * bands, 1);
+  const int64_t round = int64_t{few_query_ctas(problem.dim)} * gpu::facts(problem.q.device).multiprocessors;
+  const int64_t rounds = ceil_div(ctas_of_a_part * ceil_div(keys, kLongest), round);
+  const int64_t parts = std::max<int64_t>(rounds * round / ctas_of_a_part, 1);
+  return static_cast<int>(std::max(ceil_div(keys, parts * kChunk) * kChunk, kShortest * bands));
 }
 
 gpu::AttentionKernel<FewQueries> few_queries_kernel(int32_t dtype, int dim) {
@@ -23,10 +32,12 @@ gpu::AttentionKernel<FewQueries> few_queries_kernel(int32_t dtype, int dim) {
 }  // namespace
 
 bool has_few_queries(const Problem& problem) {
-  // It keeps the number of CTAs within an int.
+  // These keep the numbers of CTAs within an int.
   constexpr int64_t kMostRows = 1 << 12;
+  constexpr int64_t kMostHeads = 1 << 22;
   return problem.visibility.q_tokens > 0 && problem.visibility.q_tokens <= kMostFewQueries &&
-         rows_of(problem) <= kMostRows && !problem.eight_bit && !problem.chunks.any() && !problem.modifiers.drops();
+         rows_of(problem) <= kMostRows && problem.batch * problem.heads <= kMostHeads && !problem.eight_bit &&
+         !problem.chunks.any() && !problem.modifiers.drops();
 }
 
 FewQueries::FewQueries(const Problem& problem, Workspace& workspace)
@@ -59,9 +70,10 @@ void launch_few_queries(const Problem& problem, Workspace& workspace, const Cont
   few_queries_kernel(problem.q.dtype, problem.dim)
       .launch((job.partials == nullptr ? heads : job.parts.count()) * job.bands, context, job);
   if (job.partials == nullptr) return;
-  gpu::launch(kJoinParts(problem.q.dtype),
-              gpu::Grid::covering(int64_t{heads} * job.rows * (job.width / kJoinedChannels) * gpu::kWarp), context,
-              job);
+  const int warps =
+      std::min(ceil_div(ceil_div(job.rules.kv_tokens, job.parts.rows()), kPartsOfAWarp), kMostJoiningWarps);
+  gpu::launch(kJoinParts(problem.q.dtype), {heads * job.rows * (job.width / kJoinedChannels), warps * gpu::kWarp},
+              context, job);
 }
 
 void list_few_queries(std::vector<KernelNeeds>& kernels) {

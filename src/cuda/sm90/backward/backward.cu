@@ -11,6 +11,7 @@
 // Roles
 //   producer.cuh     one thread       draws jobs, walks their masks, and starts the TMA loads into two rings
 //   consumer.cuh     two warpgroups   64 rows each; partial_dq.cuh has their fused dQ
+//   wide_consumer.cuh                 takes their place for heads of over 128
 //
 // Schedule of step j, where [ ] are products that run together, and i is the step before:
 //
@@ -24,11 +25,12 @@
 //                 holds                            empty when
 //   first[i]      Q or K, with its ChunkInfo       the step's dK or dQ has ended
 //   second[i]     dO or V                          its dP, and its dV if any, have ended
-//   values        V of a tile of keys              the tile has ended
+//   own           V of a tile of keys              the tile has ended
 //   d_scores[i]   dS for the fused dQ              the consumers meet here, once both have written it
 #include "cuda/runtime/kernel.cuh"
 #include "cuda/sm90/backward/consumer.cuh"
 #include "cuda/sm90/backward/producer.cuh"
+#include "cuda/sm90/backward/wide_consumer.cuh"
 
 namespace blocksieve::sm90 {
 namespace {
@@ -48,16 +50,21 @@ BLOCKSIEVE_DEVICE void run_roles(const BackwardArguments& arguments) {
     }
   } else {
     Budget::grow();
-    BackwardConsumer<Config>(arguments, shared, warp - kProducerWarps).run();
+    using Consumer = std::conditional_t<Config::kIsWide, WideBackwardConsumer<Config>, BackwardConsumer<Config>>;
+    Consumer(arguments, shared, warp - kProducerWarps).run();
   }
 }
+
+template <Side kSide, typename Element, int kDim, int kRows, BackwardKind kKind>
+using ConfigOf = std::conditional_t<
+    kKind == BackwardKind::kFused, FusedConfig<Element>,
+    std::conditional_t<(kDim > kWidestKernel), WideBackwardConfig<kSide, Element>,
+                       BackwardConfig<kSide, Element, kDim, kRows, kKind == BackwardKind::kModified>>>;
 
 }  // namespace
 
 #define SM90_BACKWARD(name, dtype, side, dim, rows, kind, threads, shared_bytes)                                       \
-  using name##_config = std::conditional_t<                                                                            \
-      BackwardKind{kind} == BackwardKind::kFused, FusedConfig<gpu::ElementOf<dtype>>,                                  \
-      BackwardConfig<Side{side}, gpu::ElementOf<dtype>, dim, rows, BackwardKind{kind} == BackwardKind::kModified>>;    \
+  using name##_config = ConfigOf<Side{side}, gpu::ElementOf<dtype>, dim, rows, BackwardKind{kind}>;                    \
   static_assert(gpu::needs_are<name##_config, threads, shared_bytes>());                                               \
   extern "C" __global__ void __launch_bounds__(threads, 1) name(const __grid_constant__ BackwardArguments arguments) { \
     run_roles<name##_config>(arguments);                                                                               \

@@ -16,7 +16,8 @@
 
 namespace blocksieve::sm90 {
 
-// A fused kernel also sums dq. A modified one has dropout and pooled keys, and takes tiles of 128 queries or 64 keys.
+// A fused kernel also sums dq. A modified one has dropout and pooled keys. Like those for wide heads, it takes only
+// tiles of 128 queries or 64 keys.
 enum class BackwardKind : uint8_t { kPlain, kFused, kModified };
 
 inline bool is_modified(const Backward& pass) { return pass.modifiers.drops() || pass.pooled.any(); }

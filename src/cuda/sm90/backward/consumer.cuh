@@ -25,11 +25,12 @@ class BackwardConsumer {
         control_(shared.control[Config::kPipelines == 1 ? 0 : warp / kConsumerWarps]),
         consumer_(static_cast<int>(Config::kPipelineConsumers == 1 ? 0 : warp / kConsumerWarps)),
         row_in_chunk_(static_cast<int>(warp % kConsumerWarps) * gpu::kWarpRows),
-        partial_dq_(arguments.shared_dq, shared, warp) {}
+        partial_dq_(arguments.shared_dq, shared, warp),
+        rings_(control_) {}
 
   BLOCKSIEVE_DEVICE void run() {
     for (;;) {
-      const int slot = wait_first();
+      const int slot = rings_.wait_first();
       const int steps = gpu::uniform(control_.infos[slot].steps);
       const int tile = gpu::uniform(control_.infos[slot].tile);
       if (steps == ChunkInfo<kSide>::kEnd) break;
@@ -64,16 +65,16 @@ class BackwardConsumer {
     Weights weights;
 
     // S^T = K Q^T, P^T = exp2(scale S^T - lse)
-    slot = wait_first();
+    slot = rings_.wait_first();
     start_gemm_nt(scores, keys, matrices_.first[slot]);
     recompute_weights<0>(slot, scores, PerQuery(control_.statistics[slot].lse, 0));
-    control_.values.wait_full(values_.advance().phase);
+    rings_.wait_own();
     if constexpr (Config::kSumsDq) partial_dq_.put_keys(keys);
     finish_step<false>(slot, scores, weights, dv);
 #pragma unroll 1
     for (int step = 1; step < steps; ++step) {
       const int before = slot;
-      slot = wait_first();
+      slot = rings_.wait_first();
       // S^T = K Q^T, and behind it dK += dS^T Q for the step before
       start_gemm_nt(scores, keys, matrices_.first[slot]);
       start_gemm_nn(dk, weights, matrices_.first[before]);
@@ -90,10 +91,10 @@ class BackwardConsumer {
       add_last_step(slot, weights, dk);
       partial_dq_.start(scores);
       wait_gemm<0>(scores);
-      control_.values.release();
+      control_.own.release();
       partial_dq_.add(scores);
     } else {
-      control_.values.release();
+      control_.own.release();
       add_last_step(slot, weights, dk);
     }
   }
@@ -106,14 +107,14 @@ class BackwardConsumer {
     weights.round_from(scores);
     // dQ = dS K for the step before, dV += P^T dO, and dP^T = V dO^T
     if constexpr (kWithDq) partial_dq_.start(scores);
-    const int second = wait_second();
+    const int second = rings_.wait_second();
     const Matrix d_out = matrices_.second[second];
     if constexpr (kWithDq) {
       start_gemm_nn(dv, weights, d_out);
       wait_gemm<1>(scores);
       partial_dq_.add(scores);
     }
-    start_gemm_nt<Element, Config::kDim>(scores, matrices_.values[consumer_], d_out);
+    start_gemm_nt<Element, Config::kDim>(scores, matrices_.own[consumer_], d_out);
     if constexpr (!kWithDq) start_gemm_nn(dv, weights, d_out);
     wait_gemm<0>(dv);
     wgmma::pin(scores);
@@ -134,14 +135,14 @@ class BackwardConsumer {
     // dV += P^T dO, less what is dropped
     Weights kept_weights;
     kept_weights.round_from(scores);
-    const int second = wait_second();
+    const int second = rings_.wait_second();
     start_gemm_nn(dv, kept_weights, matrices_.second[second]);
     wait_gemm<0>(dv);
     wgmma::pin(kept_weights);
     // dP^T = V dO^T
     Scores d_weights;
     d_weights.clear();
-    start_gemm_nt<Element, Config::kDim>(d_weights, matrices_.values[consumer_], matrices_.second[second]);
+    start_gemm_nt<Element, Config::kDim>(d_weights, matrices_.own[consumer_], matrices_.second[second]);
     wait_gemm<0>(d_weights);
     control_.second[second].release();
     if (drops()) draws_.drop(d_weights, args_.modifiers, args_.modifiers.kept_factor);
@@ -165,7 +166,7 @@ class BackwardConsumer {
     });
 #pragma unroll
     for (int consumer = 0; consumer < Config::kPipelineConsumers; ++consumer) {
-      const int second = wait_second();
+      const int second = rings_.wait_second();
       if (consumer == consumer_) matrices_.second[second].read(row_in_chunk_, d_out);
       finish_reading();
       control_.second[second].release();
@@ -176,8 +177,8 @@ class BackwardConsumer {
     Scores d_weights;
     Weights weights;
     const auto begin_step = [&]<int kLater>(const auto& start_later) {
-      slot = wait_first();
-      const int second = wait_second();
+      slot = rings_.wait_first();
+      const int second = rings_.wait_second();
       // S = Q K^T, dP = dO V^T
       start_gemm_nt(scores, queries, matrices_.first[slot]);
       start_gemm_nt(d_weights, d_out, matrices_.second[second]);
@@ -217,7 +218,7 @@ class BackwardConsumer {
   // `slot` is that of the first consumer's rows.
   template <typename Read>
   BLOCKSIEVE_DEVICE void receive_rows(int slot, const Read& read) {
-    const int last = Config::kPipelineConsumers > 1 ? wait_first() : slot;
+    const int last = Config::kPipelineConsumers > 1 ? rings_.wait_first() : slot;
     read(consumer_ == 0 ? slot : last);
     finish_reading();
     control_.first[slot].release();
@@ -249,7 +250,7 @@ class BackwardConsumer {
     if (has_pooled_keys()) gpu::Place<kSide>::add_terms(scores, args_.scale_in_base_two, terms);
     gpu::recompute_weights(scores, has_pooled_keys() ? 1 : args_.scale_in_base_two, lse);
     if (gpu::any_lane(on_edge)) [[unlikely]] {
-      gpu::mask_edge<kChunk>(scores, info.range, info.first_row + row_in_tile(), info.columns, 0);
+      info.mask_edge(scores, row_in_tile());
     }
   }
 
@@ -277,27 +278,13 @@ class BackwardConsumer {
 
   [[nodiscard]] BLOCKSIEVE_DEVICE int row_in_tile() const { return consumer_ * kConsumerRows + row_in_chunk_; }
 
-  BLOCKSIEVE_DEVICE int wait_first() {
-    const auto [slot, phase] = first_.advance();
-    control_.first[slot].wait_full(phase);
-    return slot;
-  }
-
-  BLOCKSIEVE_DEVICE int wait_second() {
-    const auto [slot, phase] = second_.advance();
-    control_.second[slot].wait_full(phase);
-    return slot;
-  }
-
   const BackwardArguments& args_;
   BackwardMemory<Config>::Matrices& matrices_;
   BackwardControl<Config>& control_;
   int consumer_;
   int row_in_chunk_;
   PartialDq<Config> partial_dq_;
-  PipelineState<Config::kFirstSlots> first_;
-  PipelineState<Config::kSecondSlots> second_;
-  PipelineState<1> values_;
+  RingReader<Config> rings_;
   gpu::Draws draws_{};  // of the step, with dropout
 };
 

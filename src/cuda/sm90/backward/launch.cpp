@@ -50,10 +50,12 @@ void launch_backward(const gpu::BackwardSetup& setup, const BackwardPlans& plans
 
 void list_backward(std::vector<KernelNeeds>& kernels) {
   for (const Side side : {Side::kKeys, Side::kQueries}) {
-    gpu::list_choices(kernels, kWidestKernel,
-                      [&](int32_t dtype, int dim, int rows) { return backward_kernel(side, dtype, dim, rows, false); });
+    const int only_rows = side == Side::kKeys ? kChunk : 2 * kChunk;
+    gpu::list_choices(kernels, kMaxDim, [&](int32_t dtype, int dim, int rows) {
+      return backward_kernel(side, dtype, dim, dim > kWidestKernel ? only_rows : rows, false);
+    });
     gpu::list_choices(kernels, kWidestKernel, [&](int32_t dtype, int dim, int /*rows*/) {
-      return backward_kernel(side, dtype, dim, side == Side::kKeys ? kChunk : 2 * kChunk, true);
+      return backward_kernel(side, dtype, dim, only_rows, true);
     });
   }
   for (const int32_t dtype : {BLOCKSIEVE_BFLOAT16, BLOCKSIEVE_FLOAT16}) kernels.push_back(fused_kernel(dtype).needs);

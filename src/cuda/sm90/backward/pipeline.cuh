@@ -2,7 +2,7 @@
 //
 // Chunks of q or k go through the first ring, and chunks of d_out or v through the second. A task begins with its own
 // rows, one chunk for each consumer, who moves them into registers; its columns follow, a chunk for each step. Only the
-// values of a tile of keys have a place of their own, for lack of registers.
+// values of a tile of keys have a place of their own, for lack of registers. With wide heads all of a task's rows have.
 #pragma once
 
 #include "cuda/common/edge_mask.cuh"
@@ -28,7 +28,7 @@ struct ChunkInfo {
   // With a task's rows. If there are no steps, nothing is loaded.
   int steps;  // kEnd: there are no more tasks
   int tile;
-  int rows;  // of this chunk
+  int rows;  // of this chunk, or with wide heads of the tile
 
   // With columns.
   int query_chunk;  // its number in the sums of dq, if there are any
@@ -38,6 +38,11 @@ struct ChunkInfo {
   int first_row;
   gpu::Columns columns;
   gpu::Range<kSide> range;
+
+  // For the weights of a warp whose rows start here in the tile.
+  BLOCKSIEVE_DEVICE void mask_edge(gpu::Accumulator<kChunk>& weights, int row) const {
+    gpu::mask_edge<kChunk>(weights, range, first_row + row, columns, 0);
+  }
 };
 
 template <typename Config>
@@ -46,7 +51,7 @@ struct BackwardControl {
   ChunkInfo<Config::kSide> infos[Config::kFirstSlots];
   StageBarriers first[Config::kFirstSlots];
   StageBarriers second[Config::kSecondSlots];
-  StageBarriers values;
+  StageBarriers own;
   StageBarriers d_scores[2];        // no producer fills these: the consumers release them to each other
   gpu::Route<Config::kSide> route;  // only the producer's, who has too few registers for it
   // Likewise, each consumer thread's part of its rows' sums of dS, if the keys are pooled.
@@ -69,7 +74,7 @@ struct BackwardMemory {
   struct Matrices {
     Chunks<Config, Config::kFirstSlots> first;
     Chunks<Config, Config::kSecondSlots> second;
-    Chunks<Config, Config::kPipelineConsumers> values;
+    Chunks<Config, Config::kOwnTensors * Config::kRows / kChunk> own;
   } matrices[Config::kPipelines];
   PartialDqMemory<Config> partial_dq;
   BackwardControl<Config> control[Config::kPipelines];
@@ -81,7 +86,7 @@ struct BackwardMemory {
       for (BackwardControl<Config>& pipeline : control) {
         for (StageBarriers& slot : pipeline.first) slot.init(kWarps);
         for (StageBarriers& slot : pipeline.second) slot.init(kWarps);
-        pipeline.values.init(kWarps);
+        pipeline.own.init(kWarps);
         for (StageBarriers& slot : pipeline.d_scores) slot.init(kWarps);
       }
     }
@@ -97,6 +102,8 @@ struct BackwardConfig : Shape<Element, kDim, kRows> {
   // A chunk of the first ring is in use for longer: from a step's first product to its last.
   static constexpr int kFirstSlots = 3 * (kRows / kChunk) * (kWidestKernel / kDim);
   static constexpr int kSecondSlots = 2 * kFirstSlots / 3;
+  static constexpr int kOwnTensors = 1;
+  static constexpr bool kIsWide = false;
   static constexpr bool kSumsDq = false;
   static constexpr bool kModifies = kModified;
   using SharedMemory = BackwardMemory<BackwardConfig>;
@@ -109,6 +116,45 @@ struct FusedConfig : BackwardConfig<Side::kKeys, Element, kWidestKernel, kConsum
   static constexpr int kSecondSlots = 2;
   static constexpr bool kSumsDq = true;
   using SharedMemory = BackwardMemory<FusedConfig>;
+};
+
+// See wide_consumer.cuh. Both consumers share one pipeline, even for a tile of 64 keys.
+template <Side kTileSide, typename Element>
+struct WideBackwardConfig : BackwardConfig<kTileSide, Element, kMaxDim, kConsumers * kConsumerRows> {
+  static constexpr int kRows = kTileSide == Side::kKeys ? kConsumerRows : kConsumers * kConsumerRows;
+  static constexpr int kFirstSlots = kTileSide == Side::kKeys ? 3 : 2;
+  static constexpr int kSecondSlots = kFirstSlots - 1;
+  static constexpr int kOwnTensors = 2;
+  static constexpr bool kIsWide = true;
+  using SharedMemory = BackwardMemory<WideBackwardConfig>;
+};
+
+// A consumer's places in the rings, and among the rounds of a task's own rows.
+template <typename Config>
+class RingReader {
+ public:
+  BLOCKSIEVE_DEVICE explicit RingReader(BackwardControl<Config>& control) : control_(control) {}
+
+  // These two give the slot.
+  BLOCKSIEVE_DEVICE int wait_first() {
+    const auto [slot, phase] = first_.advance();
+    control_.first[slot].wait_full(phase);
+    return slot;
+  }
+
+  BLOCKSIEVE_DEVICE int wait_second() {
+    const auto [slot, phase] = second_.advance();
+    control_.second[slot].wait_full(phase);
+    return slot;
+  }
+
+  BLOCKSIEVE_DEVICE void wait_own() { control_.own.wait_full(own_.advance().phase); }
+
+ private:
+  BackwardControl<Config>& control_;
+  PipelineState<Config::kFirstSlots> first_;
+  PipelineState<Config::kSecondSlots> second_;
+  PipelineState<1> own_;
 };
 
 }  // namespace blocksieve::sm90

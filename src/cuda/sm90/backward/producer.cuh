@@ -9,6 +9,7 @@ template <typename Config>
 class BackwardProducer {
   static constexpr Side kSide = Config::kSide;
   static constexpr uint32_t kChunkBytes = Chunks<Config, 1>::kChunkBytes;
+  static constexpr uint32_t kStatisticsBytes = sizeof(gpu::Statistics);
   using Route = gpu::Route<kSide>;
 
  public:
@@ -45,8 +46,13 @@ class BackwardProducer {
     }
     Route& route = control_.route;
     route = Route(sweep, tile);
+    if constexpr (Config::kIsWide) {
+      const int slot = begin_task(job.chunks(), job.tile);
+      control_.infos[slot].rows = tile.rows;
+      control_.first[slot].expect_bytes(0);
+    }
 #pragma unroll 1
-    for (int row = 0; row < Config::kRows; row += kChunk) {
+    for (int row = 0; !Config::kIsWide && row < Config::kRows; row += kChunk) {
       const gpu::Run rows = route.rows(tile.first + row, kChunk);
       const int chunk = (tile.first + (row < tile.rows ? row : 0)) / kChunk;
       const int slot = begin_task(job.chunks(), job.tile);
@@ -73,13 +79,13 @@ class BackwardProducer {
       if (on_edge || Config::kModifies) {
         info.first_row = route.tile().first;
         info.columns = {chunk * kChunk, kChunk - columns.count};
+        if (on_edge) info.range = route.range();
       }
-      if (on_edge) info.range = route.range();
       start_loading_columns(matrices_.first[slot], 0, columns, expect_first<Config::kOfKeys>(slot, route, chunk));
       const int second = acquire_second();
       start_loading_columns(matrices_.second[second], 1, columns, control_.second[second].expect_bytes(kChunkBytes));
       // As late as they are needed, since their place is in use until the task before has ended.
-      if (Config::kOfKeys && step == 0) load_values(route);
+      if ((Config::kOfKeys || Config::kIsWide) && step == 0) load_own_rows(route);
     }
   }
 
@@ -99,14 +105,15 @@ class BackwardProducer {
   // StageBarriers::expect_bytes, which for a chunk of queries also starts loading their statistics.
   template <bool kHasQueries>
   BLOCKSIEVE_DEVICE uint64_t* expect_first(int slot, const Route& route, int chunk) {
-    constexpr uint32_t kStatisticsBytes = kHasQueries ? sizeof(gpu::Statistics) : 0;
-    uint64_t* const full = control_.first[slot].expect_bytes(kChunkBytes + kStatisticsBytes);
-    if constexpr (kHasQueries) {
-      const gpu::Statistics* const entry = args_.statistics.entries + args_.statistics.first_entry(route) + chunk;
-      ptx::cp_async_bulk(ptx::space_cluster, ptx::space_global, &control_.statistics[slot], entry,
-                         uint32_t{kStatisticsBytes}, full);
-    }
+    uint64_t* const full = control_.first[slot].expect_bytes(kChunkBytes + (kHasQueries ? kStatisticsBytes : 0));
+    if constexpr (kHasQueries) start_loading_statistics(slot, route, chunk, full);
     return full;
+  }
+
+  BLOCKSIEVE_DEVICE void start_loading_statistics(int slot, const Route& route, int chunk, uint64_t* full) const {
+    const gpu::Statistics* const entry = args_.statistics.entries + args_.statistics.first_entry(route) + chunk;
+    ptx::cp_async_bulk(ptx::space_cluster, ptx::space_global, &control_.statistics[slot], entry,
+                       uint32_t{kStatisticsBytes}, full);
   }
 
   BLOCKSIEVE_DEVICE int acquire_second() {
@@ -124,13 +131,23 @@ class BackwardProducer {
     to.start_loading_chunk<Config::kPanels>(0, args_.columns[tensor], run, full);
   }
 
-  BLOCKSIEVE_DEVICE void load_values(const Route& route) {
-    control_.values.wait_empty(values_.advance().phase);
-    uint64_t* const full = control_.values.expect_bytes(Config::kPipelineConsumers * kChunkBytes);
+  // Those of the second tensor come first.
+  BLOCKSIEVE_DEVICE void load_own_rows(const Route& route) {
+    constexpr int kChunks = Config::kRows / kChunk;
+    control_.own.wait_empty(own_.advance().phase);
+    uint64_t* const full = control_.own.expect_bytes(
+        kChunks * (Config::kOwnTensors * kChunkBytes + (Config::kOfKeys ? 0 : kStatisticsBytes)));
 #pragma unroll
-    for (int i = 0; i < Config::kPipelineConsumers; ++i) {
-      const gpu::Run rows = route.rows(route.tile().first + i * kChunk, kChunk);
-      start_loading_rows(matrices_.values[i], 1, rows, full);
+    for (int i = 0; i < kChunks; ++i) {
+      const int first = route.tile().first + i * kChunk;
+      const gpu::Run rows = route.rows(first, kChunk);
+#pragma unroll
+      for (int own = 0; own < Config::kOwnTensors; ++own) {
+        start_loading_rows(matrices_.own[own * kChunks + i], 1 - own, rows, full);
+      }
+      if constexpr (!Config::kOfKeys) {
+        start_loading_statistics(i, route, (rows.count > 0 ? first : route.tile().first) / kChunk, full);
+      }
     }
   }
 
@@ -140,7 +157,7 @@ class BackwardProducer {
   int pipeline_;
   PipelineState<Config::kFirstSlots> first_;
   PipelineState<Config::kSecondSlots> second_;
-  PipelineState<1> values_;
+  PipelineState<1> own_;
 };
 
 }  // namespace blocksieve::sm90

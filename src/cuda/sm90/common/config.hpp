@@ -18,7 +18,7 @@ inline constexpr int kThreads = (1 + kConsumers) * kWarpgroup;
 
 inline constexpr int kMostSharedBytes = 227 * 1024;
 
-// Of all but the forward kernel for wide heads.
+// Of all but the kernels for wide heads.
 inline constexpr int kWidestKernel = 128;
 
 // Shared memory holds a matrix as panels of 64 channels, the widest that the 128-byte swizzle allows.

@@ -4,12 +4,12 @@
 
 namespace blocksieve::sm90 {
 
-Plan::Plan(const gpu::Sweep& tiles_of, bool may_halve, int32_t device, Workspace& workspace)
+Plan::Plan(const gpu::Sweep& tiles_of, bool may_halve, int pipelines, int32_t device, Workspace& workspace)
     : sweep(tiles_of),
       halves(may_halve && sweep.tiling.rows() > kConsumerRows),
       tiles(sweep.tiling.count()),
       ctas(static_cast<int>(std::min<int64_t>(gpu::facts(device).multiprocessors, int64_t{tiles} * (halves ? 2 : 1)))),
-      workers(ctas * pipelines_for(sweep.tiling.rows())),
+      workers(ctas * pipelines),
       chunks(workspace.take<int>(tiles)),
       cost_from_head(workspace.take<float>(tiles / std::max(sweep.tiling.per_head(), 1) + 1)),
       places(workspace.take<Place>(tiles)),

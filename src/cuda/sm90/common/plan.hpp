@@ -60,7 +60,8 @@ struct Plan {
   Failure* failures;  // one for each job
   Queue* queue;
 
-  Plan(const gpu::Sweep& tiles_of, bool may_halve, int32_t device, Workspace& workspace);
+  // `pipelines` are those of a CTA.
+  Plan(const gpu::Sweep& tiles_of, bool may_halve, int pipelines, int32_t device, Workspace& workspace);
   [[nodiscard]] BLOCKSIEVE_HOST_DEVICE int most_jobs() const { return tiles + workers / 2; }
 };
 
