@@ -54,6 +54,11 @@ struct Visibility {
 
   [[nodiscard]] BLOCKSIEVE_HOST_DEVICE bool is_packed() const { return is_given(q_packing.starts); }
 
+  // But for masks and lengths.
+  [[nodiscard]] bool sees_whole_rows() const {
+    return left == kUnbounded && right == kUnbounded && streaming.enabled == 0;
+  }
+
   // A tile of this side must not reach across a multiple of this, where a block ends. 0: there are no blocks.
   [[nodiscard]] int block_tokens(Side side) const {
     return static_cast<int>(std::gcd(mask.block[static_cast<int>(side)], streaming.block[static_cast<int>(side)]));

@@ -59,6 +59,11 @@ class Walk {
     return count_in(cover_.reached, part, parts) - count_in(cover_.gap.within(cover_.reached), part, parts);
   }
 
+  // The same where there is no mask, in far fewer registers.
+  [[nodiscard]] BLOCKSIEVE_HOST_DEVICE int count_unmasked() const {
+    return cover_.reached.size() - cover_.gap.within(cover_.reached).size();
+  }
+
   // Whether any row may miss any column of the chunk. Only such chunks pay for masking by token.
   [[nodiscard]] BLOCKSIEVE_HOST_DEVICE bool is_edge(int chunk) const {
     return !cover_.whole.has(chunk) || cover_.frayed.has(chunk);

@@ -16,9 +16,12 @@ namespace blocksieve::gpu {
 
 inline constexpr int64_t kMaxChunks = 1 << 28;
 
-// The most tokens of a side that share their blocks, up to what one CTA takes.
+// The most tokens of a side that share their blocks, up to what one CTA takes. A video's tiles are its blocks.
 inline int tile_rows(const Pairs& pairs, Side side) {
-  return pairs.visibility.block_tokens(side) % 128 == 0 ? 128 : 64;
+  const Visibility& rules = pairs.visibility;
+  const bool is_short =
+      (side == Side::kQueries ? rules.q_tokens : rules.kv_tokens) <= 64 && !is_given(pairs.chunks.q_order);
+  return rules.block_tokens(side) % 128 == 0 && !is_short ? 128 : 64;
 }
 
 // What any kernel for the tensor cores objects to, given the compute capabilities that it serves.

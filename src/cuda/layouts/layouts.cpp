@@ -27,7 +27,7 @@ namespace blocksieve {
   X(gpu::Means, 24) X(gpu::SelectionScratch, 72) X(gpu::Packed, 16) \
   X(gpu::FeatureTable, 56) X(gpu::OrderScratch, 72) X(gpu::Parts, 32) \
   X(gpu::Ballots, 56) X(sm80::TileOrder, 696) X(sm80::ForwardArguments, 1704) \
-  X(sm80::BackwardArguments, 2160) X(sm90::Plan, 736) X(sm90::Arguments, 2368) \
+  X(sm80::BackwardArguments, 2160) X(sm90::Plan, 744) X(sm90::Arguments, 2368) \
   X(sm90::eight_bit::Arguments, 2496) X(sm90::BackwardArguments, 2432) X(sm80::FewQueries, 1200) \
   X(Biasing, 320) X(TiltGradients, 1144) X(Unpooling, 1824) \
   X(gpu::BothSlopes, 40)

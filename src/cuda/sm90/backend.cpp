@@ -22,21 +22,46 @@ bool lacks_kernel(const Problem& problem, bool is_modified) {
   return is_modified ? is_wide || has_short_tiles(problem) : is_wide && has_short_tiles(problem);
 }
 
+// Finding a packed tile takes a scheduler longer than one stage takes the consumers.
+bool has_only_short_sequences(const Problem& problem) {
+  const Visibility& rules = problem.visibility;
+  return rules.is_packed() && std::max(rules.q_tokens, rules.kv_tokens) <= 2 * kChunk && !problem.eight_bit;
+}
+
 bool is_portable(const Problem& problem) {
-  return sm80::has_few_queries(problem) || lacks_kernel(problem, problem.modifiers.drops());
+  return sm80::has_few_queries(problem) || has_only_short_sequences(problem) ||
+         lacks_kernel(problem, problem.modifiers.drops());
 }
 
 bool is_portable(const Backward& pass) { return lacks_kernel(pass, is_modified(pass)); }
 
-Plan plan_queries(const Problem& problem, bool may_halve, Workspace& workspace) {
-  const int rows = gpu::tile_rows(problem, Side::kQueries);
+// With few keys a tile is mostly its setup and its ends, which two pipelines overlap.
+int forward_rows(const Problem& problem) {
+  constexpr int kMostKeys = 256;
+  const bool has_choice = kind_of(problem) == ForwardKind::kPlain && problem.dim <= kWidestKernel && !problem.eight_bit;
+  return has_choice && problem.visibility.kv_tokens <= kMostKeys ? kConsumerRows
+                                                                 : gpu::tile_rows(problem, Side::kQueries);
+}
+
+Plan plan_queries(const Problem& problem, int rows, bool may_halve, Workspace& workspace) {
   return {gpu::Sweep::of_queries(problem, rows), may_halve, pipelines_for(rows), problem.q.device, workspace};
+}
+
+// Tiles need none if they are alike, or all start at once. Planning takes about as long as a thousand keys do, and
+// longer rows also gain by the queue, since some multiprocessors are slower.
+bool needs_order(const Problem& problem, const Plan& plan) {
+  constexpr int kMostKeys = 4096;
+  const Visibility& rules = problem.visibility;
+  if (rules.mask.bits != nullptr || rules.kv_tokens > kMostKeys || plan.tiles == 0) return true;
+  return plan.tiles > plan.workers && (!rules.sees_whole_rows() || rules.is_packed() || is_given(rules.key_lengths));
 }
 
 size_t workspace_bytes(const Problem& problem) {
   if (is_portable(problem)) return sm80::kBackend.workspace_bytes(problem);
   Workspace workspace;
-  take_carried(problem, plan_queries(gpu::staged_in(workspace, problem), !problem.eight_bit, workspace), workspace);
+  take_carried(problem,
+               plan_queries(gpu::staged_in(workspace, problem), forward_rows(problem), !problem.eight_bit, workspace),
+               workspace);
   return workspace.bytes();
 }
 
@@ -46,10 +71,14 @@ void forward(const Problem& problem, const Context& context) {
     return;
   }
   gpu::attend_staged(problem, context, [&](const Problem& staged, Workspace& workspace) {
-    Plan plan = plan_queries(staged, !problem.eight_bit, workspace);
+    Plan plan = plan_queries(staged, forward_rows(problem), !problem.eight_bit, workspace);
     // A video's queries are in order, so neighbouring tiles keep much the same keys.
     plan.keeps_order = is_given(problem.chunks.q_order) && outgrows_cache(problem);
-    fill_plan(plan, Side::kQueries, context);
+    if (needs_order(problem, plan)) {
+      fill_plan(plan, Side::kQueries, context);
+    } else {
+      plan.implicit_jobs = plan.tiles + plan.halved_at_end();
+    }
     if (problem.eight_bit) {
       eight_bit::launch_forward(staged, plan, context);
     } else {
@@ -77,7 +106,8 @@ BackwardPlans plan_backward(const gpu::BackwardSetup& setup, Workspace& workspac
   const int pipelines = setup.pass.dim > kWidestKernel ? 1 : pipelines_for(setup.keys.tiling.rows());
   BackwardPlans plans{.keys = Plan(setup.keys, false, pipelines, setup.pass.q.device, workspace),
                       .queries = std::nullopt};
-  if (!backward_layout(setup.pass).sums_dq) plans.queries = plan_queries(setup.pass, false, workspace);
+  if (!backward_layout(setup.pass).sums_dq)
+    plans.queries = plan_queries(setup.pass, gpu::tile_rows(setup.pass, Side::kQueries), false, workspace);
   return plans;
 }
 

@@ -52,11 +52,10 @@ struct Halving {
 
   __device__ Halving(const Plan& plan, int long_tiles) {
     if (!plan.halves) return;
-    const int last_round = plan.tiles % plan.workers;
     if (long_tiles > 0 && 2 * long_tiles <= plan.workers) {
       first = long_tiles;
-    } else if (2 * last_round <= plan.workers) {
-      last = last_round;
+    } else {
+      last = plan.halved_at_end();
     }
   }
 
@@ -179,7 +178,6 @@ template <Side kSide>
 BLOCKSIEVE_DEVICE void make_plan(const Plan& plan) {
   cudaTriggerProgrammaticLaunchCompletion();
   count_chunks<kSide>(plan);
-  gpu::for_each_thread(plan.most_jobs(), [&](int64_t job) { plan.failures[job] = {0, kNoJob}; });
   cg::cluster_group::sync();
   if (blockIdx.x == 0) order_tiles(plan);
 }

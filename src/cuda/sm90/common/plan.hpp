@@ -47,6 +47,8 @@ struct Plan {
   gpu::Sweep sweep;
   bool halves;               // whether a job may be half a tile
   bool keeps_order = false;  // within a head; otherwise its longest tiles go first
+  // If there are any, no kernel fills the plan. Each worker takes every `workers`-th job, and counts its chunks itself.
+  int implicit_jobs = 0;
   int tiles;
   int ctas;
   int workers;  // pipelines, over all CTAs. Each starts on the job of its own number, and then draws from the queue.
@@ -63,6 +65,19 @@ struct Plan {
   // `pipelines` are those of a CTA.
   Plan(const gpu::Sweep& tiles_of, bool may_halve, int pipelines, int32_t device, Workspace& workspace);
   [[nodiscard]] BLOCKSIEVE_HOST_DEVICE int most_jobs() const { return tiles + workers / 2; }
+
+  // The tiles of a last round that would leave most workers idle.
+  [[nodiscard]] BLOCKSIEVE_HOST_DEVICE int halved_at_end() const {
+    return halves && 2 * (tiles % workers) <= workers ? tiles % workers : 0;
+  }
+
+  [[nodiscard]] BLOCKSIEVE_HOST_DEVICE bool is_implicit() const { return implicit_jobs > 0; }
+  [[nodiscard]] BLOCKSIEVE_HOST_DEVICE int whole_jobs() const { return 2 * tiles - implicit_jobs; }
+  [[nodiscard]] BLOCKSIEVE_HOST_DEVICE Job implicit_job(int index) const {
+    const int half = index - whole_jobs();
+    if (half < 0) return Job::of(index, 0, Part::kWhole);
+    return Job::of(whole_jobs() + half / 2, 0, half % 2 == 0 ? Part::kFirstHalf : Part::kSecondHalf);
+  }
 };
 
 // Queues the kernel that fills the plan's arrays.

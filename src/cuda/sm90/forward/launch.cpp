@@ -23,7 +23,6 @@ void launch_forward(const Problem& problem, const Plan& plan, float* carried, co
   const gpu::DeviceFacts& device = gpu::facts(problem.q.device);
   const Visibility& rules = problem.visibility;
   const int rows = plan.sweep.tiling.rows();
-  const bool sees_whole_rows = rules.left == kUnbounded && rules.right == kUnbounded && rules.streaming.enabled == 0;
   const Arguments arguments{
       .q = map_rows(problem.q, rows),
       .k = problem.has_keys() ? map_chunks(problem.k) : CUtensorMap{},
@@ -41,10 +40,10 @@ void launch_forward(const Problem& problem, const Plan& plan, float* carried, co
       .slope = problem.slope,
       .modifiers = problem.modifiers,
       .carried = carried,
-      .staggered = (rows == kConsumerRows || plan.keeps_order) && sees_whole_rows && outgrows_cache(problem),
+      .staggered = (rows == kConsumerRows || plan.keeps_order) && rules.sees_whole_rows() && outgrows_cache(problem),
       .most_workers = pipelines_for(rows) * device.multiprocessors};
   choose_kernel(kForward, problem.q.dtype, problem.dim, rows, kind_of(problem))
-      .launch(plan.ctas, context, arguments, device.may_start_early());
+      .launch(plan.ctas, context, arguments, !plan.is_implicit() && device.may_start_early());
 }
 
 void list_forward(std::vector<KernelNeeds>& kernels) {

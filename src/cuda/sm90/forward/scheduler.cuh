@@ -20,7 +20,7 @@ class TileScheduler {
     cudaGridDependencySynchronize();
     SchedulerState& at = control_.scheduler;
     if (gpu::lane_index() == 0) {
-      at.jobs = args_.plan.queue->jobs;
+      at.jobs = is_implicit() ? args_.plan.implicit_jobs : args_.plan.queue->jobs;
       at.source = kQueue;
       at.job = kNoJob;
     }
@@ -47,6 +47,8 @@ class TileScheduler {
   static constexpr int kLastSource = Config::kHasCarefulPass ? kFailures : kQueue;
   static constexpr int kNoMoreJobs = -1;
   static constexpr uint32_t kAllWarps = ~0U;
+
+  [[nodiscard]] BLOCKSIEVE_DEVICE bool is_implicit() const { return !Config::kIsVideo && args_.plan.is_implicit(); }
 
   // Goes on to the next job of the source, or else to the next source. Leaves how many chunks are to be listed.
   BLOCKSIEVE_DEVICE void advance() {
@@ -76,12 +78,13 @@ class TileScheduler {
 
   BLOCKSIEVE_DEVICE int next_job(int source, int job) {
     if (source == kFailures) return __ldcg(&args_.plan.failures[job].next_job);
-    return atomicAdd(&args_.plan.queue->next, 1);
+    return is_implicit() ? job + args_.plan.workers : atomicAdd(&args_.plan.queue->next, 1);
   }
 
   // Tells the producer of the job, and sets up its walk.
   BLOCKSIEVE_DEVICE void push_task(int source, int job_index) {
-    const Job job = args_.plan.jobs[job_index];
+    const Job job = is_implicit() ? args_.plan.implicit_job(job_index) : args_.plan.jobs[job_index];
+    if (Config::kHasCarefulPass && source == kQueue) args_.plan.failures[job_index] = {0, kNoJob};
     const uint32_t warps = source == kFailures ? __ldcg(&args_.plan.failures[job_index].warps) : kAllWarps;
     // Each part is stored as soon as it is known, to spare registers.
     auto& [task, range, all_keys, sequence] = control_.scheduled_tasks.wait_empty(task_state_);
@@ -108,16 +111,16 @@ class TileScheduler {
       at.head = args_.chunks.head(keys.slab, keys.head);
       at.walk = Walk({.reached = chunks, .gap = {}, .whole = chunks, .frayed = {}}, sweep.rules.mask, tile.batch,
                      tile.head, tile.first);
-      at.first_chunk = args_.staggered ? staggered_chunk(tile, at.walk) : 0;
+      at.first_chunk = args_.staggered ? staggered_chunk(tile.first, at.walk) : 0;
       control_.scheduled_tasks.push(task_state_);
       return;
     }
     // A half walks as its whole tile would, so that the result does not depend on the plan.
+    volatile int& last_query = at.first_chunk;  // there is no register for it
+    last_query = tile.first + tile.rows - 1;
     gpu::Route<Side::kQueries> route(sweep, tile);
 
     const gpu::Run keys = route.columns(0, kUnbounded);
-    if (keys.count == 0) at.chunks = 0;
-    task.stages = ceil_div(at.chunks, kStageChunks);
     task.queries = route.rows(tile.first + skipped, rows);
     range = route.range();
     all_keys = keys;
@@ -125,7 +128,10 @@ class TileScheduler {
     at.walk = route.walk();
     at.head = args_.chunks.head(keys.slab, keys.head);
     // The other kernels take every stage's own maximum, so they start at the beginning.
-    at.first_chunk = Config::kHasCarefulPass ? first_chunk(tile, range, at.walk) : 0;
+    at.first_chunk = Config::kHasCarefulPass ? first_chunk(last_query, range, at.walk) : 0;
+    if (is_implicit()) at.chunks = at.walk.count_unmasked();
+    if (at.keys == 0) at.chunks = 0;
+    task.stages = ceil_div(at.chunks, kStageChunks);
     control_.scheduled_tasks.push(task_state_);
   }
 
@@ -170,13 +176,13 @@ class TileScheduler {
   // tiles of 128 rows stay in step by themselves. Tiles of 64, which are bound by loads, and a video's, which are
   // uneven, drift apart until they start one after another: so each starts a little further along its row. That must
   // follow from its place in its head alone, or the result would depend on the batch.
-  [[nodiscard]] BLOCKSIEVE_DEVICE int first_chunk(const Tiling::Tile& tile, const KeyRange& range,
-                                                  const Walk& walk) const {
-    return args_.staggered ? staggered_chunk(tile, walk) : range.first_key(tile.first + tile.rows - 1) / kChunk;
+  [[nodiscard]] BLOCKSIEVE_DEVICE int first_chunk(int last_query, const KeyRange& range, const Walk& walk) const {
+    return args_.staggered ? staggered_chunk(last_query, walk) : range.first_key(last_query) / kChunk;
   }
 
-  [[nodiscard]] BLOCKSIEVE_DEVICE int staggered_chunk(const Tiling::Tile& tile, const Walk& walk) const {
-    return tile.first / Config::kRows % args_.most_workers * walk.end() / args_.most_workers;
+  // From any query of the tile.
+  [[nodiscard]] BLOCKSIEVE_DEVICE int staggered_chunk(int query, const Walk& walk) const {
+    return query / Config::kRows % args_.most_workers * walk.end() / args_.most_workers;
   }
 
   BLOCKSIEVE_DEVICE void end_pass() {
