@@ -81,6 +81,7 @@ class BackwardConsumer {
       // P^T = exp2(scale S^T - lse)
       recompute_weights<1>(slot, scores, PerQuery(control_.statistics[slot].lse, 0));
       wgmma::pin(scores);
+      if constexpr (Config::kSumsDq) partial_dq_.wait_put();
       wait_gemm<0>(dk);
       control_.first[before].release();
       finish_step<Config::kSumsDq>(slot, scores, weights, dv);
@@ -89,6 +90,7 @@ class BackwardConsumer {
     if constexpr (Config::kSumsDq) {
       // The values' release also frees the place of the keys, so it follows the last partial dq.
       add_last_step(slot, weights, dk);
+      partial_dq_.wait_put();
       partial_dq_.start(scores);
       wait_gemm<0>(scores);
       control_.own.release();

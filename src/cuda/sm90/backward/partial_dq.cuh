@@ -62,11 +62,15 @@ class PartialDq {
     ++steps_;
   }
 
-  // Starts partial dQ = dS K, with the dS that was put last.
-  BLOCKSIEVE_DEVICE void start(Partial& partial) {
+  // For both consumers' last dS. It is apart from `start` so that it can hide behind a product.
+  BLOCKSIEVE_DEVICE void wait_put() const {
     const uint32_t step = steps_ - 1;
     written_[step % 2].wait_empty(~step / 2 % 2);  // as a producer would in the round after
-    const Matrix d_scores{memory_.d_scores[step % 2], 0};
+  }
+
+  // Starts partial dQ = dS K, with the dS that was put last.
+  BLOCKSIEVE_DEVICE void start(Partial& partial) {
+    const Matrix d_scores{memory_.d_scores[(steps_ - 1) % 2], 0};
     const Matrix keys{memory_.keys[warp_ / kConsumerWarps], 0};
     wgmma::pin(partial);
     wgmma::fence();
