@@ -93,7 +93,7 @@ class Gpu(Device):
         return gpu.seconds(work)
 
     def describe(self) -> dict[str, Any]:
-        cuda = {"CUDA runtime": self._info.runtime_version, "CUDA driver": self._info.driver_version}
+        cuda = {"CUDA": self._info.runtime_version, "CUDA driver": self._info.driver_version}
         versions = {name: cuda_version(number) for name, number in cuda.items()}
         name = self._info.name.decode(errors="replace")
         return {"name": name, "versions": {"blocksieve": blocksieve.__version__, **versions}}
