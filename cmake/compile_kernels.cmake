@@ -30,7 +30,8 @@ if(BLOCKSIEVE_EXPORT_FATBINS)
   file(MAKE_DIRECTORY "${fatbins}")
   file(GLOB earlier "${fatbins}/*.sources")
   file(REMOVE ${earlier} "${fatbins}/${kernels_hash}.sources")
-  add_custom_target(blocksieve_fatbins ALL VERBATIM COMMAND ${CMAKE_COMMAND} -E touch ${fatbins}/${kernels_hash}.sources)
+  add_custom_target(blocksieve_fatbins ALL VERBATIM
+    COMMAND ${CMAKE_COMMAND} -E touch ${fatbins}/${kernels_hash}.sources)
   add_dependencies(blocksieve_fatbins blocksieve)
 endif()
 

@@ -91,7 +91,7 @@ class BackwardStages {
     const Pooling& pooling = unpooling_.pooling;
     const int queries = video_.layout.q_tokens;
     const int keys = video_.layout.kv_tokens;
-    for (auto gathering = gatherings_.begin(); Tensor* tensor : {&attention_.q, &attention_.d_out}) {
+    for (Gathering* gathering = gatherings_.data(); Tensor* tensor : {&attention_.q, &attention_.d_out}) {
       *gathering = {
           {*tensor, video_.q_order, take_rows(workspace, video_.q, queries)}, kChunk, ceil_div(queries, kChunk)};
       *tensor = gathering++->slots;

@@ -4,8 +4,8 @@
 
 #include "core/error.hpp"
 #include "cuda/runtime/device.hpp"
-#include "cuda/runtime/runtime.hpp"
 #include "cuda/runtime/functions.hpp"
+#include "cuda/runtime/runtime.hpp"
 
 namespace blocksieve::gpu {
 namespace {

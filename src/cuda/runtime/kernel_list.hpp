@@ -41,7 +41,7 @@
   BLOCKSIEVE_BY_DTYPE(X, sieve_sm80_forward_8bit_d128_r128, 128, 128, 128, 50176)
 
 // The dtype, and the head size.
-#define BLOCKSIEVE_SM80_FEW_QUERIES(X)                                     \
+#define BLOCKSIEVE_SM80_FEW_QUERIES(X)                                 \
   BLOCKSIEVE_BY_DTYPE(X, sieve_sm80_forward_few_d64,   64, 128, 23936) \
   BLOCKSIEVE_BY_DTYPE(X, sieve_sm80_forward_few_d128, 128, 128, 42368) \
   BLOCKSIEVE_BY_DTYPE(X, sieve_sm80_forward_few_d256, 256, 128, 79232)
@@ -84,20 +84,20 @@
 
 // The dtype, the Side of a tile, the head size, a tile's rows, and the BackwardKind.
 #define BLOCKSIEVE_SM90_BACKWARD(X)                                                                   \
-  BLOCKSIEVE_BY_DTYPE(X, sieve_sm90_backward_queries_d64_r64,           0,  64,  64, 0, 384, 188416) \
-  BLOCKSIEVE_BY_DTYPE(X, sieve_sm90_backward_queries_d64_r128,          0,  64, 128, 0, 384, 188416) \
-  BLOCKSIEVE_BY_DTYPE(X, sieve_sm90_backward_queries_d64_r128_modified, 0,  64, 128, 2, 384, 188416) \
+  BLOCKSIEVE_BY_DTYPE(X, sieve_sm90_backward_queries_d64_r64,            0,  64,  64, 0, 384, 188416) \
+  BLOCKSIEVE_BY_DTYPE(X, sieve_sm90_backward_queries_d64_r128,           0,  64, 128, 0, 384, 188416) \
+  BLOCKSIEVE_BY_DTYPE(X, sieve_sm90_backward_queries_d64_r128_modified,  0,  64, 128, 2, 384, 188416) \
   BLOCKSIEVE_BY_DTYPE(X, sieve_sm90_backward_queries_d128_r64,           0, 128,  64, 0, 384, 200704) \
   BLOCKSIEVE_BY_DTYPE(X, sieve_sm90_backward_queries_d128_r128,          0, 128, 128, 0, 384, 200704) \
   BLOCKSIEVE_BY_DTYPE(X, sieve_sm90_backward_queries_d128_r128_modified, 0, 128, 128, 2, 384, 200704) \
-  BLOCKSIEVE_BY_DTYPE(X, sieve_sm90_backward_queries_d256_r128, 0, 256, 128, 0, 384, 231424) \
+  BLOCKSIEVE_BY_DTYPE(X, sieve_sm90_backward_queries_d256_r128,          0, 256, 128, 0, 384, 231424) \
   BLOCKSIEVE_BY_DTYPE(X, sieve_sm90_backward_keys_d64_r64,               1,  64,  64, 0, 384, 188416) \
   BLOCKSIEVE_BY_DTYPE(X, sieve_sm90_backward_keys_d64_r64_modified,      1,  64,  64, 2, 384, 190464) \
   BLOCKSIEVE_BY_DTYPE(X, sieve_sm90_backward_keys_d64_r128,              1,  64, 128, 0, 384, 188416) \
   BLOCKSIEVE_BY_DTYPE(X, sieve_sm90_backward_keys_d128_r64,              1, 128,  64, 0, 384, 201728) \
   BLOCKSIEVE_BY_DTYPE(X, sieve_sm90_backward_keys_d128_r64_modified,     1, 128,  64, 2, 384, 203776) \
   BLOCKSIEVE_BY_DTYPE(X, sieve_sm90_backward_keys_d128_r128,             1, 128, 128, 0, 384, 200704) \
-  BLOCKSIEVE_BY_DTYPE(X, sieve_sm90_backward_keys_d256_r64, 1, 256, 64, 0, 384, 232448) \
+  BLOCKSIEVE_BY_DTYPE(X, sieve_sm90_backward_keys_d256_r64,              1, 256,  64, 0, 384, 232448) \
   BLOCKSIEVE_BY_DTYPE(X, sieve_sm90_backward_fused,                      1, 128, 128, 1, 384, 232448)
 
 // The Side of a tile.

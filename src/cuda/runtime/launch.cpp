@@ -2,9 +2,9 @@
 #include <map>
 #include <mutex>
 
+#include "cuda/runtime/functions.hpp"
 #include "cuda/runtime/launch.hpp"
 #include "cuda/runtime/runtime.hpp"
-#include "cuda/runtime/functions.hpp"
 
 // cmake/embed_fatbin.cmake defines these.
 #define BLOCKSIEVE_DECLARE_FATBIN(module, ...) extern "C" const unsigned char sieve_fatbin_##module[];

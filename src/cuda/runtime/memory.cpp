@@ -5,8 +5,8 @@
 #include <mutex>
 
 #include "cuda/runtime/device.hpp"
-#include "cuda/runtime/runtime.hpp"
 #include "cuda/runtime/functions.hpp"
+#include "cuda/runtime/runtime.hpp"
 
 namespace blocksieve::gpu {
 namespace {

@@ -147,10 +147,11 @@ BLOCKSIEVE_DEVICE void store_gradient(const Gradient& gradient, const Tiling::Ti
 template <typename Element>
 BLOCKSIEVE_DEVICE void store_d_biases(const Gradient& gradient, const Tiling::Tile& tile, const Sequence& sequence,
                                       int row, const float (&sums)[2]) {
-  Accumulator<Gradient::kWidthUnit> column;
+  using Column = Accumulator<Gradient::kWidthUnit>;
+  Column column;
   const float totals[2] = {sum_over(kQuad, sums[0]), sum_over(kQuad, sums[1])};
 #pragma unroll
-  for (int i = 0; i < column.kSize; ++i) column.at[i] = totals[column.side(i)];
+  for (int i = 0; i < Column::kSize; ++i) column.at[i] = totals[Column::side(i)];
   store_gradient<Element, Side::kKeys>(gradient, tile, sequence, row, column);
 }
 

@@ -101,13 +101,7 @@ class BackwardTile {
     constexpr bool kSumsRows = kOfKeys && kRole == kGradients;
     float d_biases[2] = {};
     for (int step = 0;; ++step) {
-      wait_tiles();
-      if constexpr (kRole == kWeights || Config::kLoaders == Config::kThreads) {
-        if (step_at(step + 1).exists()) start_loading_columns<Config::kLoaders>(step + 1);
-      }
-      if constexpr (kOfKeys && kRole == kGradients) {
-        if (step > 0 && args_.shared_dq.sums != nullptr) add_partial_dq(step - 1);
-      }
+      begin_step<kRole>(step);
       if (!step_at(step).exists()) break;
       if constexpr (kRole == kGradients) arrive(kWeightsFree);
 
@@ -132,6 +126,18 @@ class BackwardTile {
     }
     if (kSumsRows && has_pooled_keys()) {
       gpu::store_d_biases<Element>(args_.d_biases, route.tile(), route.sequence(), first_row(0), d_biases);
+    }
+  }
+
+  // Starts the next step's loads, and finishes the step before. It is also called once past the last step.
+  template <Role kRole>
+  BLOCKSIEVE_DEVICE void begin_step(int step) {
+    wait_tiles();
+    if constexpr (kRole == kWeights || Config::kLoaders == Config::kThreads) {
+      if (step_at(step + 1).exists()) start_loading_columns<Config::kLoaders>(step + 1);
+    }
+    if constexpr (kOfKeys && kRole == kGradients) {
+      if (step > 0 && args_.shared_dq.sums != nullptr) add_partial_dq(step - 1);
     }
   }
 

@@ -48,7 +48,7 @@ struct FewQueries {
   // The scores are multiplied by the first, and then get ALiBi's term. The second is the softmax's scale.
   float score_factor;
   float scale;
-  std::byte* partials;  // [parts, rows]. Null if no sequence has several parts.
+  std::byte* partials = nullptr;  // [parts, rows]. Null if no sequence has several parts.
 
   FewQueries(const Problem& problem, Workspace& workspace);
 

@@ -16,7 +16,7 @@ int part_keys(const Problem& problem) {
   constexpr int64_t kLongest = 4096;
   // For each band, so that the partial rows take at most a sixteenth of the memory of the keys and values.
   constexpr int64_t kShortest = 256;
-  const int64_t bands = ceil_div<int64_t>(rows_of(problem), gpu::kWarpRows);
+  const auto bands = ceil_div<int64_t>(rows_of(problem), gpu::kWarpRows);
   const int64_t keys = problem.visibility.kv_tokens;
   const int64_t ctas_of_a_part = std::max<int64_t>(problem.batch * problem.kv_heads * bands, 1);
   const int64_t round = int64_t{few_query_ctas(problem.dim)} * gpu::facts(problem.q.device).multiprocessors;
@@ -56,8 +56,7 @@ FewQueries::FewQueries(const Problem& problem, Workspace& workspace)
       bands(ceil_div(rows, gpu::kWarpRows)),
       width(gpu::width_for(problem.dim)),
       score_factor(static_cast<float>(gpu::Scale::of(problem).sign)),
-      scale(gpu::Scale::of(problem).magnitude),
-      partials(nullptr) {
+      scale(gpu::Scale::of(problem).magnitude) {
   if (is_given(modifiers.slopes)) score_factor *= std::exchange(scale, 1);
   if (rules.kv_tokens > parts.rows()) {
     partials = workspace.take<std::byte>(int64_t{parts.count()} * rows * partial_bytes());

@@ -9,6 +9,7 @@ from typing import Any, Callable, NamedTuple
 import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
+from torch.utils.dlpack import from_dlpack
 
 import blocksieve
 from blocksieve.cli.bench.sweep import shapes
@@ -52,9 +53,7 @@ def _cupy(q: Tensor, k: Tensor, v: Tensor) -> Pair:
     import cupy
 
     arrays = [cupy.from_dlpack(tensor) for tensor in (q, k, v)]
-    return Pair(
-        partial(blocksieve.attention, *arrays), lambda: cupy.from_dlpack(_torch(*map(torch.from_dlpack, arrays))())
-    )
+    return Pair(partial(blocksieve.attention, *arrays), lambda: cupy.from_dlpack(_torch(*map(from_dlpack, arrays))()))
 
 
 def _causal(q: Tensor, k: Tensor, v: Tensor) -> Pair:
