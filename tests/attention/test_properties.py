@@ -57,7 +57,7 @@ def draw_problem(draw, backend):
 
 def draw_packed_problem(draw, backend):
     torch.manual_seed(draw(st.integers(0, 2**31), label="seed"))
-    lengths = st.integers(0, 200) | near_edges.map(lambda tokens: tokens % 256)
+    lengths = st.integers(0, 200) | near_edges.map(lambda tokens: tokens % 384)
     q_lengths, k_lengths = zip(*draw(st.lists(st.tuples(lengths, lengths), min_size=1, max_size=5), label="lengths"))
     kv_heads, group = (draw(st.integers(1, 2), label=name) for name in ("kv_heads", "group"))
     q, k, v, packing = random_packed(

@@ -48,7 +48,7 @@ def test_empty_short_odd_and_full_rows(backend, dtype, block, dim, causal):
 @each_tile_height
 @pytest.mark.parametrize("counts", [[1], [2], [3], [0] * 20 + [1, 4]], ids=["1", "2", "3", "mostly-0"])
 def test_thousands_of_short_rows(backend, block, counts):
-    q, k, v = random_qkv(backend.device, heads=heads_for(backend, 64), queries=5000, keys=256, dim=128)
+    q, k, v = random_qkv(backend.device, heads=heads_for(backend, 64), queries=5000, keys=320, dim=128)
     check_attention(backend, q, k, v, blocks_with_counts(q, k, block, counts), block)
 
 
@@ -149,3 +149,13 @@ def test_heads_that_outgrow_the_cache(backend, block):
     blocks = blocks_with_counts(q, k, block, [0, 1, 2, 5, 100, 2000])
     check_attention(backend, q, k, v, blocks, block, rows=range(0, queries, 7), key_lengths=key_lengths)
     check_each_key_counts_once(backend, q, k, blocks, block, key_lengths=key_lengths)
+
+
+@pytest.mark.parametrize("keys", [200, 600], ids=["tiles of 64", "tiles of 128"])
+@pytest.mark.parametrize("tiles", [1, 131, 133, 198, 199, 400])
+def test_tiles_that_need_no_plan(backend, tiles, keys):
+    """With no mask, Hopper's workers find their own jobs, halve a short last round, and still redo hot rows."""
+    queries = 128 * (tiles if backend.device == "cuda" else 1 + tiles % 3) - 30
+    q, k, v = random_qkv(backend.device, heads=1, queries=queries, keys=keys)
+    with_hot_queries(q, k, 0.3)
+    check_attention(backend, q, k, v)

@@ -53,7 +53,7 @@ def test_gradients_that_one_kernel_sums_and_another_rounds(backend, queries, key
 @each_of(NATIVE[:1])
 @each_tile_height
 def test_more_tiles_than_multiprocessors(backend, block):
-    q, k, v = random_qkv("cuda", heads=150, queries=128, keys=130)
+    q, k, v = random_qkv("cuda", heads=150, queries=128, keys=260)
     check_gradients(backend, q, k, v, random_blocks(q, k, block, 0.7), block)
 
 
@@ -67,7 +67,7 @@ def test_scores_that_climb(backend, block):
 
 @each_of(NATIVE[:2])
 def test_packed_sequences(backend):
-    *inputs, packing = random_packed("cuda", torch.float16, [70, 0, 131], margins=(3, 5))
+    *inputs, packing = random_packed("cuda", torch.float16, [70, 0, 261], margins=(3, 5))
     check_gradients(backend, *inputs, packing=packing, causal=True)
 
 

@@ -118,9 +118,9 @@ def test_kernels_load_when_they_are_first_wanted_and_once():
     assert (driver.fatbins, driver.contexts) == ([], {})
     for _ in range(3):
         bs.attention(*qkv())
-    wanted = ["sieve_loading_probe", "sieve_sm90_plan_queries", "sieve_sm90_forward_d64_r128_f16"]
+    wanted = ["sieve_loading_probe", "sieve_sm90_forward_d64_r128_f16"]
     assert [name for name, _ in driver.kernels] == wanted
-    assert (len(driver.fatbins), driver.calls["cuKernelGetFunction"], driver.calls["cuKernelSetAttribute"]) == (3, 3, 1)
+    assert (len(driver.fatbins), driver.calls["cuKernelGetFunction"], driver.calls["cuKernelSetAttribute"]) == (2, 2, 1)
     assert driver.references == {0: 1}
     assert driver.faults == []
 
@@ -146,7 +146,7 @@ def test_a_context_that_the_program_has_reset_is_revived():
     bs.attention(*qkv())
     driver.thread.context, driver.reset, driver.work = FIRST_CONTEXT, {FIRST_CONTEXT}, []
     bs.attention(*qkv())
-    assert [work["context"] for work in driver.work] == [FIRST_CONTEXT] * 2
+    assert [work["context"] for work in driver.work] == [FIRST_CONTEXT]
     assert driver.faults == []
 
 
