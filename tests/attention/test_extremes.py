@@ -133,7 +133,7 @@ def test_weights_just_under_half_a_last_place_of_their_neighbours(backend, dtype
 @pytest.mark.pairwise_on_cpu
 @pytest.mark.large
 @each_tile_height
-@pytest.mark.parametrize("keys", [2**16, 2**16 + 1, 2**17, 2**19, 2**20, 2**22])
+@pytest.mark.parametrize("keys", [2**15 - 1, 2**16, 2**16 + 1, 81_919, 2**17, 2**19, 2**20, 2**22])
 def test_very_long_rows_over_values_of_one_sign(backend, dtype, keys, block):
     """A sum that rounds toward zero drifts here. Every other row of blocks is short, so that both kinds meet."""
     if backend.label == "torch-cpu" and keys > 2**20:

@@ -50,7 +50,7 @@ def _small_steps(monkeypatch):
         monkeypatch.setattr(problem, limits, (MIB // 4, MIB // 4))
     monkeypatch.setattr(tiling, "SLICE_BLOCKS", 100)
     monkeypatch.setattr(formula, "PIECE_KEYS", 256)
-    monkeypatch.setattr(fused, "MOST_KEYS", 384)
+    monkeypatch.setattr(fused, "MOST_KEYS", dict.fromkeys(fused.MOST_KEYS, 384))
 
 
 class Results(TorchDispatchMode):

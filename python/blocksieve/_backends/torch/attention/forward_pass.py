@@ -38,7 +38,7 @@ def _attend(problem: Problem, heads: slice, q: Tensor, k: Tensor, v: Tensor, out
     for batch in batches(problem, heads):
         # Not sooner, so that the device has work while the first batch is listed.
         may_fuse, is_suspect = bool(may_fuse), bool(is_suspect)
-        is_fused = may_fuse and batch.keys <= fused.MOST_KEYS
+        is_fused = may_fuse and batch.keys <= fused.MOST_KEYS[q.dtype]
         if is_fused:
             for step in fused.steps(problem, batch):
                 out_tiles[step.tiles] = fused.attend(step, q, k, v, scale)

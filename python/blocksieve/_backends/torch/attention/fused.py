@@ -17,8 +17,9 @@ from blocksieve.arrays.torch_private import own_attention
 # Not cuDNN, which builds a plan for each new shape: the shapes here change with the mask.
 KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
-# The tensor cores round their running sums toward zero, which shows in longer rows.
-MOST_KEYS = 81_920
+# The tensor cores round their running sums toward zero, which shows in longer rows: under a mask, by a last place of
+# float16 at about 75,000 keys.
+MOST_KEYS = {torch.float16: 32_768, torch.bfloat16: 81_920}
 # The kernels scale a row's maximum apart from its scores, scale hidden scores of -inf, and divide only after summing.
 _LARGEST_SCORE = 2.0**16
 _SMALLEST_SCALE = 2.0**-64
