@@ -7,7 +7,7 @@ blocksieve_cuda_architectures(architectures "${known}")
 # The compiler's own headers: where two toolkits are installed, FindCUDAToolkit may mix them.
 target_include_directories(blocksieve SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
 
-set(nvcc ${CMAKE_CUDA_COMPILER})
+set(nvcc ${CMAKE_CUDA_COMPILER_LAUNCHER} ${CMAKE_CUDA_COMPILER})
 if(CMAKE_CUDA_HOST_COMPILER)
   list(APPEND nvcc -ccbin=${CMAKE_CUDA_HOST_COMPILER})
 endif()
@@ -17,7 +17,7 @@ separate_arguments(flags NATIVE_COMMAND "${CMAKE_CUDA_FLAGS} ${CMAKE_CUDA_FLAGS_
 list(APPEND nvcc -forward-unknown-to-host-compiler ${flags} --fatbin -std=c++20 --expt-relaxed-constexpr
      -I${PROJECT_SOURCE_DIR}/include -I${PROJECT_SOURCE_DIR}/src)
 if(MSVC)
-  list(APPEND nvcc -Xcompiler=/Zc:preprocessor,/utf-8 -DNOMINMAX)
+  list(APPEND nvcc -Xcompiler=/Zc:preprocessor,/utf-8)
 endif()
 if(BLOCKSIEVE_STRICT)
   list(APPEND nvcc -Werror=all-warnings)

@@ -6,8 +6,7 @@ function(blocksieve_embed name fatbin)
     cmake_path(REPLACE_FILENAME CMAKE_CUDA_COMPILER bin2c OUTPUT_VARIABLE bin2c)
     set(write ${bin2c} --type longlong --name sieve_fatbin_${name} ${fatbin} > ${source})
   else()
-    set(write ${CMAKE_COMMAND} -Dname=${name} -Dfatbin=${fatbin} -Dsource=${source} -Dsystem=${CMAKE_SYSTEM_NAME}
-              -P ${CMAKE_CURRENT_FUNCTION_LIST_FILE})
+    set(write ${CMAKE_COMMAND} -P ${CMAKE_CURRENT_FUNCTION_LIST_FILE} ${name} ${fatbin} ${source} ${CMAKE_SYSTEM_NAME})
   endif()
   add_custom_command(OUTPUT ${source} COMMAND ${write} DEPENDS ${fatbin} VERBATIM)
   add_library(blocksieve_${name} OBJECT ${source})
@@ -16,9 +15,12 @@ function(blocksieve_embed name fatbin)
 endfunction()
 
 if(CMAKE_SCRIPT_MODE_FILE)
+  set(name "${CMAKE_ARGV3}")
+  set(fatbin "${CMAKE_ARGV4}")
+  set(source "${CMAKE_ARGV5}")
   # A compiler's cache does not see what the assembler reads, so the source changes with it.
   file(SHA256 "${fatbin}" hash)
-  if(system STREQUAL Windows)
+  if(CMAKE_ARGV6 STREQUAL Windows)
     set(section .rdata,\"dr\")
   else()
     # Where cuobjdump looks for them.

@@ -1,4 +1,7 @@
 # Defines blocksieve_module for a build that is given its kernels.
+if(MSVC)
+  message(FATAL_ERROR "BLOCKSIEVE_FATBINS needs GCC or Clang: MSVC lays the kernels' arguments out otherwise.")
+endif()
 if(NOT EXISTS "${BLOCKSIEVE_CUDA_INCLUDE}/cuda.h")
   message(FATAL_ERROR "BLOCKSIEVE_CUDA_INCLUDE is '${BLOCKSIEVE_CUDA_INCLUDE}', expected the folder of cuda.h.")
 endif()

@@ -331,7 +331,7 @@ typedef struct blocksieve_video_args {
   blocksieve_tensor slope;     /* of q's dtype, [batch, kv_heads, dim, dim] */
   blocksieve_tensor reach;     /* float32 [batch, kv_heads] */
 
-  /* Optional results for a backward pass: float32 [batch, heads, q_tokens], by place. */
+  /* Optional results for a backward pass, in full precision: float32 [batch, heads, q_tokens], by place. */
   blocksieve_tensor lse;         /* of each query's whole softmax, to within the rounding of its weights */
   blocksieve_tensor tail_shares; /* the tail's share of that. It is written only by a sparse call with a tail. */
 } blocksieve_video_args;
@@ -401,7 +401,7 @@ typedef struct blocksieve_cuda_device_info {
   char name[256];
   int32_t capability; /* 10 * major + minor */
   int32_t multiprocessors;
-  int32_t runtime_version; /* 1000 * major + 10 * minor */
+  int32_t runtime_version; /* of the CUDA that built the kernels: 1000 * major + 10 * minor */
   int32_t driver_version;
 } blocksieve_cuda_device_info;
 

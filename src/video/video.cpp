@@ -110,6 +110,7 @@ void check_results(const blocksieve_video_args& args, Video& video) {
   };
   video.lse = by_place("lse", args.lse);
   video.tail_shares = by_place("tail_shares", args.tail_shares);
+  if (video.eight_bit && is_given(args.lse)) bad_value("lse is given in 8 bits, expected full precision");
   if (!is_given(args.mask)) return;
   if (args.mask.block[0] != kVideoQueries || args.mask.block[1] != kChunk) {
     bad_value("the block of mask is ", shape_text(args.mask.block), ", expected [", kVideoQueries, ", ", kChunk, "]");

@@ -385,6 +385,8 @@ static void eight_bits_are_refused_where_they_have_no_kernel(void) {
   EXPECT(blocksieve_attention(&args, NULL) == BLOCKSIEVE_UNSUPPORTED);
   EXPECT(strstr(blocksieve_last_error(), "cpu: it has no 8-bit kernel") != NULL);
   EXPECT(blocksieve_video_query(&video, NULL, NULL) == BLOCKSIEVE_UNSUPPORTED);
+  video.lse = args.lse;
+  EXPECT(refused(blocksieve_video_query(&video, NULL, NULL), "lse is given in 8 bits"));
   const blocksieve_backward_args backward = backward_args(&args);
   EXPECT(refused(blocksieve_backward_query(&backward, NULL, NULL), "expected full precision in a backward pass"));
   args.precision = video.precision = 8;

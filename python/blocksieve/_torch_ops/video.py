@@ -112,8 +112,11 @@ def _run_forward(q: Tensor, k: Tensor, v: Tensor, *flat: Any) -> Any:
     out, chosen = _dispatch.video_attention(q, k, v, options, with_choice=True)
     warn_if_differentiated(*flat[-2:])
     assert chosen is not None
-    if not options.tail or (options.share is None and k.shape[2] < TUNING.least_sparse_keys):
-        chosen.tail_shares.zero_()  # The library has not written them.
+    # What the library has not written.
+    if options.eight_bit:
+        chosen.lse.zero_()
+    if options.eight_bit or not options.tail or (options.share is None and k.shape[2] < TUNING.least_sparse_keys):
+        chosen.tail_shares.zero_()
     return out, *chosen[:-1], chosen.mask._bits
 
 
@@ -126,7 +129,7 @@ def _fake_forward(q: Tensor, k: Tensor, *others: Any) -> Any:
 def _run_backward(q: Tensor, k: Tensor, v: Tensor, out: Tensor, d_out: Tensor, *rest: Any) -> Any:
     refuse_tangents(d_out=d_out)
     options, chosen = _unflatten(rest[len(CHOICE) :]), _join_choice(q, k, *rest[: len(CHOICE)])
-    if options.eight_bit:  # It was traced with no gradient, and its out and lse are too rough for one.
+    if options.eight_bit:  # It was traced with no gradient, and its out is too rough for one.
         options = options.in_full_precision()
         out, again = _dispatch.video_attention(q, k, v, options, with_choice=True)
         chosen = again or chosen

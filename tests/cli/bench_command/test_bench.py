@@ -297,7 +297,9 @@ def test_every_measure_on_a_gpu(command, options):
 def test_every_backward_kernel_on_a_gpu(command):
     workload = Workload("tiny", 4, 2, 1000, 1000, causal=True, backward=True)
     kernels = [kernel for kernel in Kernel if kernel.is_our_attention and kernel.precision == "full"]
-    chosen = [Case(workload, Pattern(0.5), kernel=kernel) for kernel in kernels]
+    # A causal first row has a dq of zero. With dropout its `out` is rounded, so no relative error suits that row.
+    full = replace(workload, name="full", causal=False)
+    chosen = [Case(full if kernel is Kernel.DROPOUT else workload, Pattern(0.5), kernel=kernel) for kernel in kernels]
     status, report, _ = command([*chosen, Case(workload, None, kernel=Kernel.FLASH2)], "--json")
-    assert status == 0, report
-    assert [row["note"] for row in report["workloads"][0]["cases"]] == [None] * 6
+    assert [row["note"] for group in report["workloads"] for row in group["cases"]] == [None] * 6
+    assert status == 0

@@ -104,6 +104,8 @@ def _video_args(
     else:
         share, head_shares = 0.0, describe(options.head_shares, options.share_name, ("heads",))
     *results, mask = chosen
+    if options.attention.eight_bit:  # The last two are for a backward pass.
+        results[-2:] = ABSENT, ABSENT
     return header.VIDEO_ARGS.pack(
         header.VIDEO_ARGS.size,
         *inputs,

@@ -10,6 +10,17 @@ constexpr int kMostFewQueries = 16;
 
 int64_t rows_of(const Problem& problem) { return problem.heads / problem.kv_heads * problem.visibility.q_tokens; }
 
+gpu::AttentionKernel<FewQueries> few_queries_kernel(int32_t dtype, int dim) {
+  return {kFewQueries, dtype, gpu::width_for(dim)};
+}
+
+// That run at once.
+int64_t round_ctas(const Problem& problem) {
+  const gpu::DeviceFacts& device = gpu::facts(problem.q.device);
+  const int that_fit = device.shared_bytes / few_queries_kernel(problem.q.dtype, problem.dim).needs.shared_bytes;
+  return int64_t{std::clamp(that_fit, 1, few_query_ctas(problem.dim))} * device.multiprocessors;
+}
+
 // As long as they can be while the CTAs fill the GPU in whole rounds.
 int part_keys(const Problem& problem) {
   // Only the GPU knows the lengths, and one long sequence among short ones must still be shared.
@@ -19,14 +30,10 @@ int part_keys(const Problem& problem) {
   const auto bands = ceil_div<int64_t>(rows_of(problem), gpu::kWarpRows);
   const int64_t keys = problem.visibility.kv_tokens;
   const int64_t ctas_of_a_part = std::max<int64_t>(problem.batch * problem.kv_heads * bands, 1);
-  const int64_t round = int64_t{few_query_ctas(problem.dim)} * gpu::facts(problem.q.device).multiprocessors;
+  const int64_t round = round_ctas(problem);
   const int64_t rounds = ceil_div(ctas_of_a_part * ceil_div(keys, kLongest), round);
   const int64_t parts = std::max<int64_t>(rounds * round / ctas_of_a_part, 1);
   return static_cast<int>(std::max(ceil_div(keys, parts * kChunk) * kChunk, kShortest * bands));
-}
-
-gpu::AttentionKernel<FewQueries> few_queries_kernel(int32_t dtype, int dim) {
-  return {kFewQueries, dtype, gpu::width_for(dim)};
 }
 
 }  // namespace

@@ -6,6 +6,7 @@ import itertools
 import math
 from dataclasses import replace
 
+import torch
 from torch import Tensor
 
 from blocksieve._abi.header import VIDEO_BLOCK
@@ -59,8 +60,9 @@ def video_forward(
                 ballot, layouts[sequence], share, options.by_top_p, options.tail, tuning
             )
         exact = replace(rules, bits=mask._bits, kv_blocks=mask.shape[3], block=mask.block)
-        out, lse = forward(queries, keys, values, exact, wants_lse=True)
-        assert lse is not None
+        out, lse = forward(queries, keys, values, exact, wants_lse=options.tail)
+        if lse is None:  # The backward pass finds it again.
+            lse = out.new_zeros(out.shape[:3], dtype=torch.float32)
         shares = lse.new_zeros(lse.shape)
         if options.tail:
             Tail(queries, pooling, moments, values, mask._bits, scale).merge_into(out, lse, shares)
