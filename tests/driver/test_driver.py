@@ -192,6 +192,6 @@ def test_time_is_taken_between_two_events():
     driver = Driver(H100)
     arrays = qkv()
     assert gpu.seconds(lambda: bs.attention(*arrays)) == 0.25
-    assert [work["name"] == "event" for work in driver.work] == [True, False, False, True]
+    assert [work["name"] == "event" for work in driver.work] == [True, False, True]
     assert driver.calls["cuEventDestroy_v2"] == 2
     assert driver.faults == []

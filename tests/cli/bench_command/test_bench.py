@@ -301,5 +301,5 @@ def test_every_backward_kernel_on_a_gpu(command):
     full = replace(workload, name="full", causal=False)
     chosen = [Case(full if kernel is Kernel.DROPOUT else workload, Pattern(0.5), kernel=kernel) for kernel in kernels]
     status, report, _ = command([*chosen, Case(workload, None, kernel=Kernel.FLASH2)], "--json")
-    assert [row["note"] for group in report["workloads"] for row in group["cases"]] == [None] * 6
+    assert [row["note"] for group in report["workloads"] for row in group["cases"]] == [None] * 8
     assert status == 0
