@@ -61,9 +61,9 @@ def video_forward(
             )
         exact = replace(rules, bits=mask._bits, kv_blocks=mask.shape[3], block=mask.block)
         out, lse = forward(queries, keys, values, exact, wants_lse=options.tail)
-        if lse is None:  # The backward pass finds it again.
-            lse = out.new_zeros(out.shape[:3], dtype=torch.float32)
-        shares = lse.new_zeros(lse.shape)
-        if options.tail:
-            Tail(queries, pooling, moments, values, mask._bits, scale).merge_into(out, lse, shares)
-        return to_tokens(out, orders.q_order, q), ChoiceArrays(*orders[:3], *moments, lse, shares, mask)
+        if lse is not None:
+            Tail(queries, pooling, moments, values, mask._bits, scale).merge_into(out, lse)
+        # This back end's backward pass finds the lse and the tail's shares again.
+        unread = (q.new_zeros(q.shape[:3], dtype=torch.float32) for _ in range(2))
+        arrays = *orders[:3], *moments, *unread
+        return to_tokens(out, orders.q_order, q), ChoiceArrays._make([*arrays, mask])

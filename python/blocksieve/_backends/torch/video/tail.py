@@ -43,20 +43,18 @@ class Tail:
             matrix[:, :, None].expand(-1, *self._groups, -1, -1).flatten(1, 2) for matrix in (*of_blocks, *of_heads)
         )
 
-    def merge_into(self, out: Tensor, lse: Tensor, shares: Tensor) -> None:
-        """Turns the out and the lse of the kept blocks into those of the whole softmax, and gives the tail's shares."""
-        for rows, weights, kept_weight, whole_lse in self._steps(lse):
-            share = weights.sum(3, keepdim=True)
-            lse[:, :, rows], shares[:, :, rows] = whole_lse[..., 0], share[..., 0]
+    def merge_into(self, out: Tensor, lse: Tensor) -> None:
+        """Turns the out of the kept blocks, whose lse is given, into that of the whole softmax."""
+        for rows, weights, kept_weight in self._steps(lse):
             plain = (weights @ self._values).addcmul_(out[:, :, rows], kept_weight)
-            whole = plain.addcmul(self._tilt(rows)[0], self._reach * share)
+            whole = plain.addcmul(self._tilt(rows)[0], self._reach * weights.sum(3, keepdim=True))
             out[:, :, rows] = torch.where(whole.abs() <= torch.finfo(out.dtype).max, whole, plain)
 
     def differentiate(self, out: Tensor, lse: Tensor, d_whole: Tensor) -> TailGradients:
         """The backward pass of `merge_into`, from its arguments and the gradient of its result."""
         d_out, d_lse, dq = d_whole.clone(), torch.zeros_like(lse), torch.zeros_like(self._q)
         d_keys, d_values, d_bias = map(torch.zeros_like, (self._keys, self._values, self._bias))
-        for rows, weights, kept_weight, _ in self._steps(lse):
+        for rows, weights, kept_weight in self._steps(lse):
             d_rows, kept_out = d_whole[:, :, rows].float(), out[:, :, rows]
             (tilt, shrinking), share = self._tilt(rows), weights.sum(3, keepdim=True)
             whole = (weights @ self._values).addcmul_(kept_out, kept_weight).addcmul_(tilt, self._reach * share)
@@ -81,8 +79,8 @@ class Tail:
         shrinking = (1 + u.square().sum(3, keepdim=True)).rsqrt()
         return u * shrinking, shrinking
 
-    def _steps(self, lse: Tensor) -> Iterator[tuple[slice, Tensor, Tensor, Tensor]]:
-        """Some queries, their weights on each block of the tail, and on the kept blocks together; and their lse."""
+    def _steps(self, lse: Tensor) -> Iterator[tuple[slice, Tensor, Tensor]]:
+        """Some queries, their weights on each block of the tail, and on the kept blocks together."""
         batch, heads, tokens, dim = self._q.shape
         if batch * heads == 0:
             return
@@ -97,6 +95,5 @@ class Tail:
             kept_lse = lse[:, :, rows, None]
             peak = scores.amax(3, keepdim=True).maximum(kept_lse).clamp_(min=torch.finfo(torch.float32).min)
             weights, kept_weight = scores.sub_(peak).exp_(), (kept_lse - peak).exp_()
-            total = weights.sum(3, keepdim=True).add_(kept_weight)
-            divisor = total.clamp(min=1)  # only an empty row's is below 1
-            yield rows, weights.div_(divisor), kept_weight.div_(divisor), total.log_().add_(peak)
+            total = weights.sum(3, keepdim=True).add_(kept_weight).clamp_(min=1)  # only an empty row's is below 1
+            yield rows, weights.div_(total), kept_weight.div_(total)
