@@ -13,14 +13,14 @@ from blocksieve.arrays import Array, kind_of
 
 
 def upload_lists(options: Options, k: Array) -> Options:
-    """The options, with each list, and a seed that is a number, as an array on k's device."""
+    """The options, with each list, and a seed that is a number, as an array on k's device. Themselves if none."""
     lengths, streaming, modifiers = options.key_lengths, options.streaming, options.modifiers
     if modifiers is not None and (dropout := modifiers.dropout) is not None and isinstance(dropout.seed, int):
         dropout = dropout._replace(seed=kind_of(k, "k").given_seed(k, dropout.seed))
         options = options._replace(modifiers=modifiers._replace(dropout=dropout))
     if isinstance(lengths, (list, tuple)):
         options = options._replace(key_lengths=_upload(scalars.length_list(lengths, k), "key_lengths", k))
-    if streaming is not None:
+    if streaming is not None and (isinstance(streaming.sink, list) or isinstance(streaming.local, list)):
         ranges = _upload(streaming.sink, "sink", k), _upload(streaming.local, "local", k)
         options = options._replace(streaming=Streaming(*ranges, streaming.block))
     return options

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from blocksieve._abi import header
 from blocksieve._abi.errors import UnsupportedError
 from blocksieve.arrays.kind import SEED_END, Array, Kind, pack_tensor, unknown_dtype
-from blocksieve.arrays.torch_memory import check_plain, held_address, span
+from blocksieve.arrays.torch_memory import check_plain, held_address, held_bytes
 from blocksieve.arrays.torch_private import stream_finder
 
 _DTYPES = {getattr(torch, name): code for name, code in header.DTYPES.items()}
@@ -31,11 +31,10 @@ class TorchKind(Kind):
             array = check_plain(array, name)
         if not ((array.is_cuda and _CUDA_IS_NVIDIA) or array.is_cpu):
             _refuse_device(array, name)
-        shape, strides = array.shape, array.stride()
-        address = held_address(array, array.nbytes if array.is_contiguous() else span(shape, strides) * array.itemsize)
+        address = held_address(array, held_bytes(array))
         if not address:
             check_plain(array, name)
-        return pack_tensor(address, dtype, array.get_device() + 1, shape, strides)
+        return pack_tensor(address, dtype, array.get_device() + 1, array.shape, array.stride())
 
     def describe_new(self, array: Array) -> bytes:
         return pack_tensor(array.data_ptr(), _DTYPES[array.dtype], array.get_device() + 1, array.shape, array.stride())

@@ -30,6 +30,12 @@ def span(shape: Sequence[int], strides: Sequence[int]) -> int:
     return sum((length - 1) * stride for length, stride in zip(shape, strides)) + 1
 
 
+def held_bytes(tensor: Array) -> int:
+    """From a tensor's first element to the end of its last. 0 if it has none."""
+    size: int = tensor.nbytes
+    return span(tensor.shape, tensor.stride()) * tensor.itemsize if size and not tensor.is_contiguous() else size
+
+
 def held_address(tensor: Array, size: int) -> int:
     """The tensor's address, if its storage has `size` bytes from there on. Otherwise 0."""
     try:

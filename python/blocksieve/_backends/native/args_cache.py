@@ -1,92 +1,113 @@
-"""Forward calls on torch tensors that differ from an earlier one only in their addresses, as a model's layers do.
+"""Calls of attention on torch tensors that differ from an earlier one only in their addresses, as a model's layers do.
 
-Describing the tensors and asking for the workspace's size take a fifth of a call's host time. So a call's packed
-arguments are kept, and the next one like it only fills in its addresses, once it has seen that they hold enough memory.
-The core still checks each call.
+Describing the tensors and asking for the workspace's size take up to half of a call's host time. So a call's packed
+arguments are kept, and the next one like it only fills in its addresses.
+The core still checks each call: a tensor that lacks its memory gets a null address, which it refuses.
+
+A repeat gives None if the call is new or fails, as it does if a changed setting needs a larger workspace. The usual way
+then runs the call, or names the cause.
 """
 
 from __future__ import annotations
 
-import struct
+import ctypes
 import sys
 from collections.abc import Hashable
 from typing import Any
 
-from blocksieve._abi.header import ATTENTION_ARGS, TENSOR
 from blocksieve._abi.library import lib
+from blocksieve._abi.templates import ATTENTION_POINTERS, BACKWARD_POINTERS, Template
+from blocksieve._types.option_arrays import split
 from blocksieve._types.options import Options
 from blocksieve.arrays import Array, kind_of
-from blocksieve.arrays.torch_memory import held_address, span
+from blocksieve.arrays.torch_memory import held_address, held_bytes
 
 _MOST_KEPT = 256
-_ADDRESS = struct.calcsize("P")
-# blocksieve_attention_args, cut around the addresses of q, k, v, out, lse and the mask's bits.
-_UP_TO_MASK = "N" + f"P{TENSOR.size - _ADDRESS}s" * 4 + f"P{2 * TENSOR.size - _ADDRESS}sP"
-_CUT_ARGS = struct.Struct(f"{_UP_TO_MASK}{ATTENTION_ARGS.size - struct.calcsize(_UP_TO_MASK)}s")
+
+# All that a call's arguments and its checks in Python depend on, but for addresses; then q, k, v and its other tensors.
+Call = tuple[Hashable, Array, Array, Array, tuple[Array, ...]]
 
 _kept: dict[Hashable, tuple[Any, ...]] = {}
 
 
-def signature_of(q: Array, k: Array, v: Array, options: Options, with_lse: bool) -> Hashable:
-    """All that a call's arguments and its checks in Python depend on, but for addresses. None if it is not kept."""
-    mask, causal, scale, key_lengths, backend, window, streaming, _, packing, modifiers, chunks, eight_bit = options
+def call_of(
+    variant: Hashable, q: Array, k: Array, v: Array, others: tuple[Array, ...], options: Options
+) -> Call | None:
+    """None if such a call is not kept. `variant` tells apart the calls that take the same arguments.
+
+    Here and in `repeat_forward`, q, k and v are spelled out, since loops would add a tenth to the shortest calls.
+    """
     torch = sys.modules.get("torch")
     if torch is None or not (type(q) is type(k) is type(v) is torch.Tensor):
         return None
-    if not (key_lengths is None and streaming is None and packing is None and modifiers is None and chunks is None):
-        return None
-    if mask is not None and type(mask._bits) is not torch.Tensor:
-        return None
+    form, arrays = split(options)
     try:
-        return (
+        signature: tuple[Any, ...] = (
             (q.shape, q.stride(), q.dtype, q.device, q.is_neg()),
             (k.shape, k.stride(), k.dtype, k.device, k.is_neg()),
             (v.shape, v.stride(), v.dtype, v.device, v.is_neg()),
-            None if mask is None else (mask._shape, mask._block, mask._bits.device),
-            (causal, scale, backend, window, eight_bit, with_lse),
+            form,
+            variant,
         )
+        if others or arrays:
+            others = *others, *arrays.values()
+            for other in others:
+                if type(other) is not torch.Tensor:
+                    return None
+                signature += other.shape, other.stride(), other.dtype, other.device, other.is_neg()
     except RuntimeError:  # A nested or compressed tensor, which the usual way refuses by its name.
         return None
+    return signature, q, k, v, others
 
 
-def keep(
-    signature: Hashable, q: Array, k: Array, v: Array, options: Options, args: bytes, workspace_bytes: int
-) -> None:
+def keep_forward(call: Call, args: bytes, lse: Array | None, workspace_bytes: int) -> None:
+    _keep(call, Template(args, ATTENTION_POINTERS), None if lse is None else tuple(lse.shape), workspace_bytes)
+
+
+def repeat_forward(call: Call) -> tuple[Array, Array] | None:
+    """(out, lse)"""
+    signature, q, k, v, others = call
+    if (kept := _kept.get(signature)) is None:
+        return None
+    kind, q_bytes, k_bytes, v_bytes, sizes, template, lse_shape, workspace_bytes = kept
+    out, lse = kind.empty_like(q), None
+    addresses = [held_address(q, q_bytes), held_address(k, k_bytes), held_address(v, v_bytes), out.data_ptr()]
+    if lse_shape is not None:
+        lse = kind.empty(q, lse_shape, "float32")
+        addresses.append(lse.data_ptr())
+    if others:
+        addresses += map(held_address, others, sizes)
+    context, _held_workspace = kind.context(q, workspace_bytes)
+    return None if lib.blocksieve_attention(template.filled(addresses), context) else (out, lse)
+
+
+def keep_backward(call: Call, forward_args: bytes, args: bytes, workspace_bytes: int) -> None:
+    """The call's other tensors start with d_out, any d_lse, out and lse."""
+    _keep(call, Template(forward_args, ATTENTION_POINTERS), Template(args, BACKWARD_POINTERS), workspace_bytes)
+
+
+def repeat_backward(call: Call) -> tuple[Array, Array, Array] | None:
+    """(dq, dk, dv)"""
+    signature, q, k, v, others = call
+    if (kept := _kept.get(signature)) is None:
+        return None
+    kind, q_bytes, k_bytes, v_bytes, sizes, of_forward, template, workspace_bytes = kept
+    inputs = held_address(q, q_bytes), held_address(k, k_bytes), held_address(v, v_bytes)
+    rest = list(map(held_address, others, sizes))
+    given = len(inputs) + len(rest) - of_forward.pointers  # d_out and any d_lse
+    forward_args = ctypes.create_string_buffer(of_forward.filled([*inputs, *rest[given:]]))
+    dq, dk, dv = kind.empty_like(q), kind.empty_like(k), kind.empty_like(v)
+    addresses = [ctypes.addressof(forward_args), *rest[:given], dq.data_ptr(), dk.data_ptr(), dv.data_ptr()]
+    context, _held_workspace = kind.context(q, workspace_bytes)
+    return None if lib.blocksieve_backward(template.filled(addresses), context) else (dq, dk, dv)
+
+
+def _keep(call: Call, *details: Any) -> None:
+    """For a call that uploaded nothing, so that each pointer is that of a tensor or a result."""
+    signature, q, k, v, others = call
+    sizes = list(map(held_bytes, (q, k, v, *others)))
+    if not all(sizes):  # An empty tensor's pointer may be null, which a template takes for an absent one.
+        return
     if len(_kept) >= _MOST_KEPT:
         _kept.clear()
-    sizes = [span(tensor.shape, tensor.stride()) * tensor.element_size() for tensor in (q, k, v)]
-    mask_bytes = 0 if options.mask is None else 4 * options.mask._bits.numel()
-    _kept[signature] = kind_of(q, "q"), *sizes, mask_bytes, *_CUT_ARGS.unpack(args)[::2], workspace_bytes
-
-
-def repeat(
-    signature: Hashable, q: Array, k: Array, v: Array, options: Options, with_lse: bool
-) -> tuple[Array, Array] | None:
-    """(out, lse); or None if the call is new or fails, as it does if a changed setting needs a larger workspace.
-
-    A tensor that lacks its memory gets a null address, which the core refuses. The usual way then names the cause.
-    """
-    kept = _kept.get(signature)
-    if kept is None:
-        return None
-    kind, q_bytes, k_bytes, v_bytes, mask_bytes, size, of_q, of_k, of_v, of_out, of_lse, rest, workspace_bytes = kept
-    mask = options.mask
-    out = kind.empty_like(q)
-    lse: Array = kind.empty(q, q.shape[:3], "float32") if with_lse else None
-    args = _CUT_ARGS.pack(
-        size,
-        held_address(q, q_bytes),
-        of_q,
-        held_address(k, k_bytes),
-        of_k,
-        held_address(v, v_bytes),
-        of_v,
-        out.data_ptr(),
-        of_out,
-        lse.data_ptr() if with_lse else 0,
-        of_lse,
-        0 if mask is None else held_address(mask._bits, mask_bytes),
-        rest,
-    )
-    context, _held_workspace = kind.context(q, workspace_bytes)
-    return None if lib.blocksieve_attention(args, context) else (out, lse)
+    _kept[signature] = kind_of(q, "q"), *sizes[:3], sizes[3:], *details

@@ -23,53 +23,61 @@ CHUNK_AXES = ("batch or 1", "kv_heads or 1", "chunks")
 
 def forward(q: Array, k: Array, v: Array, options: Options, with_lse: bool) -> tuple[Array, Array]:
     """Each Python call shows in the host time, so a check is called only once it may fail."""
-    signature = args_cache.signature_of(q, k, v, options, with_lse)
-    if signature is not None and (results := args_cache.repeat(signature, q, k, v, options, with_lse)):
+    repeated = args_cache.call_of("with lse" if with_lse else "plain", q, k, v, (), options)
+    if repeated is not None and (results := args_cache.repeat_forward(repeated)):
         return results
     inputs = describe(q, "q", Q_AXES), describe(k, "k", KV_AXES), describe(v, "v", KV_AXES)
     if q.shape[2] > header.MAX_TOKENS:
         scalars.check_tokens(q, "q", header.MAX_TOKENS if options.packing is None else header.MAX_PACKED_TOKENS)
-    kind = kind_of(q, "q")
-    if options.key_lengths is not None or options.streaming is not None or options.modifiers is not None:
-        options = upload_lists(options, k)
+    kind, uploaded = kind_of(q, "q"), upload_lists(options, k)
     out = kind.empty_like(q)
     lse = kind.empty(q, q.shape[:3], "float32") if with_lse else None
-    args = attention_args(inputs, kind.describe_new(out), kind.describe_new(lse) if with_lse else ABSENT, options)
+    args = attention_args(inputs, kind.describe_new(out), kind.describe_new(lse) if with_lse else ABSENT, uploaded)
     workspace_bytes = call(lib.blocksieve_attention, lib.blocksieve_attention_query, args, kind, q)
-    if signature is not None:
-        args_cache.keep(signature, q, k, v, options, args, workspace_bytes)
+    if repeated is not None and uploaded is options:
+        args_cache.keep_forward(repeated, args, lse, workspace_bytes)
     return out, lse
 
 
 def packed_forward(q: Array, k: Array, v: Array, options: Options, with_lse: bool) -> tuple[Array, Array]:
     """`forward` on arrays that are known to be [total, heads, dim], whose views would add half to the host time."""
+    repeated = args_cache.call_of("packed, with lse" if with_lse else "packed", q, k, v, (), options)
+    if repeated is not None and (results := args_cache.repeat_forward(repeated)):
+        return results
     kind, (total, heads, _) = kind_of(q, "q"), q.shape
     of_k, of_v = kind_of(k, "k").describe, kind_of(v, "v").describe
     inputs = _as_batch(kind.describe(q, "q")), _as_batch(of_k(k, "k")), _as_batch(of_v(v, "v"))
     if total > header.MAX_PACKED_TOKENS:
         scalars.check_tokens(batch_view(q), "q", header.MAX_PACKED_TOKENS)
+    uploaded = options
     if options.key_lengths is not None or options.streaming is not None or options.modifiers is not None:
-        options = upload_lists(options, batch_view(k))
+        uploaded = upload_lists(options, batch_view(k))
     out = kind.empty_like(q)
     lse: Array = kind.empty(q, (1, heads, total), "float32") if with_lse else None
-    results = _as_batch(kind.describe_new(out)), kind.describe_new(lse) if with_lse else ABSENT
-    call(lib.blocksieve_attention, lib.blocksieve_attention_query, attention_args(inputs, *results, options), kind, q)
-    return out, lse[0] if with_lse else None
+    of_results = _as_batch(kind.describe_new(out)), kind.describe_new(lse) if with_lse else ABSENT
+    args = attention_args(inputs, *of_results, uploaded)
+    workspace_bytes = call(lib.blocksieve_attention, lib.blocksieve_attention_query, args, kind, q)
+    lse = lse[0] if with_lse else None
+    if repeated is not None and uploaded is options:
+        args_cache.keep_forward(repeated, args, lse, workspace_bytes)
+    return out, lse
 
 
 def backward(
     q: Array, k: Array, v: Array, out: Array, lse: Array, d_out: Array, d_lse: Array | None, options: Options
 ) -> tuple[Array, Array, Array]:
+    others = (d_out, out, lse) if d_lse is None else (d_out, d_lse, out, lse)
+    repeated = args_cache.call_of("backward", q, k, v, others, options)
+    if repeated is not None and (results := args_cache.repeat_backward(repeated)):
+        return results
     inputs = describe_inputs(q, k, v)
-    kind = kind_of(q, "q")
-    options = upload_lists(options, k)
-    forward_args = ctypes.create_string_buffer(
-        attention_args(inputs, describe(out, "out", Q_AXES), describe(lse, "lse", LSE_AXES), options)
-    )
+    kind, uploaded = kind_of(q, "q"), upload_lists(options, k)
+    forward_args = attention_args(inputs, describe(out, "out", Q_AXES), describe(lse, "lse", LSE_AXES), uploaded)
+    held_forward_args = ctypes.create_string_buffer(forward_args)
     dq, dk, dv = kind.empty_like(q), kind.empty_like(k), kind.empty_like(v)
     args = header.BACKWARD_ARGS.pack(
         header.BACKWARD_ARGS.size,
-        ctypes.addressof(forward_args),
+        ctypes.addressof(held_forward_args),
         describe(d_out, "d_out", Q_AXES),
         ABSENT if d_lse is None else describe(d_lse, "d_lse", LSE_AXES),
         kind.describe_new(dq),
@@ -78,7 +86,9 @@ def backward(
         options.deterministic,
         0,
     )
-    call(lib.blocksieve_backward, lib.blocksieve_backward_query, args, kind, q)
+    workspace_bytes = call(lib.blocksieve_backward, lib.blocksieve_backward_query, args, kind, q)
+    if repeated is not None and uploaded is options:
+        args_cache.keep_backward(repeated, forward_args, args, workspace_bytes)
     return dq, dk, dv
 
 
