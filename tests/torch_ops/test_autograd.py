@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 import blocksieve as bs
 from blocksieve import _dispatch
 from support.problems import assert_same, random_d_results, random_qkv
+from support.tracing import OperatorCalls
 
 
 def leaves(device, dtype=torch.bfloat16, **sizes):
@@ -101,6 +102,43 @@ def test_activation_checkpointing(backend, reentrant):
     expected = torch.autograd.grad(layer(*inputs).sum(), inputs)
     checkpoint(layer, *inputs, use_reentrant=reentrant).sum().backward()
     assert_same([tensor.grad for tensor in inputs], expected)
+
+
+def every_rule(q, k):
+    lengths, sinks = torch.tensor([250], device=q.device), torch.tensor([3, 70], device=q.device)
+    return {
+        "mask": bs.select(q, k, density=0.7),
+        "key_lengths": lengths,
+        "streaming": bs.Streaming(sinks, [100, 200]),
+        "dropout": bs.Dropout(0.2, 5),
+        "alibi_slopes": sinks / 100,
+        "deterministic": True,
+    }
+
+
+def test_hooks_see_all_that_is_saved_and_may_change_its_strides():
+    inputs, saved = leaves("cpu"), []
+    options = every_rule(*inputs[:2])
+    expected = torch.autograd.grad(bs.attention(*inputs, **options).sum(), inputs)
+
+    def spread(tensor):
+        saved.append(tensor)
+        return torch.stack([tensor.detach()] * 2, -1)[..., 0]
+
+    with torch.autograd.graph.saved_tensors_hooks(spread, lambda tensor: tensor):
+        out = bs.attention(*inputs, **options)
+    assert len(saved) == len(("q", "k", "v", "out", "lse", "mask", "key_lengths", "sink", "alibi_slopes"))
+    assert_same(torch.autograd.grad(out.sum(), inputs), expected)
+
+
+@pytest.mark.parametrize("has_rules", [False, True])
+def test_the_backward_pass_of_an_eager_call_may_be_traced(has_rules):
+    inputs = leaves("cpu")
+    loss = bs.attention(*inputs, **(every_rule(*inputs[:2]) if has_rules else {})).sum()
+    expected = torch.autograd.grad(loss, inputs, retain_graph=True)
+    with OperatorCalls() as mode:
+        assert_same(torch.autograd.grad(loss, inputs), expected)
+    assert len(mode.calls) == 1
 
 
 def test_there_is_no_second_derivative(backend):

@@ -75,7 +75,11 @@ def follow_autocast(name: str) -> None:
 
 
 def needs_gradient(q: Array, k: Array, v: Array) -> bool:
-    return torch.is_grad_enabled() and any(isinstance(array, Tensor) and array.requires_grad for array in (q, k, v))
+    return torch.is_grad_enabled() and (
+        (isinstance(q, Tensor) and q.requires_grad)
+        or (isinstance(k, Tensor) and k.requires_grad)
+        or (isinstance(v, Tensor) and v.requires_grad)
+    )
 
 
 def warn_if_differentiated(eight_bit: bool, is_differentiated: bool) -> None:
@@ -110,9 +114,11 @@ def check_tensor(value: object, name: str, beside: Tensor | None = None, beside_
 
 def check_tensors(*arguments: tuple[object, str, tuple[str, ...]]) -> None:
     """Only what the results' shapes and device depend on. The rest is checked when the operator runs."""
-    first = check_tensor(*arguments[0][:2])
+    first = check_tensor(arguments[0][0], arguments[0][1])
+    device = first.device
     for value, name, axes in arguments:
-        check_axes(check_tensor(value, name, first, arguments[0][1]), name, axes)
+        if not isinstance(value, Tensor) or value.device != device or value.ndim != len(axes):  # spares three calls
+            check_axes(check_tensor(value, name, first, arguments[0][1]), name, axes)
 
 
 def split_lengths(key_lengths: Any, q: Tensor, k: Tensor) -> tuple[Tensor | None, list[int] | None]:

@@ -50,6 +50,8 @@ def split(options: Options) -> tuple[Form, dict[str, Array]]:
 
 def join(form: Form, arrays: Iterable[Array]) -> Options:
     """The reverse of `split`."""
+    if isinstance(form, Options):  # Nothing was taken.
+        return form
     mask, causal, scale, lengths, backend, window, streaming, deterministic, packing, modifiers, chunks, in_8 = form
     rest = iter(arrays)
     if lengths is not None:

@@ -79,8 +79,10 @@ def _is_intercepted(array_types: Sequence[type[Any]]) -> bool:
 
 
 def may_autocast(tensor: Array) -> bool:
+    import torch
+
     # The first question is the cheapest to ask, but leaves out Apple's GPUs.
-    return bool(imported_torch()._C._is_any_autocast_enabled() or tensor.is_mps)
+    return bool(torch._C._is_any_autocast_enabled() or tensor.is_mps)
 
 
 def autocast_disabled() -> AbstractContextManager[None]:
@@ -104,7 +106,9 @@ def is_in_backward_pass() -> bool:
 
 
 def may_have_tangents() -> bool:
-    return bool(imported_torch().autograd.forward_ad._current_level >= 0)
+    import torch
+
+    return bool(torch.autograd.forward_ad._current_level >= 0)
 
 
 def views_tracked() -> AbstractContextManager[None]:
