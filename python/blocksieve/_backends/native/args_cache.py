@@ -1,4 +1,4 @@
-"""Calls of attention on torch tensors that differ from an earlier one only in their addresses, as a model's layers do.
+"""Calls on torch tensors that differ from an earlier one only in their addresses, as a model's layers do.
 
 Describing the tensors and asking for the workspace's size take up to half of a call's host time. So a call's packed
 arguments are kept, and the next one like it only fills in its addresses.
@@ -16,7 +16,8 @@ from collections.abc import Hashable
 from typing import Any
 
 from blocksieve._abi.library import lib
-from blocksieve._abi.templates import ATTENTION_POINTERS, BACKWARD_POINTERS, Template
+from blocksieve._abi.templates import ATTENTION_POINTERS, BACKWARD_POINTERS, FIRST_POINTER, Template
+from blocksieve._types.mask import MaskBits
 from blocksieve._types.option_arrays import split
 from blocksieve._types.options import Options
 from blocksieve.arrays import Array, kind_of
@@ -102,12 +103,42 @@ def repeat_backward(call: Call) -> tuple[Array, Array, Array] | None:
     return None if lib.blocksieve_backward(template.filled(addresses), context) else (dq, dk, dv)
 
 
+def mask_signature(blocks: Array, block: tuple[int, int]) -> Hashable:
+    """The signature of a call that makes a mask from these flags. None if it is not kept."""
+    torch = sys.modules.get("torch")
+    if torch is None or type(blocks) is not torch.Tensor:
+        return None
+    try:
+        return blocks.shape, blocks.stride(), blocks.dtype, blocks.device, blocks.is_neg(), block
+    except RuntimeError:  # as in `call_of`
+        return None
+
+
+def keep_mask(signature: Hashable, blocks: Array, of_blocks: bytes, mask: MaskBits, of_mask: bytes) -> None:
+    if size := held_bytes(blocks):
+        templates = Template(of_blocks, FIRST_POINTER), Template(of_mask, FIRST_POINTER)
+        _put(signature, kind_of(blocks, "blocks"), size, *templates, tuple(mask._bits.shape), mask._shape[3])
+
+
+def repeat_mask(signature: Hashable, blocks: Array, block: tuple[int, int]) -> MaskBits | None:
+    """The flags are read anew, since they may have changed."""
+    if (kept := _kept.get(signature)) is None:
+        return None
+    kind, size, of_blocks, of_mask, bits_shape, kv_blocks = kept
+    bits, (context, _) = kind.empty(blocks, bits_shape, "int32"), kind.context(blocks)
+    args = of_blocks.filled([held_address(blocks, size)]), of_mask.filled([bits.data_ptr()])
+    return None if lib.blocksieve_mask_from_dense(*args, context) else MaskBits(bits, kv_blocks, block)
+
+
 def _keep(call: Call, *details: Any) -> None:
     """For a call that uploaded nothing, so that each pointer is that of a tensor or a result."""
     signature, q, k, v, others = call
     sizes = list(map(held_bytes, (q, k, v, *others)))
-    if not all(sizes):  # An empty tensor's pointer may be null, which a template takes for an absent one.
-        return
+    if all(sizes):  # An empty tensor's pointer may be null, which a template takes for an absent one.
+        _put(signature, kind_of(q, "q"), *sizes[:3], sizes[3:], *details)
+
+
+def _put(signature: Hashable, *details: Any) -> None:
     if len(_kept) >= _MOST_KEPT:
         _kept.clear()
-    _kept[signature] = kind_of(q, "q"), *sizes[:3], sizes[3:], *details
+    _kept[signature] = details

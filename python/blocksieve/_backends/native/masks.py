@@ -7,6 +7,7 @@ from blocksieve._abi.header import ABSENT
 from blocksieve._abi.library import check, lib
 from blocksieve._arguments import scalars
 from blocksieve._arguments.uploads import upload_lists
+from blocksieve._backends.native import args_cache
 from blocksieve._backends.native.calling import call, describe_mask
 from blocksieve._backends.native.support import need_kernels
 from blocksieve._types.mask import MaskBits, empty_mask
@@ -29,11 +30,16 @@ def select(q: Array, k: Array, selection: SelectOptions, options: Options) -> Ma
 
 
 def from_dense(blocks: Array, block: tuple[int, int]) -> MaskBits:
+    signature = args_cache.mask_signature(blocks, block)
+    if signature is not None and (mask := args_cache.repeat_mask(signature, blocks, block)) is not None:
+        return mask
     kind = need_kernels(blocks, "blocks")
     tensor = describe(blocks, "blocks", BLOCK_AXES)
     mask = empty_mask(blocks, blocks.shape, block)
-    context, _ = kind.context(blocks)
-    check(lib.blocksieve_mask_from_dense(tensor, describe_mask(mask), context))
+    described, (context, _) = describe_mask(mask), kind.context(blocks)
+    check(lib.blocksieve_mask_from_dense(tensor, described, context))
+    if signature is not None:
+        args_cache.keep_mask(signature, blocks, tensor, mask, described)
     return mask
 
 
