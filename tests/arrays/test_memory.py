@@ -292,6 +292,13 @@ def test_a_numpy_view_stays_within_what_it_is_a_view_of(step):
         bs.attention(as_strided(view, (1, 1, 101, 8), view.strides), q, q)
 
 
+@pytest.mark.filterwarnings("error")
+def test_a_numpy_array_need_not_be_writable():
+    q = to_numpy(random_qkv("cpu", torch.float32, heads=1)[0])
+    for view in np.broadcast_to(q, q.shape), np.broadcast_arrays(q[0], q)[0]:
+        np.testing.assert_array_equal(bs.attention(view, view, view), bs.attention(q, q, q))
+
+
 @pytest.mark.gpu
 def test_a_cupy_view_stays_within_its_allocation():
     cupy = pytest.importorskip("cupy", reason="needs CuPy")

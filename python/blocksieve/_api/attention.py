@@ -136,7 +136,7 @@ def varlen_attention(
         scalars.any_integer(max_seqlen_q, "max_seqlen_q"),
         scalars.any_integer(max_seqlen_k, "max_seqlen_k"),
     )
-    return_lse = scalars.flag(return_lse, "return_lse")
+    return_lse = return_lse is not False and scalars.flag(return_lse, "return_lse")
     _check_packed(q, k, v)
     modifiers = None
     if dropout is not NO_DROPOUT or alibi_slopes is not None or align_to_lengths is not False:
@@ -190,12 +190,13 @@ def _batch_view(packed: Array, name: str) -> Array:
 
 def _check_packed(q: Array, k: Array, v: Array) -> None:
     """The core would find these faults too, but would show the shapes of the views that it is given."""
-    for array, name, axes in (q, "q", PACKED_Q_AXES), (k, "k", PACKED_KV_AXES), (v, "v", PACKED_KV_AXES):
-        if not is_tensor(array):  # torch.compile cannot follow the cache of kinds.
-            kind_of(array, name)
-        check_axes(array, name, axes)
-    k_shape = k.shape
-    wanted = [k_shape[0], k_shape[1], q.shape[2]]
-    for shape, name in (k_shape, "k"), (v.shape, "v"):
-        if list(shape) != wanted:
-            raise ValueError(f"{name} has shape {list(shape)}, expected {wanted} ({', '.join(PACKED_KV_AXES)})")
+    if not (is_tensor(q) and type(q) is type(k) is type(v) and q.ndim == k.ndim == v.ndim == 3):  # spares eight calls
+        for array, name, axes in (q, "q", PACKED_Q_AXES), (k, "k", PACKED_KV_AXES), (v, "v", PACKED_KV_AXES):
+            if not is_tensor(array):  # torch.compile cannot follow the cache of kinds.
+                kind_of(array, name)
+            check_axes(array, name, axes)
+    k_shape, dim = k.shape, q.shape[2]
+    if k_shape[2] != dim or v.shape != k_shape:
+        shape, name = (k_shape, "k") if k_shape[2] != dim else (v.shape, "v")
+        wanted = [k_shape[0], k_shape[1], dim]
+        raise ValueError(f"{name} has shape {list(shape)}, expected {wanted} ({', '.join(PACKED_KV_AXES)})")

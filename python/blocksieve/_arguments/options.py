@@ -12,6 +12,8 @@ from blocksieve._types.mask import MaskBits
 from blocksieve._types.options import HOST_PRECISIONS, PRECISIONS, TORCH, Modifiers, Options, Packing, Streaming
 from blocksieve.arrays import Array, is_flex_mask, type_text
 
+_DENSE, _CAUSAL = Options(), Options(causal=True)  # the commonest, whose making would show in a short call's time
+
 
 def checked_options(
     mask: object,
@@ -31,9 +33,16 @@ def checked_options(
         raise ValueError(f"precision is {precision!r}, expected 'full' or '8bit'")
     if mask is not None and not isinstance(mask, MaskBits):
         raise _not_a_mask(mask)
+    causal = causal is True or (causal is not False and scalars.flag(causal, "causal"))
+    if (
+        (mask is None and scale is None and key_lengths is None and backend is None and window is None)
+        and (streaming is None and packing is None and modifiers is None)
+        and (deterministic is False and precision == "full")
+    ):
+        return _CAUSAL if causal else _DENSE
     return Options(
         mask,
-        causal is not False and scalars.flag(causal, "causal"),
+        causal,
         None if scale is None else scalars.real(scale, "scale"),
         key_lengths,
         None if backend is None else checked_backend(backend),

@@ -24,6 +24,8 @@ def real(value: object, name: str) -> float:
 
 
 def any_integer(value: Any, name: str, wanted: str = "an integer") -> int:
+    if type(value) is int:
+        return value
     if isinstance(value, (int, numbers.Integral)) and not isinstance(value, bool):
         return int(value)
     if is_symbolic(value):

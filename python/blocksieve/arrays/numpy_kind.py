@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import ctypes
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -25,13 +27,17 @@ class ByteStridedKind(Kind):
         dtype = _CODES.get(array.dtype)
         if dtype is None:
             raise unknown_dtype(name, array.dtype)
-        size = array.dtype.itemsize
-        if any(stride % size and length > 1 for stride, length in zip(array.strides, array.shape)):
+        shape, size = array.shape, array.itemsize
+        if (layout := _layout(shape, array.strides, size)) is None:
             raise ValueError(f"{name} has strides of {array.strides} bytes, expected whole {size}-byte elements")
+        strides, first, end = layout
         address, device = self.locate(array)
         if (allocation := self.allocation(array)) is not None and array.size:
-            _check_within(array, name, address, *allocation)
-        return pack_tensor(address, dtype, device, array.shape, [stride // size for stride in array.strides])
+            start, held = allocation
+            first, end = address - start + first, address - start + end
+            if first < 0 or end > held:
+                raise beyond_its_memory(name, shape, held, f"that to include its bytes {first} to {end}")
+        return pack_tensor(address, dtype, device, shape, strides)
 
     def allocation(self, array: Array) -> tuple[int, int] | None:
         """The address and the size of the memory that this is a view of. None if it is no view, or nothing tells."""
@@ -40,7 +46,7 @@ class ByteStridedKind(Kind):
 
 class NumpyKind(ByteStridedKind):
     def locate(self, array: Array) -> tuple[int, int]:
-        return array.ctypes.data, header.CPU
+        return _address(array), header.CPU
 
     def allocation(self, array: Array) -> tuple[int, int] | None:
         owner = array
@@ -48,7 +54,7 @@ class NumpyKind(ByteStridedKind):
             owner = base
         if owner is array or not isinstance(owner, np.ndarray) or not owner.flags.owndata:
             return None
-        return owner.ctypes.data, owner.nbytes
+        return _address(owner), owner.nbytes
 
     def empty(self, like: Array, shape: Sequence[int], dtype: str) -> Array:
         return np.empty(shape, dtype)
@@ -73,12 +79,28 @@ class MaskedKind(NumpyKind):
         return described
 
 
-def _check_within(array: Array, name: str, address: int, start: int, held: int) -> None:
-    first, end = address - start, address - start + array.dtype.itemsize
-    for length, stride in zip(array.shape, array.strides):
+@functools.lru_cache(256)  # A model has few layouts, and these loops would be a third of a short call.
+def _layout(shape: tuple[int, ...], strides: tuple[int, ...], size: int) -> tuple[tuple[int, ...], int, int] | None:
+    """The strides in elements, and the bytes from the array's address to its lowest, and past its highest.
+
+    None if a stride is not of whole elements.
+    """
+    first, end = 0, size
+    for length, stride in zip(shape, strides):
+        if stride % size and length > 1:
+            return None
         if stride < 0:
             first += (length - 1) * stride
         else:
             end += (length - 1) * stride
-    if first < 0 or end > held:
-        raise beyond_its_memory(name, array.shape, held, f"that to include its bytes {first} to {end}")
+    return tuple([stride // size for stride in strides]), first, end
+
+
+def _address(array: Array) -> int:
+    """A buffer tells it in a third of the time, but only that of a plain array, in order, that may be written."""
+    if array.flags.c_contiguous and array.dtype.isbuiltin == 1:
+        try:
+            return ctypes.addressof(ctypes.c_char.from_buffer(array))
+        except (TypeError, ValueError):  # It is empty, or read-only. Asking for the latter can make NumPy warn.
+            pass
+    return int(array.ctypes.data)

@@ -45,9 +45,13 @@ def scaled_dot_product_attention(
     """
     # video_attention's own default would leave a call dense that a lower min_tokens has made long.
     share = DEFAULT_DENSITY if density is None else checked_share(scalars.real(density, "density"), "density")
-    checked_host_precision(precision)
-    edges = checked_exact(exact)
-    if is_long(query, key, scalars.reach(min_tokens, "min_tokens")) and is_causal is False:
+    # Each call shows in a short attention's time, and the defaults need no check.
+    if precision != "auto":
+        checked_host_precision(precision)
+    edges = () if exact is None else checked_exact(exact)
+    if type(min_tokens) is not int or min_tokens != LEAST_SPARSE_KEYS:
+        min_tokens = scalars.reach(min_tokens, "min_tokens")
+    if is_causal is False and is_long(query, key, min_tokens):
         from blocksieve._api.sdpa import routing
 
         settings = routing.Settings(share, precision, edges)
