@@ -27,15 +27,20 @@ def without_autocast(q: Tensor) -> Any:
 
 
 def options_of(rules: Rules) -> dict[str, Any]:
-    """As keywords of blocksieve.attention."""
-    options: dict[str, Any] = {
-        "mask": None if rules.blocks is None else bs.BlockMask.from_dense(rules.blocks, rules.block),
-        "causal": rules.causal,
-        "scale": rules.scale,
-        "window": rules.window,
-        "streaming": rules.streaming,
-        "deterministic": rules.deterministic,
-    }
+    """As keywords of blocksieve.attention. Those at their defaults are left out, since passing each takes time."""
+    options: dict[str, Any] = {}
+    if rules.blocks is not None:
+        options["mask"] = bs.BlockMask.from_dense(rules.blocks, rules.block)
+    if rules.causal:
+        options["causal"] = True
+    if rules.scale is not None:
+        options["scale"] = rules.scale
+    if rules.window is not None:
+        options["window"] = rules.window
+    if rules.streaming is not None:
+        options["streaming"] = rules.streaming
+    if rules.deterministic:
+        options["deterministic"] = True
     if rules.dropout is not None:
         options["dropout"] = rules.dropout
     if rules.alibi_slopes is not None:
@@ -46,11 +51,19 @@ def options_of(rules: Rules) -> dict[str, Any]:
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, packing: Packing | None, rules: Rules, with_lse: bool = False) -> Any:
+    if may_autocast(q):  # Even an empty context shows in the host time.
+        with without_autocast(q):
+            return _attend(q, k, v, packing, rules, with_lse)
+    return _attend(q, k, v, packing, rules, with_lse)
+
+
+def _attend(q: Tensor, k: Tensor, v: Tensor, packing: Packing | None, rules: Rules, with_lse: bool) -> Any:
     options = options_of(rules)
-    with without_autocast(q):
-        if packing is None:
-            return bs.attention(q, k, v, return_lse=with_lse, **options)
-        return bs.varlen_attention(q, k, v, *packing, return_lse=with_lse, **options)
+    if with_lse:
+        options["return_lse"] = True
+    if packing is None:
+        return bs.attention(q, k, v, **options)
+    return bs.varlen_attention(q, k, v, *packing, **options)
 
 
 def attend_with_extras(

@@ -12,6 +12,7 @@ from blocksieve.arrays import is_traced
 
 PACKED_AXES = ("tokens", "heads", "dim")
 BATCHED_AXES = ("batch", "tokens", "heads", "dim")
+_DTYPES = torch.bfloat16, torch.float16
 
 
 def may_read(tensor: Tensor) -> bool:
@@ -38,7 +39,8 @@ def check_shape(tensor: Tensor, name: str, shape: tuple[int, ...], axes: tuple[s
 
 
 def check_beside(tensor: Tensor, name: str, axes: tuple[str, ...], q: Tensor) -> None:
-    check_axes(tensor, name, axes)
+    if not isinstance(tensor, Tensor) or tensor.ndim != len(axes):  # Each call shows in the host time.
+        check_axes(tensor, name, axes)
     if tensor.device != q.device:
         raise ValueError(f"{name} is on {tensor.device}, expected {q.device} like q")
 
@@ -52,13 +54,14 @@ def check_like(tensor: Tensor, name: str, axes: tuple[str, ...], q: Tensor) -> N
 def check_qkv(q: Tensor, k: Tensor, v: Tensor, axes: tuple[str, ...]) -> None:
     """All but how their batches and their heads relate."""
     check_axes(q, "q", axes)
-    if q.dtype != torch.bfloat16 and q.dtype != torch.float16:
+    if q.dtype not in _DTYPES:
         raise TypeError(f"q is {q.dtype}, expected torch.float16 or torch.bfloat16")
     check_like(k, "k", axes, q)
     check_like(v, "v", axes, q)
-    if k.shape[-1] != q.shape[-1]:
-        raise ValueError(f"k has head size {k.shape[-1]}, expected {q.shape[-1]} like q")
-    check_shape(v, "v", k.shape, axes)
+    shape = k.shape
+    if shape[-1] != q.shape[-1]:
+        raise ValueError(f"k has head size {shape[-1]}, expected {q.shape[-1]} like q")
+    check_shape(v, "v", shape, axes)
 
 
 def check_has_batch(q: Tensor) -> None:

@@ -68,7 +68,7 @@ def _differentiate(
     d_lse: Tensor | None = None,
 ) -> list[Tensor]:
     q, k, v, out, d_out = map(_as_batch, (*inputs, out, d_out))
-    named = options_of(rules)
+    named = {"mask": None, "causal": False, "scale": None, **options_of(rules)}
     modifiers = checked_modifiers(named.pop("dropout"), None, False, q) if "dropout" in named else None
     options = checked_options(
         **named, key_lengths=None, backend=backend, packing=NativePacking(*packing), modifiers=modifiers

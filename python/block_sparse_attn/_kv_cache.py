@@ -24,22 +24,24 @@ def check_attendable(q: Tensor, cache: Tensor, scale: float | None) -> None:
         raise ValueError(f"scale is {scale}, expected a finite number")
 
 
-def checked_new_tokens(k: Tensor | None, v: Tensor | None, q: Tensor, cache: Tensor) -> tuple[Tensor, Tensor] | None:
+def check_new_tokens(k: Tensor | None, v: Tensor | None, q: Tensor, cache: Tensor) -> None:
     if k is None and v is None:
-        return None
+        return
     if k is None or v is None:
         raise ValueError("only one of k and v is given, expected both or neither")
-    for tensor, name in (k, "k"), (v, "v"):
-        check_like(tensor, name, BATCHED_AXES, q)
-        check_shape(tensor, name, (q.shape[0], k.shape[1], *cache.shape[2:]), BATCHED_AXES)
-    if k.shape[1] > cache.shape[1]:
-        raise ValueError(f"k has {k.shape[1]} tokens, expected at most the {cache.shape[1]} of k_cache")
-    return k, v
+    check_like(k, "k", BATCHED_AXES, q)
+    added, (_, capacity, kv_heads, dim) = k.shape[1], cache.shape
+    shape = q.shape[0], added, kv_heads, dim
+    check_shape(k, "k", shape, BATCHED_AXES)
+    check_like(v, "v", BATCHED_AXES, q)
+    check_shape(v, "v", shape, BATCHED_AXES)
+    if added > capacity:
+        raise ValueError(f"k has {added} tokens, expected at most the {capacity} of k_cache")
 
 
-def checked_tables(cos: Tensor | None, sin: Tensor | None, q: Tensor, cache: Tensor) -> tuple[Tensor, Tensor] | None:
+def check_tables(cos: Tensor | None, sin: Tensor | None, q: Tensor, cache: Tensor) -> None:
     if cos is None and sin is None:
-        return None
+        return
     if cos is None or sin is None:
         raise ValueError("only one of rotary_cos and rotary_sin is given, expected both or neither")
     check_like(cos, "rotary_cos", _TABLE_AXES, q)
@@ -48,29 +50,34 @@ def checked_tables(cos: Tensor | None, sin: Tensor | None, q: Tensor, cache: Ten
     positions, pairs = max(cache.shape[1], 1), q.shape[3] // 2
     if cos.shape[0] < positions or cos.shape[1] > pairs:
         raise ValueError(f"rotary_cos has shape {list(cos.shape)}, expected [at least {positions}, at most {pairs}]")
-    return cos, sin
 
 
 def checked_lengths(cache_seqlens: int | Tensor, most: int, q: Tensor) -> int | Tensor:
     """How many tokens each sequence has in the cache, before the new ones."""
     if isinstance(cache_seqlens, Tensor):
-        return _within(cache_seqlens, "cache_seqlens", most, q)
+        check_list(cache_seqlens, "cache_seqlens", q.shape[0], "batch", q)
+        return _within(cache_seqlens, "cache_seqlens", most)
     length = count(cache_seqlens, "cache_seqlens")
     if not 0 <= length <= most:
         raise ValueError(f"cache_seqlens is {length}, expected 0 to {most}")
     return length
 
 
-def checked_slots(cache_batch_idx: Tensor | None, q: Tensor, cache: Tensor) -> Tensor | None:
-    """Each sequence's place on the cache's first axis. None stands for the first places, in order."""
+def check_slot_list(cache_batch_idx: Tensor | None, q: Tensor, cache: Tensor) -> None:
+    """All but its values. None stands for the first places, in order."""
     least = q.shape[0] if cache_batch_idx is None else 1
     if cache.shape[0] < least:
         raise ValueError(f"k_cache has a batch of {cache.shape[0]}, expected at least {least}")
-    return None if cache_batch_idx is None else _within(cache_batch_idx, "cache_batch_idx", cache.shape[0] - 1, q)
+    if cache_batch_idx is not None:
+        check_list(cache_batch_idx, "cache_batch_idx", q.shape[0], "batch", q)
 
 
-def _within(values: Tensor, name: str, most: int, q: Tensor) -> Tensor:
-    check_list(values, name, q.shape[0], "batch", q)
+def checked_slots(cache_batch_idx: Tensor, cache: Tensor) -> Tensor:
+    """Each sequence's place on the cache's first axis."""
+    return _within(cache_batch_idx, "cache_batch_idx", cache.shape[0] - 1)
+
+
+def _within(values: Tensor, name: str, most: int) -> Tensor:
     if may_read(values):
         for index, value in enumerate(values.tolist()):
             if not 0 <= value <= most:
@@ -78,32 +85,59 @@ def _within(values: Tensor, name: str, most: int, q: Tensor) -> Tensor:
     return values.clamp(0, most)
 
 
-def positions_from(starts: int | Tensor, tokens: int, device: torch.device) -> Tensor:
+def _positions(starts: int | Tensor, tokens: int, device: torch.device) -> Tensor:
     """int64 [batch or 1, tokens]"""
+    if tokens == 1 and isinstance(starts, Tensor):  # a step of decoding, which this spares a launch
+        return starts.long()[:, None]
     return (starts[:, None] if isinstance(starts, Tensor) else starts) + torch.arange(tokens, device=device)[None]
 
 
-def rotate(tensor: Tensor, positions: Tensor, tables: tuple[Tensor, Tensor], interleaved: bool) -> Tensor:
+def rotate_both(
+    q: Tensor, k: Tensor, starts: int | Tensor, steps: int, tables: tuple[Tensor, Tensor], interleaved: bool
+) -> tuple[Tensor, Tensor]:
+    """The queries have `steps` positions: one each, or one for all."""
+    of_k = _angles(starts, k.shape[1], tables)
+    of_q = of_k if steps == k.shape[1] else _angles(starts, steps, tables)
+    return _rotate(q, *of_q, interleaved), _rotate(k, *of_k, interleaved)
+
+
+def _angles(starts: int | Tensor, tokens: int, tables: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
+    """Their cosines and sines: float32 [batch or 1, tokens, 1, pairs]."""
+    cos, sin = tables
+    positions = _positions(starts, tokens, cos.device).clamp(max=cos.shape[0] - 1)[:, :, None]
+    return cos[positions].float(), sin[positions].float()
+
+
+def _rotate(tensor: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
     """Turns the first pairs of channels: neighbours if `interleaved`, or else the two halves of that run."""
-    positions = positions.clamp(max=tables[0].shape[0] - 1)
-    cos, sin = (table[positions][:, :, None].float() for table in tables)
     pairs = cos.shape[3]
     shape, axis = ((pairs, 2), 4) if interleaved else ((2, pairs), 3)
     x, y = torch.unflatten(tensor[..., : 2 * pairs].float(), 3, shape).unbind(axis)
     turned = torch.stack([x * cos - y * sin, x * sin + y * cos], axis).flatten(3)
-    return torch.cat([turned.to(tensor.dtype), tensor[..., 2 * pairs :]], 3)
+    turned = turned.to(tensor.dtype)
+    return turned if 2 * pairs == tensor.shape[3] else torch.cat([turned, tensor[..., 2 * pairs :]], 3)
 
 
-def write(cache: Tensor, slots: Tensor | None, starts: int | Tensor, tokens: Tensor) -> None:
-    batch, added = tokens.shape[:2]
+def write(caches: tuple[Tensor, Tensor], slots: Tensor | None, starts: int | Tensor, k: Tensor, v: Tensor) -> None:
+    batch, added, _, _ = k.shape
+    k_cache, v_cache = caches
     # Indexing by tensors takes longer than a short row's attention.
     if slots is None and not isinstance(starts, Tensor):
-        cache[:batch, starts : starts + added] = tokens
+        k_cache[:batch, starts : starts + added] = k
+        v_cache[:batch, starts : starts + added] = v
         return
-    slots = torch.arange(batch, device=cache.device) if slots is None else slots.long()
-    cache[slots[:, None], positions_from(starts, added, cache.device)] = tokens
+    rows = (torch.arange(batch, device=k.device) if slots is None else slots.long())[:, None]
+    positions = _positions(starts, added, k.device)
+    k_cache[rows, positions] = k
+    v_cache[rows, positions] = v
 
 
 def read(cache: Tensor, slots: Tensor | None, batch: int, filled: int | None) -> Tensor:
-    """`filled` is the length of every sequence, if they are known to share one."""
-    return cache[:batch, :filled] if slots is None else cache[:, :filled].index_select(0, slots)
+    """As [batch, heads, tokens, dim]. `filled` is the length of every sequence, if they are known to share one."""
+    if filled is not None:
+        cache = cache[:, :filled]
+    if slots is not None:
+        cache = cache.index_select(0, slots)
+    elif cache.shape[0] != batch:
+        cache = cache[:batch]
+    return cache.transpose(1, 2)

@@ -115,6 +115,20 @@ def test_appending_to_a_cache(device, causal, window, rotary, slots, shared_leng
     check_cached(out, q, expected, places, [length + 5 for length in lengths], causal, window, slopes)
 
 
+@pytest.mark.parametrize("slots", [None, [1, 0]])
+def test_a_step_of_decoding_that_turns_every_channel(device, slots):
+    (q, k, v), caches = normal(device, 3, 2, 1, 2, 64), normal(device, 2, 2, 50, 2, 64)
+    lengths, places, angles, expected = [49, 7], slots or range(2), torch.rand(50, 32) * 7, caches.clone()
+    tables, lists = (angles.cos().to(q), angles.sin().to(q)), (int32(lengths, device), slots and int32(slots, device))
+    out = package.flash_attn_with_kvcache(q, *caches, k, v, *tables, *lists)
+    q, k = (rotated(tensor, torch.tensor(lengths)[:, None], tables, True) for tensor in (q, k))
+    for sequence, (slot, length) in enumerate(zip(places, lengths)):
+        expected[:, slot, length] = torch.stack([k[sequence, 0], v[sequence, 0]])
+    torch.testing.assert_close(caches, expected)
+    check_cached(out, q, expected, places, [length + 1 for length in lengths])
+    assert torch.is_grad_enabled()
+
+
 @pytest.mark.parametrize("length", [None, 0, 33])
 def test_a_cache_with_nothing_to_append(device, length):
     q, caches = normal(device, 2, 3, 4, 64).requires_grad_(), normal(device, 2, 2, 100, 1, 64)
