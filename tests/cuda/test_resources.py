@@ -10,10 +10,10 @@ import re
 import shutil
 import struct
 import tempfile
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 import pytest
 from elftools.elf.elffile import ELFFile
 
@@ -38,6 +38,9 @@ RESERVED_SHARED_BYTES = KIB
 UNBOUNDED_THREADS = 128
 # What cuobjdump calls EIATTR_MAX_THREADS and EIFMT_SVAL.
 MAX_THREADS, SIZED_VALUE = 5, 4
+# An instruction is two 64-bit words. Its opcode is the first 12 bits, and bit 91.
+INSTRUCTION = np.dtype(("<u8", 2))
+OPCODE_BITS = 0xFFF, 1 << (91 - 64)
 
 
 class Compiled(NamedTuple):
@@ -80,16 +83,26 @@ def cubins(*options):
     return [(re.search(r"arch = sm_(\w+)", piece)[1], piece) for piece in pieces if piece.startswith("elf code")]
 
 
-def thread_bounds():
-    """By target and kernel. Read from the cubins, which `cuobjdump --dump-elf` takes half a minute to print."""
-    bounds = {}
+@functools.cache
+def sections():
+    """(target, name, bytes), read from the cubins, which `cuobjdump --dump-elf` takes half a minute to print."""
     with tempfile.TemporaryDirectory() as folder:
         cuobjdump("--extract-elf", "all", cwd=folder)
-        for path in Path(folder).iterdir():
-            target = re.search(r"\.sm_(\d+)", path.name)[1]
-            for section in ELFFile(io.BytesIO(path.read_bytes())).iter_sections():
-                if section.name.startswith(".nv.info.") and (bound := attributes(section.data()).get(MAX_THREADS)):
-                    bounds[target, section.name.removeprefix(".nv.info.")] = int.from_bytes(bound[:4], "little")
+        return [
+            (re.search(r"\.sm_(\w+)", path.name)[1], section.name, section.data())
+            for path in Path(folder).iterdir()
+            for section in ELFFile(io.BytesIO(path.read_bytes())).iter_sections()
+            if section.name.startswith((".nv.info.", ".text."))
+        ]
+
+
+def thread_bounds():
+    """By target and kernel."""
+    bounds = {
+        (target.rstrip("af"), name.removeprefix(".nv.info.")): int.from_bytes(bound[:4], "little")
+        for target, name, data in sections()
+        if name.startswith(".nv.info.") and (bound := attributes(data).get(MAX_THREADS))
+    }
     assert bounds, "the cubins have changed their form"
     return bounds
 
@@ -192,19 +205,39 @@ def test_every_attention_kernel_is_listed_under_some_limit():
     assert names == {launch.name for limit in SHARED_BYTES.values() for launch in launches(limit)}
 
 
+def disassembled(code, target):
+    """The text of each instruction."""
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "code").write_bytes(code.tobytes())
+        listing = run(tool("nvdisasm"), "--binary", f"SM{target}", "code", cwd=folder)
+    lines = re.findall(r"/\*[0-9a-f]{4,}\*/ +(.*);", listing)
+    assert len(lines) == len(code), "the disassembly has changed its form"
+    return lines
+
+
+def instructions_named(mnemonic, target):
+    """(kernel, text) for each. Disassembling all code takes a minute, so one of each opcode shows which are wanted."""
+    kernels = [
+        (name.removeprefix(".text."), np.frombuffer(data, INSTRUCTION))
+        for its_target, name, data in sections()
+        if its_target == target and name.startswith(".text.")
+    ]
+    code = np.concatenate([code for _, code in kernels])
+    owners = np.repeat(range(len(kernels)), [len(code) for _, code in kernels])
+    opcodes = np.bitwise_or.reduce(code & np.array(OPCODE_BITS, np.uint64), axis=1)
+    distinct, firsts = np.unique(opcodes, return_index=True)
+    is_wanted = np.isin(opcodes, distinct[[mnemonic in line for line in disassembled(code[firsts], target)]])
+    assert is_wanted.any(), f"no {mnemonic} for {target}"
+    return zip((kernels[owner][0] for owner in owners[is_wanted]), disassembled(code[is_wanted], target))
+
+
 def test_no_integer_minimum_or_maximum_also_sets_a_predicate():
     """ptxas 12.9 merges a comparison into the clamp before it, and gets it wrong: see src/select/rules.hpp."""
-    targets = sorted({kernel.target.rstrip("af") for kernel in compiled_kernels()})  # asking for 90 gives 90a too
-    tool("nvdisasm")
-    with ThreadPoolExecutor() as pool:
-        listings = pool.map(lambda target: cuobjdump("--dump-sass", f"--gpu-architecture=sm_{target}"), targets)
-    found, clamps = set(), 0
-    for target, listing in zip(targets, listings):
-        for function in listing.split("Function : ")[1:]:
+    found = set()
+    for target in {kernel.target for kernel in compiled_kernels()}:
+        for kernel, line in instructions_named("IMNMX", target):
             # Results come first, and an unused predicate result is PT. The last operand only chooses min or max.
-            operands = re.findall(r"IMNMX\S* ((?:U?(?:R\d+|RZ|P\w), ){1,3})", function)
-            clamps += len(operands)
-            if any(re.search(r"P\d", results) for results in operands):
-                found.add((target, function.split(None, 1)[0]))
-    assert clamps > 0, "the disassembly has changed its form"
+            results = re.search(r"IMNMX\S* ((?:U?(?:R\d+|RZ|P\w), ){1,3})", line)[1]
+            if re.search(r"P\d", results):
+                found.add((target, kernel))
     assert sorted(found) == []
