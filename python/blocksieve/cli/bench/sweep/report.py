@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib.util
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -11,7 +10,7 @@ import torch
 from rich import box
 from rich.table import Column, Table
 
-from blocksieve.cli.bench.sweep.calls import Call
+from blocksieve.cli.bench.sweep.pairs import Call, Pair
 from blocksieve.cli.bench.sweep.shapes import Shape
 from blocksieve.cli.bench.torch_platform import TorchDevice
 from blocksieve.cli.common import terminal
@@ -29,20 +28,23 @@ def run_sweep(
     calls: Sequence[Call], on_gpu: bool, burst_seconds: float, dtype: str | None, progress: terminal.Progress
 ) -> dict[str, Any]:
     """The report, as JSON values."""
-    name, device, rows = "gpu-sweep" if on_gpu else "cpu-sweep", TorchDevice(Gpu() if on_gpu else Cpu()), []
-    for call in (call for call in calls if importlib.util.find_spec(call.needs)):
+    name, device = "gpu-sweep" if on_gpu else "cpu-sweep", TorchDevice(Gpu() if on_gpu else Cpu())
+    rows, left_out = [], {}
+    for call in calls:
         progress(f"{name}: {call.name}")
-        for its_dtype in call.dtypes:
-            if dtype in (None, its_dtype):
-                rows += [
-                    _measure(device, call, shape, its_dtype, _BURST_SHARE * burst_seconds) for shape in call.shapes
-                ]
-    return {"name": name, "device": device.describe(), "calls": sorted(rows, key=lambda row: row["speedup"])}
+        cases = [(shape, its) for its in call.dtypes if dtype in (None, its) for shape in call.shapes]
+        try:
+            rows += [_measure(device, call, *case, _BURST_SHARE * burst_seconds) for case in cases]
+        except ImportError as error:
+            left_out[call.name] = str(error)
+    rows.sort(key=lambda row: row["speedup"])
+    return {"name": name, "device": device.describe(), "calls": rows, "left_out": left_out}
 
 
 def show_sweep(report: dict[str, Any]) -> None:
     console = terminal.console()
     console.print(f"{report['name']}: shapes are batch x heads x queries x keys x dim", style="bold")
+    console.print("The input is synthetic, and models have random weights.")
     console.print(device_text(report["device"]))
     numbers = (Column(name, justify="right") for name in ("ms", "torch's", "spread", "speed-up"))
     table = Table("call", "shape", "dtype", *numbers, box=box.SIMPLE_HEAD, show_edge=False, padding=(0, 1, 0, 0))
@@ -51,6 +53,8 @@ def show_sweep(report: dict[str, Any]) -> None:
         speedup = "WRONG" if row["wrong_result"] else f"{row['speedup']:.2f}"
         table.add_row(row["call"], str(Shape(**row["shape"])), row["dtype"], *times, f"{row['spread']:.0%}", speedup)
     terminal.show(table)
+    for call, reason in report["left_out"].items():
+        console.print(f"Left out {call}: {reason}")
     console.print()
 
 
@@ -59,12 +63,15 @@ def _measure(device: Device, call: Call, shape: Shape, dtype: str, burst_seconds
     inputs = [
         device.normal((shape.batch, *sizes, shape.dim), dtype, seed) for seed, sizes in enumerate((of_q, of_k, of_k))
     ]
-    pair = call.make(*inputs)
-    result, expected = _flat(pair.ours()), _flat(pair.theirs())
-    difference = float((result - expected).norm() / expected.norm())
-    is_right = difference <= _TOLERANCES * TOLERANCE[dtype] if call.equals_torch else math.isfinite(difference)
-    contenders = {name: Contender(work, device.seconds) for name, work in pair._asdict().items()}
-    timings = time_bursts(contenders, burst_seconds=burst_seconds)
+    tolerance, is_right = _TOLERANCES * TOLERANCE[dtype], True
+    if call.unabridged:
+        with (pair := call.unabridged(*inputs)).setting:
+            is_right = _difference(pair) <= tolerance
+    with (pair := call.make(*inputs)).setting:
+        difference = _difference(pair)
+        is_right &= difference <= tolerance if call.equals_torch else math.isfinite(difference)
+        contenders = {"ours": Contender(pair.ours, device.seconds), "theirs": Contender(pair.theirs, device.seconds)}
+        timings = time_bursts(contenders, burst_seconds=burst_seconds)
     ours, theirs = timings["ours"], timings["theirs"]
     return {
         "call": call.name,
@@ -78,6 +85,12 @@ def _measure(device: Device, call: Call, shape: Shape, dtype: str, burst_seconds
     }
 
 
+def _difference(pair: Pair) -> float:
+    result, expected = _flat(pair.ours()), _flat(pair.theirs())
+    return float((result - expected).norm() / expected.norm())
+
+
 def _flat(result: Any) -> torch.Tensor:
     parts = result if isinstance(result, tuple) else (result,)
-    return torch.cat([torch.as_tensor(part).double().flatten() for part in parts])
+    device = torch.as_tensor(parts[0]).device  # A number among them is on none.
+    return torch.cat([torch.as_tensor(part, device=device).double().flatten() for part in parts])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
 
 
@@ -18,6 +19,13 @@ class Shape(NamedTuple):
         return f"{self.batch} x {heads} x {self.q_tokens} x {self.kv_tokens} x {self.dim}"
 
 
+def grid_of(tokens: int) -> tuple[int, int, int]:
+    """Frames, rows and columns of a video with so many tokens: 30 x 50 a frame, where that divides them."""
+    columns = math.gcd(tokens, 50)
+    rows = math.gcd(tokens // columns, 30)
+    return tokens // (rows * columns), rows, columns
+
+
 TINY = Shape(1, 4, 4, 16, 16, 32)
 WINDOWS = Shape(64, 3, 3, 49, 49, 32)
 FRAMES = Shape(256, 8, 8, 16, 16, 40)
@@ -32,6 +40,11 @@ LATE_TOKEN = Shape(1, 32, 8, 1, 3000, 128)
 MANY_TOKENS = Shape(32, 16, 16, 1, 300, 64)
 DRAFT = Shape(1, 32, 8, 16, 2000, 128)
 CLIP = Shape(1, 1, 1, 9000, 9000, 64)
+SMALL_CLIP = Shape(1, 4, 4, 3000, 3000, 128)
+DEEP_CLIP = Shape(1, 1, 1, 12_000, 12_000, 128)
+STILL = Shape(1, 4, 4, 300, 300, 64)
+QUESTION = Shape(1, 4, 2, 200, 200, 64)
+ESSAY = Shape(1, 2, 1, 6000, 6000, 64)
 
 DECODING = EARLY_TOKEN, LATE_TOKEN, MANY_TOKENS
 DENSE = TINY, WINDOWS, FRAMES, PATCHES, TEXT, CROSS, PROMPT, WIDE, NARROW, *DECODING, DRAFT
@@ -50,6 +63,8 @@ LONG_DRAFT = Shape(4, 32, 8, 8, 12_000, 128)
 PREFILL_STEP = Shape(1, 32, 8, 100, 30_000, 128)
 SHORT_VIDEO = Shape(1, 24, 24, 9000, 9000, 128)
 VIDEO = Shape(2, 30, 30, 17_776, 17_776, 64)
+WIDE_VIDEO = Shape(1, 12, 12, 24_000, 24_000, 128)
+BOOK = Shape(1, 16, 4, 30_000, 30_000, 128)
 
 GPU_DENSE = (
     *(TINY, PATCHES, TEXT, CROSS, PROMPT, EARLY_TOKEN, LATE_TOKEN, MANY_WINDOWS, MANY_FRAMES, IMAGES, CAPTION),
