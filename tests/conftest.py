@@ -53,9 +53,15 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("device", [case(device, device, name=device) for device in ("cpu", "cuda")])
 
 
-def pytest_collection_finish():
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
     """The libraries and the tests' items stay until the end, and each full collection would walk all of them."""
-    gc.freeze()
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 @functools.cache
@@ -92,7 +98,8 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True)
 def _same_start(monkeypatch):
     """No test depends on which ran before it, or on the caller's BLOCKSIEVE_CHECK."""
-    torch.manual_seed(0)
+    # With no GPU, torch.manual_seed would only add the time to format its callers' stack.
+    (torch if torch.cuda.is_available() else torch.default_generator).manual_seed(0)
     args_cache._kept.clear()
     monkeypatch.delenv("BLOCKSIEVE_CHECK", raising=False)
 

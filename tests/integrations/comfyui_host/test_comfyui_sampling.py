@@ -1,12 +1,14 @@
 """The node with a real ComfyUI's samplers, other nodes and workflows. Weights and prompts are synthetic."""
 
 import asyncio
+import contextlib
 import importlib
 import itertools
 import json
 import logging
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest import TestCase
 
 import pytest
 import torch
@@ -24,8 +26,13 @@ def steps_of(model):
     return {step for step, _ in sparse_places(calls_of(model))}
 
 
-def console(caplog):
-    return [entry[1:] for entry in caplog.record_tuples if entry[0] == "blocksieve"]
+@contextlib.contextmanager
+def console(level):
+    """Gives a list that then holds (level, message) for each of our lines. There must be one."""
+    lines = []
+    with TestCase().assertLogs("blocksieve", level) as seen:
+        yield lines
+    lines += [(record.levelno, record.getMessage()) for record in seen.records]
 
 
 def test_the_range_spans_two_samplers_and_follows_a_later_shift():
@@ -90,12 +97,12 @@ def test_another_override_gets_the_dense_calls_and_cross_attention(comes_first, 
     assert keys == expected
 
 
-def test_a_second_node_replaces_the_first(caplog):
+def test_a_second_node_replaces_the_first():
     model = build(WAN)
     first = patch(model)
-    with caplog.at_level(logging.INFO, "blocksieve"):
+    with console(logging.INFO) as lines:
         assert error(sample(patch(first, 1)), sample(model)) < ROUNDING < error(sample(first), sample(model))
-    assert len(console(caplog)) == 2
+    assert len(lines) == 2
 
 
 def test_a_step_cache_that_drops_the_options_and_skips_a_step(monkeypatch):
@@ -280,10 +287,10 @@ def test_training_stays_dense_and_says_so(monkeypatch):
     assert [call.dense_reason for call in calls_of(patched)] == ["training"] * LAYERS
 
 
-def test_the_console_says_what_was_sparse_and_its_error(caplog):
-    with caplog.at_level(logging.INFO, "blocksieve"):
+def test_the_console_says_what_was_sparse_and_its_error():
+    with console(logging.INFO) as lines:
         sample(patch(build(WAN), 1, start_percent=0.5))
-    assert console(caplog) == [
+    assert lines == [
         (
             logging.INFO,
             f"Blocksieve: 2 of {2 * LAYERS} self-attention calls were sparse, at a mean density of 1.00. "
@@ -303,20 +310,21 @@ def test_the_console_says_what_was_sparse_and_its_error(caplog):
     ],
     ids=["one step", "no layer", "short"],
 )
-def test_a_run_with_no_sparse_call_says_why(caplog, inputs, reason):
+def test_a_run_with_no_sparse_call_says_why(inputs, reason):
     model = build(WAN)
-    assert torch.equal(sample(patch(model, **inputs), 1), sample(model, 1))
-    ((level, message),) = console(caplog)
+    with console(logging.WARNING) as lines:
+        assert torch.equal(sample(patch(model, **inputs), 1), sample(model, 1))
+    ((level, message),) = lines
     assert (level, reason in message) == (logging.WARNING, True)
 
 
-def test_a_model_whose_attention_was_replaced_says_so(caplog):
+def test_a_model_whose_attention_was_replaced_says_so():
     patched = patch(build(WAN))
     for layer in range(LAYERS):
         patched.add_object_patch(f"diffusion_model.blocks.{layer}.self_attn.forward", lambda x, *_, **__: x)
     with pytest.warns(UserWarning, match="no self-attention"):  # after the first step
         sample(patched)
-    assert "no call was sparse: no self-attention of min_tokens (600) or more was seen" in console(caplog)[0][1]
+    assert "no call was sparse: no self-attention of min_tokens (600) or more was seen" in lines[0][1]
 
 
 @pytest.mark.parametrize("saved_values", [None, [0.3, 0.4, 1, 2, "full"]], ids=["example", "saved with five inputs"])
