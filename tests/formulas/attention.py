@@ -148,14 +148,24 @@ def scores_and_weights(q, k, visible, scale, dtype, bias=None):
         scores = rounded(scores.add_(rounded(bias, dtype)), dtype)
     hidden = ~visible
     scores.masked_fill_(hidden, -math.inf)
-    return scores, rounded(scores.softmax(-1), dtype).masked_fill_(hidden, 0)
+    weights = rounded(scores.softmax(-1), dtype)
+    # Hidden keys weigh 0 already, unless their whole row is NaN, as it is if it sees none.
+    return scores, weights.masked_fill_(hidden, 0) if weights[..., :1].isnan().any() else weights
+
+
+def log_sum_exp(scores, weights):
+    """In float64 the largest weight gives the sum, without the second round of exponentials."""
+    if scores.dtype != torch.float64 or not scores.numel():
+        return scores.logsumexp(-1)
+    top = scores.amax(-1)
+    return torch.where(top.isfinite(), top - weights.amax(-1).log(), top)
 
 
 def formula(q, k, v, visible, scale, dtype, changes):
     """(out, lse), with each step's result rounded to `dtype`."""
     scores, weights = scores_and_weights(q, k, visible, scale, dtype, changes.bias)
-    weights = dropped(weights, changes, dtype)
-    return rounded(weights @ rounded(v, dtype), dtype).double(), rounded(scores.logsumexp(-1), dtype).double()
+    out = dropped(weights, changes, dtype) @ rounded(v, dtype)
+    return rounded(out, dtype).double(), rounded(log_sum_exp(scores, weights), dtype).double()
 
 
 def gradient_formula(q, k, v, d_out, d_lse, weights, scale, dtype, changes):
