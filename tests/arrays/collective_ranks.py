@@ -17,6 +17,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distrib
 import blocksieve as bs
 import blocksieve.distributed
 from support.problems import assert_same, random_qkv
+from support.process_groups import fork_ranks
 from support.wrappers import freed
 
 GRID = 2, 8, 12
@@ -131,10 +132,11 @@ def failure_of(check, mesh):
     return ""
 
 
-def main(device, folder):
+def main(device, folder, **meeting):
     if device == "cuda":
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
-    dist.init_process_group("gloo" if device == "cpu" else "cpu:gloo,cuda:nccl", timeout=timedelta(seconds=60))
+    backend = "gloo" if device == "cpu" else "cpu:gloo,cuda:nccl"
+    dist.init_process_group(backend, timeout=timedelta(seconds=60), **meeting)
     mesh = init_device_mesh(device, (dist.get_world_size(),))
     failures = {check.__name__: failure_of(check, mesh) for check in CHECKS}
     Path(folder, f"{dist.get_rank()}.json").write_text(json.dumps(failures))
@@ -144,4 +146,7 @@ def main(device, folder):
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    if dist.is_torchelastic_launched():
+        main(*sys.argv[1:])
+    else:
+        fork_ranks(main, int(sys.argv[1]), sys.argv[2])

@@ -1,7 +1,9 @@
 """Starts and ends a group of processes that has gloo for the CPU."""
 
+import importlib
 import os
 import sys
+from pathlib import Path
 from unittest import mock
 
 import torch
@@ -21,6 +23,20 @@ def run_on_loopback(*arguments):
 def torchrun(ranks, *program):
     loopback = "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"
     return run_on_loopback("-m", "torch.distributed.run", *loopback, f"--nproc-per-node={ranks}", *program)
+
+
+def fork_ranks(main, ranks, folder):
+    """Runs `main("cpu", folder, **meeting)` in each rank. Unlike those of torchrun, they share one import of torch.
+
+    `meeting` is for init_process_group. The caller must be a program of its own, with no threads yet.
+    """
+
+    def start(rank):
+        torch.set_num_threads(1)
+        main("cpu", folder, init_method=Path(folder, "store").as_uri(), rank=rank, world_size=ranks)
+
+    importlib.import_module("torch._dynamo")
+    torch.multiprocessing.start_processes(start, (), ranks, start_method="fork")
 
 
 def leave_process_group():

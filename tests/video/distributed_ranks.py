@@ -1,11 +1,10 @@
 """The ranks of test_distributed.py: each runs every case, on synthetic input, and writes down what it saw.
 
-Under torchrun the arguments are a device and a folder. Otherwise they are a folder and a number of ranks to fork.
+Under torchrun the arguments are a device and a folder. Otherwise they are folders, each named for a number of ranks.
 """
 
 from __future__ import annotations
 
-import importlib
 import json
 import math
 import os
@@ -19,7 +18,7 @@ import torch.distributed as dist
 
 import blocksieve as bs
 from blocksieve.distributed import video_attention
-from support.process_groups import leave_process_group
+from support.process_groups import fork_ranks, leave_process_group
 
 GRID = 3, 11, 17  # 561 tokens, which neither 2 nor 4 divides
 CASES = {
@@ -169,15 +168,9 @@ def main(device, folder, **meeting):
     leave_process_group()
 
 
-def forked_main(rank, ranks, folder):
-    torch.set_num_threads(1)
-    main("cpu", folder, init_method=Path(folder, "store").as_uri(), rank=rank, world_size=ranks)
-
-
 if __name__ == "__main__":
     if dist.is_torchelastic_launched():
         main(*sys.argv[1:])
     else:
-        folder, ranks = sys.argv[1], int(sys.argv[2])
-        importlib.import_module("torch._dynamo")
-        torch.multiprocessing.start_processes(forked_main, (ranks, folder), ranks, start_method="fork")
+        for folder in map(Path, sys.argv[1:]):
+            fork_ranks(main, int(folder.name), folder)

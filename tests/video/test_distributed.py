@@ -11,6 +11,18 @@ from support.checkout import ROOT
 from support.process_groups import run_on_loopback, torchrun
 from video.distributed_ranks import CASES, FAULTS
 
+PROGRAM = ROOT / "tests" / "video" / "distributed_ranks.py"
+
+
+@pytest.fixture(scope="module")
+def forked(tmp_path_factory):
+    """By the number of ranks, the folder that they wrote to."""
+    folders = {ranks: tmp_path_factory.mktemp("ranks") / str(ranks) for ranks in (2, 4)}
+    for folder in folders.values():
+        folder.mkdir()
+    run_on_loopback(PROGRAM, *folders.values())
+    return folders
+
 
 @pytest.fixture(
     scope="module",
@@ -20,13 +32,12 @@ from video.distributed_ranks import CASES, FAULTS
 def outcomes(request, tmp_path_factory):
     """What each rank saw. One launch serves every test, since starting torch takes longer than all the cases."""
     device, ranks = request.param
-    folder = tmp_path_factory.mktemp("ranks")
     ranks = ranks or min(torch.cuda.device_count(), 4)
-    program = ROOT / "tests" / "video" / "distributed_ranks.py"
-    if device == "cpu" and sys.platform == "linux":  # Forks share one import of torch.
-        run_on_loopback(program, folder, str(ranks))
+    if device == "cpu" and sys.platform == "linux":
+        folder = request.getfixturevalue("forked")[ranks]
     else:
-        torchrun(ranks, program, device, folder)
+        folder = tmp_path_factory.mktemp("ranks")
+        torchrun(ranks, PROGRAM, device, folder)
     return [json.loads((folder / f"{rank}.json").read_text()) for rank in range(ranks)]
 
 

@@ -134,6 +134,7 @@ def test_a_video_on_a_gpu(command, options):
     assert notes == (["extra memory / qkv: needs torch"] if options else [])
 
 
+@pytest.mark.usefixtures("_fixed_times")
 def test_both_passes_are_checked_against_float64(monkeypatch):
     case = replace(VIDEO[0], workload=replace(VIDEO[0].workload, backward=True))
     platform = find_platform(on_gpu=False)

@@ -26,12 +26,13 @@ def model():
         pytest.skip(f"needs {NAME} from the hub: {error}")
 
 
-@torch.no_grad()
-def test_dense_sparse_and_back(model):
+@pytest.fixture(scope="module")
+def logits(model):
     ids = transformers.AutoTokenizer.from_pretrained(NAME)((ROOT / "LICENSE").read_text(), return_tensors="pt")
     ids = ids.input_ids[:, :TOKENS]
 
-    def logits(implementation):
+    @torch.no_grad()
+    def under(implementation):
         """Of the prompt's last tokens, and of one more that is decoded from the cache."""
         model.set_attn_implementation(implementation)
         cache = transformers.DynamicCache()  # It goes by position, since releases name it differently.
@@ -39,7 +40,18 @@ def test_dense_sparse_and_back(model):
         decoded = model(ids[:, -1:], None, None, cache)
         return torch.cat([prompt.logits, decoded.logits], 1)[0]
 
-    stock = logits("sdpa")
+    return under
+
+
+@pytest.fixture(scope="module")
+def stock_pass(logits):
+    """Its logits, and q, k and v of each attention call."""
+    with script("capture").AttentionTap() as tap:
+        return logits("sdpa"), tap.calls
+
+
+def test_dense_sparse_and_back(logits, stock_pass):
+    stock, _ = stock_pass
     register(1, min_tokens=512)
     torch.testing.assert_close(logits("blocksieve"), stock, rtol=0, atol=2e-3)
 
@@ -65,15 +77,9 @@ def test_the_defaults_find_a_pass_key(model):
     assert max(call.density for call in attention.take_calls()) < 0.55
 
 
-@torch.no_grad()
-def test_select_keeps_the_sink_of_a_real_model(model):
-    ids = transformers.AutoTokenizer.from_pretrained(NAME)(
-        (ROOT / "LICENSE").read_text(), return_tensors="pt"
-    ).input_ids
-    model.set_attn_implementation("sdpa")
-    with script("capture").AttentionTap() as tap:
-        model(ids[:, :TOKENS], logits_to_keep=1)
-    for q, k, v in tap.calls[6], tap.calls[12]:
+def test_select_keeps_the_sink_of_a_real_model(stock_pass):
+    _, calls = stock_pass
+    for q, k, v in calls[6], calls[12]:
         dense = bs.attention(q, k, v, causal=True)
         errors = [
             relative_error(bs.attention(q, k, v, bs.select(q, k, 0.3, causal=True, sink=sink), causal=True), dense)
