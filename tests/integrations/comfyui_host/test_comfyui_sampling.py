@@ -322,7 +322,8 @@ def test_a_model_whose_attention_was_replaced_says_so():
     patched = patch(build(WAN))
     for layer in range(LAYERS):
         patched.add_object_patch(f"diffusion_model.blocks.{layer}.self_attn.forward", lambda x, *_, **__: x)
-    with pytest.warns(UserWarning, match="no self-attention"):  # after the first step
+    # The warning comes after the first step.
+    with console(logging.WARNING) as lines, pytest.warns(UserWarning, match="no self-attention"):
         sample(patched)
     assert "no call was sparse: no self-attention of min_tokens (600) or more was seen" in lines[0][1]
 
