@@ -147,7 +147,7 @@ def modules_in(*packages):
     return [name for name in modules() if is_in(name, *packages)]
 
 
-def imported_names(node, with_types=False):
+def imports_under(node, with_types):
     """The dotted names that are imported anywhere, in functions too; and if asked, those for the type checker."""
     if isinstance(node, ast.Import):
         yield from (alias.name for alias in node.names)
@@ -157,7 +157,12 @@ def imported_names(node, with_types=False):
     else:
         is_for_types = isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING"
         for child in node.orelse if is_for_types and not with_types else ast.iter_child_nodes(node):
-            yield from imported_names(child, with_types)
+            yield from imports_under(child, with_types)
+
+
+@functools.cache
+def imported_names(tree, with_types=False):
+    return list(imports_under(tree, with_types))
 
 
 def names_imported_by(*packages):

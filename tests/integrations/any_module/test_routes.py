@@ -84,13 +84,19 @@ ROUTES = {
 }
 
 
+@pytest.fixture(scope="module")
+def sparse():
+    """Through torch's own function."""
+    model = Toy(dispatched("native"))
+    with apply(model):
+        return model()
+
+
 @pytest.mark.filterwarnings("ignore:flex_attention called without")
 @pytest.mark.parametrize("name", ROUTES)
 @eager_and_compiled
-def test_each_route_gives_the_same_sparse_result_and_keeps_its_own_dense_one(name, prepared):
-    model, by_torch = Toy(ROUTES[name]), Toy(dispatched("native"))
-    with apply(by_torch):
-        sparse = by_torch()
+def test_each_route_gives_the_same_sparse_result_and_keeps_its_own_dense_one(name, prepared, sparse):
+    model = Toy(ROUTES[name])
     stock, functions = model(), dict(globals())
     with apply(model, dense_steps=1) as handle:
         run = prepared(model)
