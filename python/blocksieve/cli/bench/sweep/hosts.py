@@ -110,7 +110,7 @@ def _calls(dtypes: tuple[str], videos: tuple[Shape, Shape], prompts: tuple[Shape
         Call("diffusers' Wan, apply, too short", _wan, videos[:1], dtypes),
         Call("diffusers' Wan, apply, dense step", partial(_wan, dense_steps=1), videos[1:], dtypes),
         Call("diffusers' Wan, apply, sparse step", _wan, videos[1:], dtypes, False, whole_video),
-        Call("transformers' Llama, exact prefill", _prefill, prompts[:1], dtypes),
+        Call("transformers' Llama, short prefill", _prefill, prompts[:1], dtypes),
         Call("transformers' Llama, sparse prefill", _prefill, prompts[1:], dtypes, False, partial(_prefill, density=1)),
         Call("transformers' Llama, decoding", _decoding, (token,), dtypes),
     ]
