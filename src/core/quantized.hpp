@@ -18,12 +18,13 @@ inline constexpr int kWidestQuantized = 128;
 inline constexpr int kKeyGroups = 4;
 inline constexpr int kValueZero = 128;
 
-// Of one head of keys in one sequence, by channel.
+// Of one head of keys in one sequence.
 struct alignas(16) ChannelFacts {
   float key_means[kWidestQuantized];
   float key_gains[kWidestQuantized];
   float query_gains[kWidestQuantized];  // they undo those, and the rotation's growth
   float value_units[kWidestQuantized];
+  float longest_key;  // of those in even groups: the length of its int8, times its reach
 };
 
 // Two bfloat16: of a key in the lower half, and of its value in the upper.

@@ -50,6 +50,18 @@ BLOCKSIEVE_DEVICE float max_or_nan(float a, float b) {
   return result;
 }
 
+// As `narrow`, but what is too large becomes the largest. NaN stays.
+template <typename Element>
+BLOCKSIEVE_DEVICE uint32_t narrow_to_finite(float first, float second) {
+  uint32_t word;
+  if constexpr (kIsHalf<Element>) {
+    asm("cvt.rn.satfinite.f16x2.f32 %0, %2, %1;" : "=r"(word) : "f"(first), "f"(second));
+  } else {
+    asm("cvt.rn.satfinite.bf16x2.f32 %0, %2, %1;" : "=r"(word) : "f"(first), "f"(second));
+  }
+  return word;
+}
+
 // As max_over, of two at once.
 BLOCKSIEVE_DEVICE __nv_bfloat162 max_or_nan_over(int lanes, __nv_bfloat162 pair) {
 #pragma unroll
@@ -59,10 +71,16 @@ BLOCKSIEVE_DEVICE __nv_bfloat162 max_or_nan_over(int lanes, __nv_bfloat162 pair)
   return pair;
 }
 
-// These two spare the instructions that subnormal floats would need.
+// These three spare the instructions that subnormal floats would need.
 BLOCKSIEVE_DEVICE float fast_inverse(float x) {
   float result;
   asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
+  return result;
+}
+
+BLOCKSIEVE_DEVICE float fast_root(float x) {
+  float result;
+  asm("sqrt.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
   return result;
 }
 
@@ -90,6 +108,11 @@ BLOCKSIEVE_DEVICE uint32_t join_bytes(float a, float b, float c, float d) {
 BLOCKSIEVE_DEVICE uint32_t to_int8(const float* values, float gain) {
   const auto rounded = [&](int i) { return fmaf(values[i], gain, kRounder); };
   return join_bytes(rounded(0), rounded(1), rounded(2), rounded(3));
+}
+
+// Those of four int8.
+BLOCKSIEVE_DEVICE int add_squares(int sum, uint32_t bytes) {
+  return __dp4a(static_cast<int>(bytes), static_cast<int>(bytes), sum);
 }
 
 // A piece's part of one of the lists of ChannelFacts.

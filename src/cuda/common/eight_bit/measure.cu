@@ -201,6 +201,7 @@ BLOCKSIEVE_DEVICE void measure_head(const Problem& problem, const Quantized& to)
   const float factor = sign * balance(q.size(), k.size());
   const float unit = fabsf(v.mean) + kDeviations * fmaxf(v.deviation, v.typical);
   ChannelFacts& facts = to.facts[blockIdx.x];
+  if (at == 0) facts.longest_key = 0;
   facts.key_means[at] = k.mean;
   facts.key_gains[at] = 1 / factor;
   facts.query_gains[at] = factor * kQuad / static_cast<float>(to.width);

@@ -48,8 +48,6 @@ class ByteOutput {
   template <typename Element>
   BLOCKSIEVE_DEVICE RowTotals finish(const float (&mean_score)[2], const ChannelFacts& channels,
                                      Operand<Element, kWidth>& rows) const {
-    // Rounding may take a mean of values a little past the largest.
-    constexpr float kLargest = kIsHalf<Element> ? 65504 : 0x1.FEp127F;
     constexpr float kStep = 0x1p99F / kLargestInt8;  // undoes kGain, and reading integers as subnormal floats
     RowTotals totals{.sum = {}, .exact_sum = {}, .offset = {}, .in_range = true, .pooled_sum = {}};
     float zero[2];
@@ -60,17 +58,17 @@ class ByteOutput {
       totals.exact_sum[side] = sum * (1 / kTopWeight);
       totals.offset[side] = reference_[side] + mean_score[side];
       totals.pooled_sum[side] = sum_over(kQuad, lane_index() % 2 == side ? pooled_sum_ : 0);
-      zero[side] = sum_over(kQuad, byte_sum_[side]) * kValueZero;
       inverse[side] = sum == 0 ? 0 : __fdividef(kStep, sum);
+      zero[side] = sum_over(kQuad, byte_sum_[side]) * kValueZero * inverse[side];
     }
     const auto value = [&](int i, float unit) {
-      const float mean = (out_.at[i] - zero[Sums::side(i)]) * inverse[Sums::side(i)] * unit;
-      return max_or_nan(min_or_nan(mean, kLargest), -kLargest);
+      return fmaf(out_.at[i], inverse[Sums::side(i)], -zero[Sums::side(i)]) * unit;
     };
 #pragma unroll
     for (int i = 0; i < Sums::kSize; i += 2) {
       const float2 units = __ldg(reinterpret_cast<const float2*>(channels.value_units + Sums::column(0) + i / 4 * 8));
-      rows.at[i / 2] = narrow<Element>(value(i, units.x), value(i + 1, units.y));
+      // Rounding may take a mean of values a little past the largest.
+      rows.at[i / 2] = narrow_to_finite<Element>(value(i, units.x), value(i + 1, units.y));
     }
     return totals;
   }

@@ -36,6 +36,7 @@ class Packer {
   template <typename Rows, typename TokenOf, typename UseKeys, typename UseValues>
   BLOCKSIEVE_DEVICE void write(int64_t chunk, int count, const Rows& keys, const Rows& values, const TokenOf& token_of,
                                const UseKeys& use_keys, const UseValues& use_values) const {
+    float longest = 0;
 #pragma unroll 1
     for (int group = 0; group < kKeyGroups; ++group) {
       const int first = lane_index() / kLanes * kTokens * 4 + 2 * group;
@@ -51,12 +52,15 @@ class Packer {
 #pragma unroll
       for (int i = 0; i < kTokens; ++i) pieces[i].key.template widen_to<Element>(tokens[i]);
       use_keys(first, tokens);
-      const GroupReaches of_keys = write_keys(chunk, first, tokens);
+      const GroupReaches of_keys = write_keys(chunk, first, tokens, longest);
 #pragma unroll
       for (int i = 0; i < kTokens; ++i) pieces[i].value.template widen_to<Element>(tokens[i]);
       use_values(tokens);
       write_reaches(chunk, group, first, of_keys, transpose_values(first, tokens));
     }
+    // The bits of positive floats have their order.
+    const uint32_t of_chunk = __reduce_max_sync(kAllLanes, __float_as_uint(longest));
+    if (lane_index() == 0) atomicMax(reinterpret_cast<uint32_t*>(&facts_.longest_key), of_chunk);
     __syncwarp();
     auto* const to = reinterpret_cast<uint4*>(to_.values + chunk * kChunk * kWidth);
 #pragma unroll 4
@@ -125,7 +129,8 @@ class Packer {
     return reaches;
   }
 
-  BLOCKSIEVE_DEVICE GroupReaches write_keys(int64_t chunk, int first, Tokens& keys) const {
+  // Raises `longest` as in ChannelFacts.
+  BLOCKSIEVE_DEVICE GroupReaches write_keys(int64_t chunk, int first, Tokens& keys, float& longest) const {
     const Channels means = facts_from(facts_.key_means, channel());
     const Channels gains = facts_from(facts_.key_gains, channel());
 #pragma unroll
@@ -140,14 +145,17 @@ class Packer {
     const bool is_odd = lane % 2 != 0;
     const int column = lane / kQuad * kByteTerms + lane % 2 * 16 + lane % kQuad / 2 * 8;
     std::byte* const to = to_.keys + chunk * kChunk * kWidth + byte_at(first, column, kWidth);
+    int most_square = 0;
 #pragma unroll
     for (int i = 0; i < kTokens; ++i) {
       const float gain = reaches.gain(i);
       const uint32_t low = to_int8(&keys[i][0], gain);
       const uint32_t high = to_int8(&keys[i][4], gain);
+      most_square = max(most_square, sum_over(kLanes, add_squares(add_squares(0, low), high)));
       const uint32_t traded = __shfl_xor_sync(kAllLanes, is_odd ? low : high, 1);
       *reinterpret_cast<uint2*>(to + byte_at(key_of(i), 0, kWidth)) = is_odd ? uint2{traded, high} : uint2{low, traded};
     }
+    if (reaches.is_even) longest = fmaxf(longest, fast_root(static_cast<float>(most_square)) * reaches.of(0));
     return reaches;
   }
 
@@ -201,7 +209,7 @@ class Packer {
   }
 
   const Quantized& to_;
-  const ChannelFacts& facts_;
+  ChannelFacts& facts_;
   Room& room_;
   float most_ratio_;
 };

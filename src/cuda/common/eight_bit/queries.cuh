@@ -6,6 +6,20 @@
 
 namespace blocksieve::gpu {
 
+// By all lanes. No score of the lane's two queries in an even group is larger in magnitude. Those that are not finite
+// stay out.
+template <int kWidth>
+BLOCKSIEVE_DEVICE float bound_of_scores(const Bytes<kWidth>& queries, const float (&steps)[2],
+                                        const ChannelFacts& head) {
+  int squares[2] = {};
+#pragma unroll
+  for (int i = 0; i < queries.kSize; ++i) squares[i % 2] = add_squares(squares[i % 2], queries.at[i]);
+  const auto length = [&](int side) {
+    return steps[side] * fast_root(static_cast<float>(sum_over(kQuad, squares[side])));
+  };
+  return fmaxf(fmaxf(length(0), length(1)), 0) * __ldg(&head.longest_key);
+}
+
 // `read(side, channel)` gives a Piece of one of the lane's two rows; zeros past the head size.
 template <typename Element, int kWidth, typename Read>
 class QueryRows {

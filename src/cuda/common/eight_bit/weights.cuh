@@ -5,16 +5,10 @@
 #pragma once
 
 #include "cuda/common/chunk_mask.cuh"
-#include "cuda/common/eight_bit/bytes.cuh"
+#include "cuda/common/eight_bit/powers.cuh"
 #include "cuda/common/softmax.cuh"
 
 namespace blocksieve::gpu {
-
-// The byte of the largest weight. It leaves room for rounding, and for the error of the powers.
-inline constexpr float kTopWeight = 248;
-
-// The least subnormal float. A small positive integer's bits, as a float, are that many units.
-inline constexpr float kUnit = 0x1p-149F;
 
 // Products of queries and keys. If kShifted they start so high that they stay positive, and end as floats in units.
 template <int kKeys, bool kShifted>
@@ -72,69 +66,6 @@ BLOCKSIEVE_DEVICE float uneven_step(float query_step, float key_reach) {
   return min_or_nan(query_step * key_reach, 0x1p100F);
 }
 
-// Weights take no exponential: an fp16's bits are nearly its logarithm, so an exponent in units gives the power. That
-// errs in a wave with a period of an octave.
-inline constexpr float kHalfOctave = 1024;
-inline constexpr float kHalfBias = 15;
-
-// a * b + c, and at least 0. In units, one instruction scales, rounds and clamps.
-BLOCKSIEVE_DEVICE float add_units(float a, float b, float c) {
-  float result;
-  asm("fma.rn.sat.f32 %0, %1, %2, %3;" : "=f"(result) : "f"(a), "f"(b), "f"(c));
-  return result;
-}
-
-// Two ways to a weight. An octave is kOctave units of an exponent, and `top` that of the largest weight. `weigh` turns
-// the bits of two exponents into subnormal fp16, whose bits are integers. It adds a dither to one, and takes it from
-// the other.
-//
-// This one multiplies two square roots whose waves are opposite, and errs by 0.9%.
-struct FinePowers {
-  static constexpr float kOctave = kHalfOctave / 2;
-
-  static BLOCKSIEVE_DEVICE float top() { return kTopBits * kUnit; }
-
-  static BLOCKSIEVE_DEVICE __half2 weigh(uint32_t bits, float dither) {
-    const uint32_t later = bits + 0x10001 * static_cast<uint32_t>(kHalfOctave / 2);
-    const __half2 power = __hfma2(reinterpret_cast<const __half2&>(bits), reinterpret_cast<const __half2&>(later),
-                                  __floats2half2_rn(dither / kFactor, -dither / kFactor));
-    return __hmul2(power, __float2half2_rn(kFactor * 0x1p-24F));
-  }
-
- private:
-  // It puts the best keys where the error is nought in the mean.
-  static constexpr float kFactor = 86;
-  static constexpr float kTopBits = 15828;  // whose power, without the wave, is kTopWeight / kFactor
-};
-
-// This one errs by 1.8%. Each lane shifts the wave by another part of its period, or the best keys of all rows would
-// err alike.
-class LinearPowers {
- public:
-  static constexpr float kOctave = kHalfOctave;
-
-  BLOCKSIEVE_DEVICE LinearPowers() {
-    constexpr float kMeanExcess = 1.0407F;  // of an fp16 over that power of two
-    const int part = lane_index() % kQuad * (kWarp / kQuad) + lane_index() / kQuad;
-    const float factor = rintf(fast_exp2(6 + part * (1.0F / kWarp)));
-    top_ = (kHalfBias + fast_log2(kTopWeight / kMeanExcess * fast_inverse(factor))) * kOctave * kUnit;
-    to_bytes_ = __float2half2_rn(factor * 0x1p-24F);
-    step_ = __float2half2_rn(fast_inverse(factor));
-  }
-
-  [[nodiscard]] BLOCKSIEVE_DEVICE float top() const { return top_; }
-
-  [[nodiscard]] BLOCKSIEVE_DEVICE __half2 weigh(uint32_t bits, float dither) const {
-    return __hmul2(__hfma2(__floats2half2_rn(dither, -dither), step_, reinterpret_cast<const __half2&>(bits)),
-                   to_bytes_);
-  }
-
- private:
-  float top_;
-  __half2 to_bytes_;
-  __half2 step_;  // of a byte
-};
-
 // One stage's weights, in the order of `place_of_key`. Scores are scaled, in base 2, and -inf where a key is hidden.
 template <int kKeys, typename Powers>
 struct ByteWeights {
@@ -187,6 +118,40 @@ struct ByteWeights {
       return add_units(__int_as_float(most - products.at[i]), -slope, offsets[chunk][side]);
     });
     sum_even(reaches, {});
+  }
+
+  // For an even stage whose scores suit WidePowers. Each has the start of its key's term, less the logarithm of its
+  // ratio of reaches.
+  BLOCKSIEVE_DEVICE void from_bounded_products(const Products<kKeys, false>& products,
+                                               const IntegerAccumulator<kKeys>& starts, const float (&query_step)[2],
+                                               const StageReaches<kChunks>& reaches, const bool (&is_pooled)[kChunks]) {
+    uint32_t pairs[kKeys / 4];
+#pragma unroll
+    for (int i = 0; i < products.kSize; i += 2) {
+      const uint32_t slope = WidePowers::slope(query_step[Accumulator<kKeys>::side(i)] * reaches.keys[i / kOfChunk]);
+      pairs[i / 2] =
+          WidePowers::pair(products.at[i] * slope + starts.at[i], products.at[i + 1] * slope + starts.at[i + 1]);
+    }
+    // The bits of positive floats have their order.
+    uint32_t most[2];
+#pragma unroll
+    for (int side = 0; side < 2; ++side) {
+      most[side] = __vmaxs2(pairs[side], pairs[2 + side]);
+#pragma unroll
+      for (int i = 4 + side; i < kKeys / 4; i += 4) most[side] = __vimax3_s16x2(most[side], pairs[i], pairs[i + 2]);
+    }
+    uint32_t both = __vmaxs2(__byte_perm(most[0], most[1], 0x5410), __byte_perm(most[0], most[1], 0x7632));
+#pragma unroll
+    for (int distance = 1; distance < kQuad; distance *= 2)
+      both = __vmaxs2(both, __shfl_xor_sync(kAllLanes, both, distance));
+    const float2 largest = widen<__nv_bfloat16>(both);
+    const __nv_bfloat162 factors[2] = {WidePowers::factor(largest.x), WidePowers::factor(largest.y)};
+    pack([&](int first, int side, float dither) { return WidePowers::weigh(pairs[first / 2], factors[side], dither); });
+    // A step is NaN if its query is not finite.
+#pragma unroll
+    for (int side = 0; side < 2; ++side)
+      top[side] = fmaf(query_step[side], 0, -fast_log2(__high2float(factors[side]) * (1 / kTopWeight)));
+    sum_even(reaches, is_pooled);
   }
 
   // For any other even stage.
@@ -247,21 +212,26 @@ struct ByteWeights {
     return (pair * 3 % kPairs + 0.5F) / (2 * kPairs) * (side == 0 ? 1 : -1);
   }
 
-  template <typename Exponent>
-  BLOCKSIEVE_DEVICE void fill(const Exponent& exponent_of) {
+  // `weigh(i, side, dither)` gives the weights of the scores i and i + 1, in the lower bytes of two halves.
+  template <typename Weigh>
+  BLOCKSIEVE_DEVICE void pack(const Weigh& weigh) {
 #pragma unroll
     for (int word = 0; word < Bytes<kKeys>::kSize; ++word) {
       const int side = word % 2;
-      const auto of = [&](int i) {
-        return __float_as_uint(exponent_of(word / 2 * 8 + 2 * side + i, word / Bytes<kChunk>::kSize, side));
-      };
       const auto pair = [&](int i) {
-        const __half2 weights =
-            powers.weigh(__byte_perm(of(4 * i), of(4 * i + 1), 0x5410), dither(word - side + i, side));
+        const auto weights = weigh(word / 2 * 8 + 2 * side + 4 * i, side, dither(word - side + i, side));
         return reinterpret_cast<const uint32_t&>(weights);
       };
       bytes.at[word] = __byte_perm(pair(0), pair(1), 0x6420);
     }
+  }
+
+  template <typename Exponent>
+  BLOCKSIEVE_DEVICE void fill(const Exponent& exponent_of) {
+    pack([&](int first, int side, float dither) {
+      const auto of = [&](int i) { return __float_as_uint(exponent_of(i, first / kOfChunk, side)); };
+      return powers.weigh(__byte_perm(of(first), of(first + 1), 0x5410), dither);
+    });
   }
 
   // From the rounded weights, so that the output is a true mean of the values.

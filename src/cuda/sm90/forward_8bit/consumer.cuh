@@ -107,10 +107,19 @@ class Consumer {
   BLOCKSIEVE_DEVICE void softmax(const Stage& stage, Products& products, Weights& weights) {
     const auto& [slot, reaches, is_even, on_edge] = stage;
     const StageMask<kChunks>& mask = state_.mask(slot);
-    // The wait comes behind the branch, or ptxas would hoist it above these loads.
-    if (is_even && !on_edge) [[likely]] {
+    // P = exp2(S - max S). The wait comes behind each branch, or ptxas would hoist it above these loads.
+    gpu::IntegerAccumulator<Config::kStageKeys> starts;
+    const auto shrink = [&](int chunk) { return gpu::fast_log2(reaches.ratios[chunk]); };
+    if (is_even && !on_edge && is_bounded_) [[likely]] {
+      const int of_chunks[2] = {gpu::WidePowers::start(-shrink(0)), gpu::WidePowers::start(-shrink(kChunks - 1))};
+#pragma unroll
+      for (int i = 0; i < starts.kSize; ++i) starts.at[i] = of_chunks[i / (kChunk / 2)];
       wait_product(products);
-      // P = exp2(S - max S)
+      weights.from_bounded_products(products, starts, steps_, reaches, {});
+      return;
+    }
+    if (is_even && !on_edge) {
+      wait_product(products);
       weights.from_products(products, steps_, reaches);
       return;
     }
@@ -118,9 +127,21 @@ class Consumer {
 #pragma unroll
     for (int i = 0; i < kChunks; ++i)
       is_pooled[i] = Config::kIsVideo && on_edge && mask.chunk_masks[i].biases != nullptr;
+    // The same, with a pooled key's bias, and -inf where a key is hidden. Those are fetched while the product runs.
+    if (Config::kIsVideo && is_even && is_bounded_) {
+      const auto held = [&](int chunk, float term) {
+        return __int_as_float(gpu::WidePowers::start_or_hide(term - shrink(chunk)));
+      };
+      const auto take = [&](int i, float bits) { starts.at[i] = __float_as_int(bits); };
+      const float2 terms[2] = {mask.chunk_masks[0].own_terms(), mask.chunk_masks[kChunks - 1].own_terms()};
+      gpu::for_each_column<0>({held(0, terms[0].x), held(0, terms[0].y)}, take);
+      if constexpr (kChunks > 1) gpu::for_each_column<kChunk>({held(1, terms[1].x), held(1, terms[1].y)}, take);
+      wait_product(products);
+      weights.from_bounded_products(products, starts, steps_, reaches, is_pooled);
+      return;
+    }
     Scores scores;
     if (is_even) {
-      // The same, with a pooled key's bias, and -inf where a key is hidden. Those are fetched while the product runs.
       const auto start_with = [&](int i, float term) { scores.at[i] = term; };
       mask.chunk_masks[0].template for_each_term<0>(start_with);
       if constexpr (kChunks > 1) mask.chunk_masks[1].template for_each_term<kChunk>(start_with);
@@ -191,6 +212,7 @@ class Consumer {
     const gpu::QueryRows<typename Config::Element, Config::kDim, decltype(read)> own(read, args_.scale, channels(),
                                                                                      gpu::lane_index());
     own.quantize(queries_, steps_);
+    is_bounded_ = gpu::all_lanes(gpu::bound_of_scores(queries_, steps_, channels()) <= gpu::WidePowers::kMostOctaves);
     if (!Config::kIsVideo && is_given(args_.lse)) {
 #pragma unroll
       for (int side = 0; side < 2; ++side) mean_scores_[side] = own.mean_score(side);
@@ -215,6 +237,7 @@ class Consumer {
   int stages_ = 0;
   gpu::Bytes<Config::kDim> queries_;
   float steps_[2] = {};
+  bool is_bounded_ = false;  // whether its scores suit WidePowers
   float mean_scores_[2] = {};
 };
 
