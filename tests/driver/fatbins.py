@@ -26,6 +26,11 @@ class Fatbin:
             {PTX: self.ptx, CUBIN: self.cubins}[kind].append(capability)
             at += header + size
 
+    def compiled_for(self, capability):
+        """Of the code that runs there. The driver prefers machine code."""
+        cubins = [own for own in self.cubins if own <= capability and own // 10 == capability // 10]
+        return max(cubins or [own for own in self.ptx if own <= capability])
+
     def runs_on(self, capability):
         return any(own <= capability for own in self.ptx) or any(
             own <= capability and own // 10 == capability // 10 for own in self.cubins

@@ -30,7 +30,7 @@ MEANINGS = {
     }.items()
 }
 RELAXED_CAPTURE = 2
-MOST_DYNAMIC_SHARED_BYTES = 8  # of CUfunction_attribute
+PTX_VERSION, MOST_DYNAMIC_SHARED_BYTES = 5, 8  # of CUfunction_attribute
 # Handles differ from indices, so that one that is taken for the other shows.
 FIRST_HANDLE, FIRST_CONTEXT, FIRST_ADDRESS = 40, 0x1000, 1 << 44
 
@@ -207,6 +207,10 @@ class Driver:
         self._allocating()
         require(self.kernels[kernel - 1][1].runs_on(self.gpus[self._current()].capability), NO_BINARY)
         write("P", function, 1 << 32)
+
+    def cuKernelGetAttribute(self, value, attribute, kernel, handle):
+        require(integer(attribute) == PTX_VERSION)
+        write("i", value, self.kernels[kernel - 1][1].compiled_for(self.gpus[self._index(handle)].capability))
 
     def cuKernelSetAttribute(self, attribute, value, kernel, handle):
         gpu = self._index(handle)

@@ -20,8 +20,7 @@ DeviceFacts read_facts(CUdevice handle) {
                         attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR),
           .multiprocessors = attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT),
           .l2_bytes = attribute(CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE),
-          .shared_bytes = attribute(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN),
-          .driver_version = driver().version};
+          .shared_bytes = attribute(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)};
 }
 
 struct Devices {
@@ -82,7 +81,7 @@ blocksieve_cuda_device_info describe(int32_t device) {
   info.capability = known.capability;
   info.multiprocessors = known.multiprocessors;
   info.runtime_version = CUDA_VERSION;
-  info.driver_version = known.driver_version;
+  info.driver_version = driver().version;
   return info;
 }
 

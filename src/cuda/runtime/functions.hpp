@@ -30,6 +30,7 @@ struct Driver {
   BLOCKSIEVE_DRIVER_FUNCTION(load_library, cuLibraryLoadData);
   BLOCKSIEVE_DRIVER_FUNCTION(find_kernel, cuLibraryGetKernel);
   BLOCKSIEVE_DRIVER_FUNCTION(load_kernel, cuKernelGetFunction);
+  BLOCKSIEVE_DRIVER_FUNCTION(kernel_attribute, cuKernelGetAttribute);
   BLOCKSIEVE_DRIVER_FUNCTION(set_kernel_attribute, cuKernelSetAttribute);
   BLOCKSIEVE_DRIVER_FUNCTION(exchange_capture_mode, cuThreadExchangeStreamCaptureMode);
   BLOCKSIEVE_DRIVER_FUNCTION(launch, cuLaunchKernelEx);

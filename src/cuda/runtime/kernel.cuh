@@ -19,6 +19,21 @@ namespace blocksieve::gpu {
 template <typename Member, typename... Functions>
 inline constexpr bool kAllFit = (Member::template kFits<Functions> && ...);
 
+BLOCKSIEVE_DEVICE void let_next_kernel_start() {
+#if __CUDA_ARCH__ >= 900
+  cudaTriggerProgrammaticLaunchCompletion();
+#endif
+}
+
+// By all threads of a kernel that starts early, which hides its launch. Ahead of this call it may not write what the
+// kernel before it uses, nor read what that writes. The kernel after it may then start.
+BLOCKSIEVE_DEVICE void wait_for_earlier_kernels() {
+#if __CUDA_ARCH__ >= 900
+  cudaGridDependencySynchronize();
+#endif
+  let_next_kernel_start();
+}
+
 // Calls `work(item)` for every item, each on `group` neighbouring threads.
 template <typename Work>
 __device__ void for_each_group(int64_t items, int group, const Work& work) {

@@ -34,17 +34,32 @@ class RelaxedCapture {
   CUstreamCaptureMode mode_ = CU_STREAM_CAPTURE_MODE_RELAXED;
 };
 
+// A kernel, as one device has loaded it.
+struct Loaded {
+  CUkernel kernel;
+  int shared_limit;
+  bool may_start_early;
+};
+
+// Only code that was compiled for 9.0 or later can wait for the kernel ahead of it, and older drivers cannot capture
+// such a launch in a CUDA graph.
+bool may_start_early(CUkernel kernel, CUdevice device) {
+  int compiled_for = 0;
+  check(driver().kernel_attribute(&compiled_for, CU_FUNC_ATTRIBUTE_PTX_VERSION, kernel, device), "loading the kernels");
+  return compiled_for >= 90 && driver().version >= 12030;
+}
+
 // The driver's libraries and kernels belong to no context, so each is found once for the process.
 class Kernels {
  public:
   // For the current device, on which it may then have so much dynamic shared memory.
-  CUkernel ready(KernelId id, int shared_bytes) {
+  Loaded ready(KernelId id, int shared_bytes) {
     CUdevice device{};
     check(driver().current_device(&device), "launching a kernel");
     const std::scoped_lock lock(mutex_);
     Entry& entry = entries_[static_cast<size_t>(id)];
-    const auto known = entry.shared_limits.find(device);
-    if (known != entry.shared_limits.end() && known->second >= shared_bytes) return entry.kernel;
+    const auto known = entry.devices.find(device);
+    if (known != entry.devices.end() && known->second.shared_limit >= shared_bytes) return known->second;
 
     const RelaxedCapture relaxed;
     if (entry.kernel == nullptr) entry.kernel = find(id);
@@ -56,14 +71,13 @@ class Kernels {
                                           device),
             "reserving shared memory");
     }
-    entry.shared_limits[device] = shared_bytes;
-    return entry.kernel;
+    return entry.devices[device] = {entry.kernel, shared_bytes, may_start_early(entry.kernel, device)};
   }
 
  private:
   struct Entry {
     CUkernel kernel = nullptr;
-    std::map<CUdevice, int> shared_limits;  // of the devices that have loaded it
+    std::map<CUdevice, Loaded> devices;
   };
 
   CUkernel find(KernelId id) {
@@ -101,6 +115,7 @@ void load_probe(int32_t device) {
 }
 
 void launch(KernelId kernel, const Grid& grid, void* stream, void** arguments) {
+  const Loaded loaded = kernels().ready(kernel, grid.shared_limit());
   CUlaunchAttribute early{};
   early.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
   early.value.programmaticStreamSerializationAllowed = 1;
@@ -113,9 +128,9 @@ void launch(KernelId kernel, const Grid& grid, void* stream, void** arguments) {
                               .sharedMemBytes = static_cast<unsigned>(grid.shared_bytes),
                               .hStream = static_cast<CUstream>(stream),
                               .attrs = &early,
-                              .numAttrs = grid.starts_early ? 1U : 0U};
+                              .numAttrs = grid.starts_early && loaded.may_start_early ? 1U : 0U};
   // The driver takes a kernel in place of a function, and runs it in the stream's context.
-  auto* const function = reinterpret_cast<CUfunction>(kernels().ready(kernel, grid.shared_limit()));
+  auto* const function = reinterpret_cast<CUfunction>(loaded.kernel);
   check(driver().launch(&config, function, arguments, nullptr), "launching a kernel");
 }
 

@@ -15,7 +15,7 @@ struct Grid {
   int ctas;
   int threads;
   int shared_bytes = 0;
-  // The kernel may start before the one ahead of it ends, and calls cudaGridDependencySynchronize itself.
+  // The kernel may start before the one ahead of it ends: see `wait_for_earlier_kernels`.
   bool starts_early = false;
   // Of any launch of the kernel, if `shared_bytes` varies. A kernel's limit is global, so lowering it could fail the
   // launch of another thread, or of a captured graph.
@@ -26,6 +26,12 @@ struct Grid {
     constexpr int64_t kMaxCtas = 1 << 20;
     return {static_cast<int>(std::clamp<int64_t>(ceil_div<int64_t>(threads, kCoveringThreads), 1, kMaxCtas)),
             kCoveringThreads};
+  }
+
+  [[nodiscard]] Grid early() const {
+    Grid grid = *this;
+    grid.starts_early = true;
+    return grid;
   }
 
   [[nodiscard]] int shared_limit() const { return std::max(shared_bytes, most_shared_bytes); }

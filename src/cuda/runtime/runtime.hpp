@@ -13,10 +13,6 @@ struct DeviceFacts {
   int multiprocessors;
   int l2_bytes;
   int shared_bytes;  // the most that a CTA may ask for
-  int driver_version;
-
-  // Older drivers cannot capture in a CUDA graph a kernel that starts before the one ahead of it ends.
-  [[nodiscard]] bool may_start_early() const { return driver_version >= 12030; }
 };
 
 // Throws, with the reason, if there is no usable GPU. Makes no context.

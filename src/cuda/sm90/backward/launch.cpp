@@ -14,9 +14,8 @@ BackwardKernel fused_kernel(int32_t dtype) {
   return {kBackward, dtype, Side::kKeys, kWidestKernel, kConsumers * kConsumerRows, BackwardKind::kFused};
 }
 
-void launch(const BackwardKernel& kernel, const Backward& pass, const BackwardArguments& arguments,
-            const Context& context) {
-  kernel.launch(arguments.plan.ctas, context, arguments, gpu::facts(pass.q.device).may_start_early());
+void launch(const BackwardKernel& kernel, const BackwardArguments& arguments, const Context& context) {
+  kernel.launch(arguments.plan.ctas, context, arguments, true);
 }
 
 }  // namespace
@@ -36,7 +35,7 @@ void launch_backward(const gpu::BackwardSetup& setup, const BackwardPlans& plans
   const auto kernel_for = [&](Side side) {
     return backward_kernel(side, pass.q.dtype, pass.dim, arguments.plan.sweep.tiling.rows(), is_modified(pass));
   };
-  launch(plans.queries ? kernel_for(Side::kKeys) : fused_kernel(pass.q.dtype), pass, arguments, context);
+  launch(plans.queries ? kernel_for(Side::kKeys) : fused_kernel(pass.q.dtype), arguments, context);
   if (!plans.queries) return;
 
   arguments.rows[0] = map_rows(pass.q, kChunk);
@@ -45,7 +44,7 @@ void launch_backward(const gpu::BackwardSetup& setup, const BackwardPlans& plans
   arguments.columns[1] = map_chunks(pass.v);
   arguments.results[0] = setup.dq;
   arguments.plan = *plans.queries;
-  launch(kernel_for(Side::kQueries), pass, arguments, context);
+  launch(kernel_for(Side::kQueries), arguments, context);
 }
 
 void list_backward(std::vector<KernelNeeds>& kernels) {

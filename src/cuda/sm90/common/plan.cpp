@@ -18,7 +18,7 @@ Plan::Plan(const gpu::Sweep& tiles_of, bool may_halve, int pipelines, int32_t de
       queue(workspace.take<Queue>(1)) {}
 
 void fill_plan(const Plan& plan, Side side, const Context& context) {
-  gpu::launch(kPlan(side), {.ctas = kPlanCtas, .threads = kPlanThreads}, context, plan);
+  gpu::launch(kPlan(side), {.ctas = kPlanCtas, .threads = kPlanThreads, .starts_early = true}, context, plan);
 }
 
 }  // namespace blocksieve::sm90

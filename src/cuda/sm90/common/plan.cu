@@ -176,7 +176,7 @@ __device__ void order_tiles(const Plan& plan) {
 
 template <Side kSide>
 BLOCKSIEVE_DEVICE void make_plan(const Plan& plan) {
-  cudaTriggerProgrammaticLaunchCompletion();
+  gpu::wait_for_earlier_kernels();
   count_chunks<kSide>(plan);
   cg::cluster_group::sync();
   if (blockIdx.x == 0) order_tiles(plan);

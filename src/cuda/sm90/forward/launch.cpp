@@ -43,7 +43,7 @@ void launch_forward(const Problem& problem, const Plan& plan, float* carried, co
       .staggered = (rows == kConsumerRows || plan.keeps_order) && rules.sees_whole_rows() && outgrows_cache(problem),
       .most_workers = pipelines_for(rows) * device.multiprocessors};
   choose_kernel(kForward, problem.q.dtype, problem.dim, rows, kind_of(problem))
-      .launch(plan.ctas, context, arguments, !plan.is_implicit() && device.may_start_early());
+      .launch(plan.ctas, context, arguments, !plan.is_implicit());
 }
 
 void list_forward(std::vector<KernelNeeds>& kernels) {

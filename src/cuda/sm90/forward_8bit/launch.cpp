@@ -24,7 +24,7 @@ void launch_forward(const Problem& problem, const Plan& plan, const Context& con
       gpu::key_chunks(problem),
       static_cast<int>(problem.kv_heads)};
   choose_kernel(kForward, problem.q.dtype, problem.dim, rows, kind_of(problem))
-      .launch(plan.ctas, context, arguments, !plan.is_implicit() && gpu::facts(problem.q.device).may_start_early());
+      .launch(plan.ctas, context, arguments, !plan.is_implicit());
 }
 
 void list_forward(std::vector<KernelNeeds>& kernels) {

@@ -23,14 +23,14 @@ void pool(const Pooling& pooling, const Context& context) {
   const DeviceScope scope(pooling.probe.device);
   const auto [dtype, is_vector] =
       TokenFormat{pooling.keys.tokens, pooling.values.tokens, pooling.pooled_keys, pooling.pooled_values};
-  const Grid grid = Grid::covering(row_count(pooling.spreads) * kWarp);
+  const Grid grid = Grid::covering(row_count(pooling.spreads) * kWarp).early();
   if (!pooling.quantized.exists()) {
     launch(kPool(dtype, is_vector, width_for(pooling.keys.dim())), grid, context, pooling);
     return;
   }
   launch(kPool8Bit(dtype, is_vector, pooling.quantized.width), grid, context, pooling);
   launch(kQuantizePooled(dtype, is_vector, pooling.quantized.width),
-         Grid::covering(row_count(pooling.spreads) / kChunk * kWarp), context, pooling);
+         Grid::covering(row_count(pooling.spreads) / kChunk * kWarp).early(), context, pooling);
 }
 
 void scatter(const Regrouping& scattering, const Context& context) {

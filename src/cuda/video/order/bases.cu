@@ -6,6 +6,7 @@
 #include "cuda/select/strays.cuh"
 #include "cuda/video/order/features.hpp"
 #include "cuda/video/packed.cuh"
+#include "cuda/warp/shared.cuh"
 
 namespace blocksieve::gpu {
 namespace {
@@ -24,7 +25,11 @@ class BasisFinder {
  public:
   // What has two entries is by side.
   struct SharedMemory {
-    float rows[kFeatures][kSamples + 8];  // of Y, or of the warps' sums. The padding spreads a column over the banks.
+    // The padding spreads a column over the banks.
+    union alignas(16) {
+      float rows[kFeatures][kSamples + 8];          // of Y, or of the warps' sums
+      uint32_t units[kFeatures][kSamples / 2 + 4];  // Y once it is orthonormal, in pairs
+    };
     float means[2][kMaxDim];
     uint16_t* samples[2][kSamples];  // null for a stray, which counts as the mean of the others
     uint32_t sizes[2 * kSamples];
@@ -39,6 +44,8 @@ class BasisFinder {
   BLOCKSIEVE_DEVICE void run() {
     const Side other = other_side(plane_.side);
     find_samples();
+    // Only now, since the next kernel's loads would hold up those of the samples.
+    let_next_kernel_start();
     const float shares[2] = {share_of_a_sample(Side::kQueries), share_of_a_sample(Side::kKeys)};
     find_means(Side::kQueries, shares[0]);
     find_means(Side::kKeys, shares[1]);
@@ -50,7 +57,7 @@ class BasisFinder {
 
     // The other side's mean leaves Y in `orthonormalise`.
     pack([&](int channel, int row) {
-      return centred(plane_.side, row * (kSamples / kFeatures), channel, kCentredFactor);
+      return centred(plane_.side, channel)(sample(plane_.side, row * (kSamples / kFeatures)), kCentredFactor);
     });
     const TileAccumulator scores = times_packed(other);
 #pragma unroll
@@ -62,8 +69,6 @@ class BasisFinder {
   }
 
  private:
-  static constexpr int kLaneSamples = kSamples / kWarp;
-
   // Behind those of the planes, each key head has one more CTA, for its other results.
   static BLOCKSIEVE_DEVICE Plane own_plane(const Ordering& ordering) {
     const int64_t further = blockIdx.x - ordering.planes();
@@ -98,11 +103,21 @@ class BasisFinder {
     for (int i = 0; i < Piece::kChannels; ++i) values[i] -= mean(side)[slab * kSlab + own_eight() + i];
   }
 
-  [[nodiscard]] BLOCKSIEVE_DEVICE float centred(Side side, int index, int channel, float factor) const {
-    const auto* const token = reinterpret_cast<const Element*>(sample(side, index));
-    if (token == nullptr || channel >= ordering_.dim) return 0;
-    return factor * static_cast<float>(token[channel * ordering_.tokens(side).strides[3]]) -
-           factor * mean(side)[channel];
+  // Gives a sample's value in one channel less the mean, times a factor. A stray and padding have zeros.
+  struct CentredChannel {
+    int64_t offset;
+    float mean;
+    bool exists;
+
+    BLOCKSIEVE_DEVICE float operator()(const uint16_t* token, float factor) const {
+      const bool counts = exists && token != nullptr;
+      return factor * (counts ? static_cast<float>(__ldg(reinterpret_cast<const Element*>(token) + offset)) : mean) -
+             factor * mean;
+    }
+  };
+
+  [[nodiscard]] BLOCKSIEVE_DEVICE CentredChannel centred(Side side, int channel) const {
+    return {channel * ordering_.tokens(side).strides[3], mean(side)[channel], channel < ordering_.dim};
   }
 
   // A thread has a sample.
@@ -239,83 +254,90 @@ class BasisFinder {
     return sums;
   }
 
-  static BLOCKSIEVE_DEVICE float dot(const float (&first)[kLaneSamples], const float (&second)[kLaneSamples]) {
-    float sum = 0;
-#pragma unroll
-    for (int i = 0; i < kLaneSamples; ++i) sum = fmaf(first[i], second[i], sum);
-    return sum_over(kWarp, sum);
-  }
+  // A lane's part of a row of Y, which half a warp has.
+  struct RowPart {
+    static constexpr int kLanes = kBasisThreads / kFeatures;
+    static constexpr int kSize = kSamples / kLanes;
+    alignas(16) float at[kSize];
 
-  static BLOCKSIEVE_DEVICE void take_out(float (&scores)[kLaneSamples], const float (&unit)[kLaneSamples]) {
-    const float overlap = dot(scores, unit);
-#pragma unroll
-    for (int i = 0; i < kLaneSamples; ++i) scores[i] = fmaf(unit[i], -overlap, scores[i]);
-  }
+    static BLOCKSIEVE_DEVICE int sample(int i) { return (i / 4 * kLanes + lane_index() % kLanes) * 4 + i % 4; }
 
-  // A lane has every 32nd score of a row.
-  BLOCKSIEVE_DEVICE void read_row(int row, float (&scores)[kLaneSamples]) const {
+    BLOCKSIEVE_DEVICE void read(const float* row) {
 #pragma unroll
-    for (int i = 0; i < kLaneSamples; ++i) scores[i] = shared_.rows[row][i * kWarp + lane_index()];
-  }
-  BLOCKSIEVE_DEVICE void write_row(int row, const float (&scores)[kLaneSamples], float factor) const {
+      for (int i = 0; i < kSize; i += 4)
+        reinterpret_cast<float4&>(at[i]) = reinterpret_cast<const float4&>(row[sample(i)]);
+    }
+    BLOCKSIEVE_DEVICE void write(float* row) const {
 #pragma unroll
-    for (int i = 0; i < kLaneSamples; ++i)
-      shared_.rows[row][i * kWarp + lane_index()] = factor == 0 ? 0 : scores[i] * factor;
-  }
+      for (int i = 0; i < kSize; i += 4)
+        reinterpret_cast<float4&>(row[sample(i)]) = reinterpret_cast<const float4&>(at[i]);
+    }
 
+    // Of the whole rows.
+    [[nodiscard]] BLOCKSIEVE_DEVICE float dot(const RowPart& other) const {
+      float sums[2] = {};
+#pragma unroll
+      for (int i = 0; i < kSize; ++i) sums[i % 2] = fmaf(at[i], other.at[i], sums[i % 2]);
+      return sum_over(kLanes, sums[0] + sums[1]);
+    }
+  };
+
+  // Leaves the rows in bfloat16, for its range. A step waits for one sum over lanes, since the row that it takes out of
+  // the others has not been divided by its length.
   BLOCKSIEVE_DEVICE void orthonormalise(Side other, float share) const {
-    float shares[kLaneSamples];
+    const auto row = static_cast<int>(threadIdx.x / RowPart::kLanes);
+    RowPart own;
+    own.read(shared_.rows[row]);
+    RowPart shares;
 #pragma unroll
-    for (int i = 0; i < kLaneSamples; ++i) shares[i] = sample(other, i * kWarp + lane_index()) != nullptr ? share : 0;
-    float own[2][kLaneSamples];
+    for (int i = 0; i < RowPart::kSize; ++i) shares.at[i] = sample(other, RowPart::sample(i)) != nullptr ? share : 0;
+    const float of_mean = own.dot(shares);
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      read_row(half * kBasisWarps + warp_, own[half]);
-      const float of_mean = dot(own[half], shares);
-#pragma unroll
-      for (int i = 0; i < kLaneSamples; ++i) own[half][i] -= shares[i] > 0 ? of_mean : 0;
-    }
-    const float least = kLeastNovelty * max_over_warps(sqrtf(fmaxf(dot(own[0], own[0]), dot(own[1], own[1]))));
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
+    for (int i = 0; i < RowPart::kSize; ++i) own.at[i] -= shares.at[i] > 0 ? of_mean : 0;
+    const float least = kLeastNovelty * kLeastNovelty * max_over_warps(own.dot(own));
 #pragma unroll 1
-      for (int warp = 0; warp < kBasisWarps; ++warp) {
-        if (warp_ == warp) {
-          const float square = dot(own[half], own[half]);
-          write_row(half * kBasisWarps + warp, own[half], square > least * least ? rsqrtf(square) : 0);
-        }
-        __syncthreads();
-        float unit[kLaneSamples];
-        read_row(half * kBasisWarps + warp, unit);
+    for (int done = 0; done < kFeatures - 1; ++done) {
+      if (row == done) own.write(shared_.rows[row]);
+      __syncthreads();
+      if (2 * warp_ + 1 <= done) continue;
+      RowPart earlier;
+      earlier.read(shared_.rows[done]);
+      const float square = earlier.dot(earlier);
+      const float overlap = __fdividef(own.dot(earlier), square);
+      if (row <= done || !(square > least)) continue;
 #pragma unroll
-        for (int later = half; later < 2; ++later) {
-          if (later > half || warp_ > warp) take_out(own[later], unit);
-        }
-      }
+      for (int i = 0; i < RowPart::kSize; ++i) own.at[i] = fmaf(earlier.at[i], -overlap, own.at[i]);
     }
+    const float square = own.dot(own);
+    const float factor = rsqrtf(square);
+    __syncthreads();
+#pragma unroll
+    for (int i = 0; i < RowPart::kSize; i += 2) {
+      shared_.units[row][RowPart::sample(i) / 2] =
+          square > least && factor > 0 ? narrow<__nv_bfloat16>(own.at[i] * factor, own.at[i + 1] * factor) : 0;
+    }
+    __syncthreads();
   }
 
-  // Y times the other side's samples, in bfloat16 for its range. A warp takes eight channels at a time. Gives the
-  // lane's largest entry.
+  // Y times the other side's samples. A warp takes eight channels at a time. Gives the lane's largest entry.
   [[nodiscard]] BLOCKSIEVE_DEVICE float find_basis(Side other) const {
     using Sums = Accumulator<Piece::kChannels>;
     float largest = 0;
     for (int channel = warp_ * Piece::kChannels; channel < table_.slabs * kSlab;
          channel += kBasisWarps * Piece::kChannels) {
+      const CentredChannel own = centred(other, channel + lane_index() / kQuad);
       Sums sums[2] = {};
-#pragma unroll 4
-      for (int first = Sums::column(0); first < kSamples; first += kWarpRows) {
-        const auto entry = [&](int index) { return centred(other, first + index, channel + lane_index() / kQuad, 1); };
-        const uint32_t right[2] = {narrow<__nv_bfloat16>(entry(0), entry(1)),
-                                   narrow<__nv_bfloat16>(entry(8), entry(9))};
+#pragma unroll 8
+      for (int first = 0; first < kSamples; first += kWarpRows) {
+        const auto pair = [&](int index) {
+          return narrow<__nv_bfloat16>(own(sample(other, index), 1), own(sample(other, index + 1), 1));
+        };
+        const uint32_t right[2] = {pair(first + Sums::column(0)), pair(first + Sums::column(0) + 8)};
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
           uint32_t left[4];
-#pragma unroll
-          for (int i = 0; i < 4; ++i) {
-            const float* const pair = &shared_.rows[half * kWarpRows + row_in_warp(i % 2)][first + i / 2 * 8];
-            left[i] = narrow<__nv_bfloat16>(pair[0], pair[1]);
-          }
+          read_matrices(left, shared_address(&shared_.units[half * kWarpRows + lane_index() % kWarpRows]
+                                                           [first / 2 + lane_index() / kWarpRows * 4]));
           multiply_add<__nv_bfloat16>(sums[half].at, left, right);
         }
       }

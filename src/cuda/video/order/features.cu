@@ -125,6 +125,8 @@ BLOCKSIEVE_DEVICE void find_features(const Ordering& ordering, const FeatureTabl
   const int own_query = query_places.token_at(first_query + lane_index());
 #pragma unroll 1
   for (int member = 0; member < group; ++member) query_run(member).start(own_query);
+  // The first CTAs' tokens have then come in while the bases were found.
+  wait_for_earlier_kernels();
   // The bases of the keys and of the first query head. From the L1 cache the kernel takes 8% longer.
   __shared__ Piece bases[2][kSlabs * kQuad * kWarp];
   const auto basis_of = [&](const Plane& plane) { return tile_at(table.packed, ordering.index_of(plane), 0); };

@@ -19,8 +19,8 @@ void find_features(const Ordering& ordering, const FeatureTable& table, const Co
   launch(kFindBases(dtype, is_vector), {static_cast<int>(ordering.planes() + key_heads), kBasisWarps * kWarp}, context,
          ordering, table);
   launch(kFindFeatures(dtype, is_vector, width_for(ordering.dim)),
-         {static_cast<int>(key_heads * ceil_div(ordering.layout.kv_tokens, kCtaKeys)), kCoveringThreads}, context,
-         ordering, table, static_cast<int>(ordering.heads / ordering.kv_heads));
+         Grid{static_cast<int>(key_heads * ceil_div(ordering.layout.kv_tokens, kCtaKeys)), kCoveringThreads}.early(),
+         context, ordering, table, static_cast<int>(ordering.heads / ordering.kv_heads));
 }
 
 int shared_bytes_for(int room) {
@@ -34,6 +34,7 @@ void halve(const Ordering& ordering, const OrderScratch& scratch, int level, con
   const Grid grid{.ctas = static_cast<int>(ordering.planes() << level),
                   .threads = warps * kWarp,
                   .shared_bytes = shared_bytes_for(room),
+                  .starts_early = true,
                   .most_shared_bytes = shared_bytes_for(kMostSharedPlaces)};
   launch(kHalve, grid, context, ordering, scratch, level, room);
 }
@@ -47,6 +48,7 @@ bool try_subtrees(const Ordering& ordering, const OrderScratch& scratch, int lev
   const Grid grid{.ctas = static_cast<int>(ordering.planes() << level),
                   .threads = warps * kWarp,
                   .shared_bytes = SubtreeShape::shared_bytes(warps, room),
+                  .starts_early = true,
                   .most_shared_bytes = offered};
   launch(kHalveSubtrees, grid, context, ordering, scratch, level, room);
   return true;

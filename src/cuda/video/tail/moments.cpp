@@ -26,8 +26,9 @@ void find_moments(const Moments& moments, const Context& context) {
   const auto [dtype, is_vector] =
       TokenFormat{moments.k, moments.values.tokens, moments.pooled_keys, moments.pooled_values};
   launch(kSumMoments(dtype, is_vector, moments.dim > kSquare ? kMaxDim : kSquare),
-         {heads * parts.count * parts.squares * parts.squares, kSamplingWarps * kWarp}, context, moments, parts);
-  launch(kJoinMoments(dtype), {heads, kJoiningWarps * kWarp}, context, moments, parts);
+         Grid{heads * parts.count * parts.squares * parts.squares, kSamplingWarps * kWarp}.early(), context, moments,
+         parts);
+  launch(kJoinMoments(dtype), Grid{heads, kJoiningWarps * kWarp}.early(), context, moments, parts);
 }
 
 size_t tilt_workspace_bytes(const Tilting& tilting) {

@@ -213,6 +213,7 @@ BLOCKSIEVE_DEVICE void sum_moments(const Moments& job, const Parts& parts) {
   Covariance covariance(warp);
   const int step = parts.count * kStepBlocks;
   auto first = static_cast<int>(part * kStepBlocks);
+  wait_for_earlier_kernels();
   int token = sampler.own_token(first);
   int next_token = sampler.own_token(first + step);
   for (; first < sampler.blocks(); first += step) {
@@ -249,6 +250,8 @@ BLOCKSIEVE_DEVICE void write_slope(const Moments& job, int64_t batch, int64_t he
   const int step = kThreads / width;
   const auto thread = static_cast<int>(threadIdx.x);
   const int column = thread % width;
+  const float* const probes = element_at<float>(job.probe, batch, head);
+  Element* const slope = element_at<Element>(job.slope.matrix, batch, head, 0, column);
   float of_probe = 0;
   for (int first = thread / width; first < job.dim && column < job.dim; first += kAhead * step) {
     float entries[kAhead];
@@ -257,13 +260,13 @@ BLOCKSIEVE_DEVICE void write_slope(const Moments& job, int64_t batch, int64_t he
     for (int i = 0; i < kAhead; ++i) {
       const int row = std::min(first + i * step, job.dim - 1);
       entries[i] = covariance[row * side + column];
-      probe[i] = element_at<float>(job.probe, batch, head)[row];
+      probe[i] = probes[row];
     }
 #pragma unroll
     for (int i = 0; i < kAhead; ++i) {
       if (first + i * step >= job.dim) break;
       const auto entry = static_cast<Element>(as_slope(factor * entries[i]));
-      *element_at<Element>(job.slope.matrix, batch, head, first + i * step, column) = entry;
+      slope[(first + i * step) * job.slope.matrix.strides[2]] = entry;
       of_probe = fmaf(probe[i], static_cast<float>(entry), of_probe);
     }
   }
@@ -283,10 +286,10 @@ BLOCKSIEVE_DEVICE void join_moments(const Moments& job, const Parts& parts) {
   const int64_t batch = flat_head / job.kv_heads;
   const int64_t head = flat_head % job.kv_heads;
   const auto thread = static_cast<int>(threadIdx.x);
+  wait_for_earlier_kernels();
   MomentSums sums{};
-#pragma unroll
-  for (int part = 0; part < 2 * Parts::kMostPairs; ++part)
-    if (part < parts.count) sums.add(parts.sums[flat_head * parts.count + part]);
+#pragma unroll 2
+  for (int part = 0; part < parts.count; ++part) sums.add(parts.sums[flat_head * parts.count + part]);
   for (int block = thread; block < job.biases.shape[2]; block += kJoiningWarps * kWarp)
     job.write_bias({batch, head, block}, sums.gain());
   if (thread == 0) *element_at<float>(job.slope.reach, batch, head) = sums.reach();
@@ -296,24 +299,34 @@ BLOCKSIEVE_DEVICE void join_moments(const Moments& job, const Parts& parts) {
   float* const covariances = parts.covariances + flat_head * parts.count * size;
   float products = 0;
   float squares = 0;
-  for (int index = thread * 4; index < size; index += kJoiningWarps * kWarp * 4) {
-    float halves[2][4] = {};  // of the even parts, and of the odd
+  constexpr int kStep = kJoiningWarps * kWarp * 4;
+  constexpr int kAhead = 2;
+  for (int first = thread * 4; first < size; first += kAhead * kStep) {
+    float halves[kAhead][2][4] = {};  // of the even parts, and of the odd
+#pragma unroll 2
+    for (int pair = 0; pair < parts.count; pair += 2) {
 #pragma unroll
-    for (int part = 0; part < 2 * Parts::kMostPairs; ++part) {
-      const float4 four =
-          part < parts.count ? *reinterpret_cast<const float4*>(covariances + part * size + index) : float4{};
-      const float terms[4] = {four.x, four.y, four.z, four.w};
+      for (int j = 0; j < 2 * kAhead; ++j) {
+        const int index = first + j / 2 * kStep;
+        const float4 four =
+            index < size ? *reinterpret_cast<const float4*>(covariances + (pair + j % 2) * size + index) : float4{};
+        const float terms[4] = {four.x, four.y, four.z, four.w};
 #pragma unroll
-      for (int i = 0; i < 4; ++i) halves[part % 2][i] = fmaf(terms[i], unit, halves[part % 2][i]);
+        for (int i = 0; i < 4; ++i) halves[j / 2][j % 2][i] = fmaf(terms[i], unit, halves[j / 2][j % 2][i]);
+      }
     }
-    float both[4];
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      both[i] = halves[0][i] + halves[1][i];
-      products += halves[0][i] * halves[1][i];
-      squares += both[i] * both[i];
+    for (int j = 0; j < kAhead && first + j * kStep < size; ++j) {
+      const auto& [even, odd] = halves[j];
+      float both[4];
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        both[i] = even[i] + odd[i];
+        products += even[i] * odd[i];
+        squares += both[i] * both[i];
+      }
+      *reinterpret_cast<float4*>(covariances + first + j * kStep) = {both[0], both[1], both[2], both[3]};
     }
-    *reinterpret_cast<float4*>(covariances + index) = {both[0], both[1], both[2], both[3]};
   }
   const float2 of_warp{sum_over(kWarp, products), sum_over(kWarp, squares)};
   if (lane_index() == 0) of_warps[thread / kWarp] = of_warp;

@@ -26,15 +26,15 @@ void vote(const Voting& voting, const Context& context) {
   Workspace workspace(context.workspace);
   const Ballots ballots(voting, workspace);
   launch(kPackKeys(voting.q.dtype),
-         {static_cast<int>(voting.batch * voting.kv_heads * ballots.keys.tiles), kCoveringThreads}, context, voting,
-         ballots);
-  launch(kVote(voting.q.dtype, width_for(voting.dim)), {ballots.ctas, ballots.teams * kVotingThreads}, context, voting,
-         ballots);
+         Grid{static_cast<int>(voting.batch * voting.kv_heads * ballots.keys.tiles), kCoveringThreads}.early(), context,
+         voting, ballots);
+  launch(kVote(voting.q.dtype, width_for(voting.dim)), Grid{ballots.ctas, ballots.teams * kVotingThreads}.early(),
+         context, voting, ballots);
 }
 
 void list_tail(const Tail& tail, const Context& context) {
   const DeviceScope scope(tail.walked.device);
-  launch(kListTail, Grid::covering(tail.items()), context, tail);
+  launch(kListTail, Grid::covering(tail.items()).early(), context, tail);
 }
 
 }  // namespace blocksieve::gpu

@@ -17,14 +17,18 @@ namespace {
 template <typename Element>
 BLOCKSIEVE_DEVICE void pack_keys(const Voting& job, const Ballots& ballots) {
   const RowIndex at = RowIndex::of(blockIdx.x, job.kv_heads, ballots.keys.tiles);
+  wait_for_earlier_kernels();
   const float bias = job.bias_of({at.batch, at.head, at.row * kPackedSide + lane_index()});
   if (threadIdx.x < kPackedSide) ballots.biases[int64_t{blockIdx.x} * kPackedSide + threadIdx.x] = bias;
   const uint32_t seen = lanes_where(bias != -INFINITY);
-  write_tile<Element>(ballots.keys, blockIdx.x / ballots.keys.tiles, at.row, [&](int channel, int block) {
-    if (channel >= job.dim || (seen >> block % kPackedSide & 1) == 0) return 0.0F;
-    return kCentredFactor *
-               static_cast<float>(*element_at<Element>(job.pooled_keys, at.batch, at.head, block, channel)) -
-           kCentredFactor * *element_at<float>(job.key_mean, at.batch, at.head, channel);
+  const Element* const keys = element_at<Element>(job.pooled_keys, at.batch, at.head);
+  const float* const mean = element_at<float>(job.key_mean, at.batch, at.head);
+  write_tile<Element>(ballots.keys, blockIdx.x / ballots.keys.tiles, at.row, [&](int term, int block) {
+    // With no branch, so that the loads overlap. Zeros follow the pooled keys, up to a whole chunk.
+    const int channel = std::min(term, job.dim - 1);
+    const float centred = kCentredFactor * static_cast<float>(keys[block * job.pooled_keys.strides[2] + channel]) -
+                          kCentredFactor * mean[channel];
+    return term < job.dim && (seen >> block % kPackedSide & 1) != 0 ? centred : 0;
   });
 }
 
@@ -260,6 +264,7 @@ BLOCKSIEVE_DEVICE void vote_in_groups(const Voting& job, const Ballots& ballots)
   __shared__ typename TileStream<kSlabs>::Ring ring;
   float* const votes = ballots.votes + int64_t{blockIdx.x} * ballots.teams * kGroupMembers * ballots.columns;
   const int team = warp_index() / kVotingWarps;
+  wait_for_earlier_kernels();
   for (int64_t flat = blockIdx.x; flat < ballots.groups; flat += gridDim.x) {
     const RowIndex at = RowIndex::of(flat, job.heads, job.groups());
     const RowGroup group(job, at);
@@ -292,6 +297,7 @@ BLOCKSIEVE_DEFINE_KERNELS(kPackKeys, BLOCKSIEVE_VIDEO_VOTE_PACK_KEYS, VIDEO_VOTE
 BLOCKSIEVE_DEFINE_KERNELS(kVote, BLOCKSIEVE_VIDEO_VOTE, VIDEO_VOTE);
 
 extern "C" __global__ void sieve_video_list_tail(const __grid_constant__ Tail tail) {
+  wait_for_earlier_kernels();
   for_each_thread(tail.items(), [&](int64_t item) { tail.write(item); });
 }
 BLOCKSIEVE_CHECK_KERNEL(kListTail, sieve_video_list_tail);

@@ -15,7 +15,7 @@ void list_tail(const Tail& tail, const Context& context);
 inline constexpr int kWarpMembers = 2;
 inline constexpr int kVotingWarps = kGroupMembers / kWarpMembers;
 inline constexpr int kVotingThreads = kVotingWarps * kWarp;
-inline constexpr int kVotingCtasPerSm = 3;
+inline constexpr int kVotingCtasPerSm = 2;
 // Rows that are short enough for the most rounds leave most of a GPU idle. Two teams of warps then share the rounds.
 inline constexpr int kMostTeams = 2;
 static_assert(kMostRounds % kMostTeams == 0);
