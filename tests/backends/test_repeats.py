@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import blocksieve as bs
-from blocksieve._backends.native import args_cache, attention, masks
+from blocksieve._backends.native import args_cache, attention, masks, video
 from formulas.attention import assert_accurate
 from support.layouts import LAYOUTS
 from support.problems import assert_same, random_blocks, random_d_results, random_qkv, random_slopes
@@ -233,3 +233,26 @@ def test_a_backward_pass_replaces_a_workspace_that_has_become_too_small():
     args_cache._kept[signature] = *kept[:-1], 1
     assert_same(gradients(inputs, inputs[0]), expected)
     assert args_cache._kept[signature][-1] == kept[-1] > 1
+
+
+def test_repeats_of_a_video_call_are_told_apart_and_read_their_own_tensors(device):
+    first, second = (random_qkv(device, batch=1, heads=1, kv_heads=1, queries=2304, keys=2304) for _ in range(2))
+    lengths = [torch.tensor([length], device=device) for length in (2304, 2200)]
+    changes = [
+        {},
+        {"density": 0.3},
+        {"top_p": 0.3},
+        {"tail": False},
+        {"exact": [(0, 128)]},
+        {"exact": [(128, 256)]},
+        {"grid": (2, 32, 32)},
+        {"grid": (2, 32, 32), "grid_start": 128},
+        *({"key_lengths": length} for length in lengths),
+    ]
+    changes = [options if "top_p" in options else {"density": 0.2, **options} for options in changes]
+    for options in changes:
+        bs.video_attention(*first, **options)
+    with mock.patch.object(video, "_video_args", side_effect=AssertionError("the arguments were packed again")):
+        repeats = [bs.video_attention(*second, **options) for options in changes]
+    for options, found in zip(changes, repeats):
+        assert_same(found, bs.video_attention(*second, **options, return_choice=True)[0])

@@ -42,6 +42,7 @@ ATTENTION_POINTERS = _offsets(
     *_tensors("chunk_lengths"),
 )
 BACKWARD_POINTERS = _offsets(_numbers("N"), (_POINTER, "forward"), *_tensors("d_out", "d_lse", "dq", "dk", "dv"))
+VIDEO_POINTERS = _offsets(_numbers("N"), *_tensors("q", "k", "v", "out", "key_lengths"))  # with no further arrays
 FIRST_POINTER = (0,)  # of a blocksieve_tensor or a blocksieve_mask
 
 

@@ -16,7 +16,7 @@ from collections.abc import Hashable
 from typing import Any
 
 from blocksieve._abi.library import lib
-from blocksieve._abi.templates import ATTENTION_POINTERS, BACKWARD_POINTERS, FIRST_POINTER, Template
+from blocksieve._abi.templates import ATTENTION_POINTERS, BACKWARD_POINTERS, FIRST_POINTER, VIDEO_POINTERS, Template
 from blocksieve._types.mask import MaskBits
 from blocksieve._types.option_arrays import split
 from blocksieve._types.options import Options
@@ -62,7 +62,13 @@ def call_of(
 
 
 def keep_forward(call: Call, args: bytes, lse: Array | None, workspace_bytes: int) -> None:
-    _keep(call, Template(args, ATTENTION_POINTERS), None if lse is None else tuple(lse.shape), workspace_bytes)
+    lse_shape = None if lse is None else tuple(lse.shape)
+    _keep(call, lib.blocksieve_attention, Template(args, ATTENTION_POINTERS), lse_shape, None, workspace_bytes)
+
+
+def keep_video(call: Call, args: bytes, exact: object, workspace_bytes: int) -> None:
+    """For `repeat_forward`. `args` point into `exact`, which is kept for that."""
+    _keep(call, lib.blocksieve_video, Template(args, VIDEO_POINTERS), None, exact, workspace_bytes)
 
 
 def repeat_forward(call: Call) -> tuple[Array, Array] | None:
@@ -70,7 +76,7 @@ def repeat_forward(call: Call) -> tuple[Array, Array] | None:
     signature, q, k, v, others = call
     if (kept := _kept.get(signature)) is None:
         return None
-    kind, q_bytes, k_bytes, v_bytes, sizes, template, lse_shape, workspace_bytes = kept
+    kind, q_bytes, k_bytes, v_bytes, sizes, function, template, lse_shape, _held, workspace_bytes = kept
     out, lse = kind.empty_like(q), None
     addresses = [held_address(q, q_bytes), held_address(k, k_bytes), held_address(v, v_bytes), out.data_ptr()]
     if lse_shape is not None:
@@ -79,7 +85,7 @@ def repeat_forward(call: Call) -> tuple[Array, Array] | None:
     if others:
         addresses += map(held_address, others, sizes)
     context, _held_workspace = kind.context(q, workspace_bytes)
-    return None if lib.blocksieve_attention(template.filled(addresses), context) else (out, lse)
+    return None if function(template.filled(addresses), context) else (out, lse)
 
 
 def keep_backward(call: Call, forward_args: bytes, args: bytes, workspace_bytes: int) -> None:

@@ -9,6 +9,7 @@ from blocksieve._abi.header import ABSENT, VIDEO_BLOCK
 from blocksieve._abi.library import check, lib
 from blocksieve._arguments import scalars
 from blocksieve._arguments.uploads import upload_video_lists
+from blocksieve._backends.native import args_cache
 from blocksieve._backends.native.calling import call, describe_inputs, describe_mask
 from blocksieve._types.mask import empty_mask
 from blocksieve._types.shapes import Q_AXES, mask_shape
@@ -22,13 +23,22 @@ _NO_CHOICE = [ABSENT] * len(ChoiceArrays._fields)
 def forward(
     q: Array, k: Array, v: Array, options: VideoOptions, with_choice: bool
 ) -> tuple[Array, ChoiceArrays | None]:
+    repeated = None
+    if not with_choice and options.head_shares is None:
+        grid, grid_start, share, by_top_p, tail, attention, exact = options
+        repeated = args_cache.call_of((grid, grid_start, share, by_top_p, tail, tuple(exact)), q, k, v, (), attention)
+        if repeated is not None and (results := args_cache.repeat_forward(repeated)):
+            return results
     inputs = _describe_inputs(q, k, v)
-    kind = kind_of(q, "q")
-    options = upload_video_lists(options, k)
+    kind, uploaded = kind_of(q, "q"), upload_video_lists(options, k)
     out = kind.empty_like(q)
     chosen = _empty_choice(q, k) if with_choice else None
-    args = _video_args(inputs, kind.describe_new(out), _NO_CHOICE if chosen is None else _describe_new(chosen), options)
-    call(lib.blocksieve_video, lib.blocksieve_video_query, args, kind, q)
+    args = _video_args(
+        inputs, kind.describe_new(out), _NO_CHOICE if chosen is None else _describe_new(chosen), uploaded
+    )
+    workspace_bytes = call(lib.blocksieve_video, lib.blocksieve_video_query, args, kind, q)
+    if repeated is not None and uploaded.attention is options.attention:
+        args_cache.keep_video(repeated, args, uploaded.exact, workspace_bytes)
     return out, chosen
 
 
