@@ -12,6 +12,9 @@ if(CMAKE_CUDA_HOST_COMPILER)
   list(APPEND nvcc -ccbin=${CMAKE_CUDA_HOST_COMPILER})
 endif()
 string(TOUPPER "${CMAKE_BUILD_TYPE}" type)
+if(NOT type)  # A generator with several configurations compiles the kernels once for all of them.
+  set(type RELEASE)
+endif()
 separate_arguments(flags NATIVE_COMMAND "${CMAKE_CUDA_FLAGS} ${CMAKE_CUDA_FLAGS_${type}}")
 # The core calls std::min and its kin on the device.
 list(APPEND nvcc -forward-unknown-to-host-compiler ${flags} --fatbin -std=c++20 --expt-relaxed-constexpr

@@ -1,8 +1,7 @@
 // The C ABI: video attention, what it is tuned with, and moving tokens between orders.
 #include <array>
 
-#include "api/boundary.hpp"
-#include "api/devices.hpp"
+#include "api/passes.hpp"
 #include "select/spread.hpp"
 #include "video/engine.hpp"
 
@@ -10,56 +9,37 @@ using namespace blocksieve;
 
 namespace {
 
-api::Request<Video> read_video_request(const blocksieve_video_args* given) {
-  const blocksieve_video_args args = api::read_versioned("args", given);
-  return {make_video(args), args.backend};
-}
+struct VideoPasses {
+  static api::Request<Video> read(const blocksieve_video_args* given) {
+    const blocksieve_video_args args = api::read_versioned("args", given);
+    return {make_video(args), args.backend};
+  }
+  static api::Request<VideoBackward> read(const blocksieve_video_backward_args* given) {
+    const blocksieve_video_backward_args args = api::read_versioned("args", given);
+    const blocksieve_video_args forward = api::read_versioned("args->forward", args.forward);
+    return {make_video_backward(forward, args), forward.backend};
+  }
 
-api::Request<VideoBackward> read_video_request(const blocksieve_video_backward_args* given) {
-  const blocksieve_video_backward_args args = api::read_versioned("args", given);
-  const blocksieve_video_args forward = api::read_versioned("args->forward", args.forward);
-  return {make_video_backward(forward, args), forward.backend};
-}
+  static const Video& problem_of(const Video& video) { return video; }
+  static const Video& problem_of(const VideoBackward& pass) { return pass.video; }
 
-Engine engine_for(const Video& video, const char* backend) {
-  return {api::choose_backend(video, backend), api::token_operations(video.q)};
-}
+  static void check_values(const auto& pass, const Context& context) {
+    api::check_rules(problem_of(pass), context);
+    api::check_budget_values(problem_of(pass).budget, context);
+  }
 
-Engine engine_for(const VideoBackward& pass, const char* backend) { return engine_for(pass.video, backend); }
+  static bool has_work(const auto& pass) { return pass.has_work(); }
 
-void check_values(const Video& video, const Context& context) {
-  api::check_rules(video, context);
-  api::check_budget_values(video.budget, context);
-}
-
-void check_values(const VideoBackward& pass, const Context& context) { check_values(pass.video, context); }
-
-template <typename Args>
-blocksieve_status query_video(const Args* args, const char** backend_name, size_t* workspace_bytes) {
-  return api::guarded([&] {
-    const auto [pass, backend] = read_video_request(args);
-    const Engine engine = engine_for(pass, backend);
-    const size_t bytes = pass.has_work() ? engine.workspace_bytes(pass) : 0;
-    if (backend_name != nullptr) *backend_name = engine.backend.name;
-    if (workspace_bytes != nullptr) *workspace_bytes = bytes;
-  });
-}
-
-template <typename Args>
-blocksieve_status run_video(const Args* args, const blocksieve_context* context) {
-  return api::guarded([&] {
-    const auto [pass, backend] = read_video_request(args);
-    const Context where = api::read_context(context);
-    if (!api::runs(where)) {
-      check_values(pass, where);
-      return;
-    }
-    const Engine engine = engine_for(pass, backend);
-    api::check_workspace(where, pass.has_work() ? engine.workspace_bytes(pass) : 0);
-    check_values(pass, where);
-    if (pass.has_work()) engine.run(pass, where);
-  });
-}
+  static Engine engine_for(const Backend& backend, const auto& pass) {
+    return {backend, api::token_operations(problem_of(pass).q)};
+  }
+  static size_t workspace_bytes(const Backend& backend, const auto& pass) {
+    return engine_for(backend, pass).workspace_bytes(pass);
+  }
+  static void run(const Backend& backend, const auto& pass, const Context& context) {
+    engine_for(backend, pass).run(pass, context);
+  }
+};
 
 // The Python package gives these to its back end `torch`, by these names: see blocksieve/_types/tuning.py.
 constexpr auto kTuning = std::to_array<blocksieve_constant>({
@@ -94,21 +74,21 @@ const blocksieve_constant* blocksieve_tuning() { return kTuning.data(); }
 
 blocksieve_status blocksieve_video_query(const blocksieve_video_args* args, const char** backend,
                                          size_t* workspace_bytes) {
-  return query_video(args, backend, workspace_bytes);
+  return api::query_pass<VideoPasses>(args, backend, workspace_bytes);
 }
 
 blocksieve_status blocksieve_video(const blocksieve_video_args* args, const blocksieve_context* context) {
-  return run_video(args, context);
+  return api::run_pass<VideoPasses>(args, context);
 }
 
 blocksieve_status blocksieve_video_backward_query(const blocksieve_video_backward_args* args, const char** backend,
                                                   size_t* workspace_bytes) {
-  return query_video(args, backend, workspace_bytes);
+  return api::query_pass<VideoPasses>(args, backend, workspace_bytes);
 }
 
 blocksieve_status blocksieve_video_backward(const blocksieve_video_backward_args* args,
                                             const blocksieve_context* context) {
-  return run_video(args, context);
+  return api::run_pass<VideoPasses>(args, context);
 }
 
 blocksieve_status blocksieve_gather(const blocksieve_gather_args* args, const blocksieve_context* context) {

@@ -13,11 +13,11 @@ constexpr int kGroupMebibytes = 768;
 
 }  // namespace
 
-int64_t group_size(const Video& video, int fraction) {
+int64_t group_size(const Video& video, int copies) {
   const int64_t most_bytes = int64_t{integer_setting("BLOCKSIEVE_GROUP_MIB", 0).value_or(kGroupMebibytes)} << 20;
   const int pair_bytes = 2 * element_bytes(video.k.dtype);
   const int64_t head_bytes = video.batch * video.k.shape[2] * video.dim * pair_bytes;
-  const int64_t groups = ceil_div(video.kv_heads, std::max<int64_t>(most_bytes / fraction / head_bytes, 1));
+  const int64_t groups = ceil_div(video.kv_heads, std::max<int64_t>(most_bytes / copies / head_bytes, 1));
   return ceil_div(video.kv_heads, groups);
 }
 

@@ -31,8 +31,8 @@ class HeadGroup {
   int64_t members_;  // query heads to a key head
 };
 
-// Key heads in each group but the last. A pass that copies more than keys and values takes this fraction of as many.
-int64_t group_size(const Video& video, int fraction = 1);
+// Key heads in each group but the last. `copies` is how many times a pass copies as much as the keys and values.
+int64_t group_size(const Video& video, int copies = 1);
 
 // Calls `visit(group, its workspace)` for each group of `size` key heads. They take turns in the memory from `start`
 // on, and `workspace` goes on behind all of them.

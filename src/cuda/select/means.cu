@@ -105,7 +105,7 @@ BLOCKSIEVE_DEVICE void find_block_means(const Tensor& tokens, const Visibility& 
   extern "C" __global__ void __launch_bounds__(kCoveringThreads)                                               \
       name(const __grid_constant__ Tensor tokens, const __grid_constant__ Visibility rules, const Means means, \
            const TeamSize teams) {                                                                             \
-    find_block_means<ElementOf<dtype>, is_vector>(tokens, rules, means, Teams::of(teams));                     \
+    find_block_means<ElementOf<dtype>, is_vector>(tokens, rules, means, Teams(teams));                         \
   }
 BLOCKSIEVE_DEFINE_KERNELS(kBlockMeans, BLOCKSIEVE_SELECT_BLOCK_MEANS, SELECT_BLOCK_MEANS);
 

@@ -8,9 +8,7 @@ namespace blocksieve::gpu {
 
 struct Teams : TeamSize {
   using TeamSize::TeamSize;
-
-  // Of a kernel's parameter, which it then reads in place: a copy would take a register.
-  static BLOCKSIEVE_DEVICE const Teams& of(const TeamSize& size) { return static_cast<const Teams&>(size); }
+  BLOCKSIEVE_DEVICE explicit Teams(TeamSize size) : TeamSize(size) {}
 
   // The lane's first.
   [[nodiscard]] BLOCKSIEVE_DEVICE int channel() const { return (lane_index() & (lanes - 1)) * Piece::kChannels; }

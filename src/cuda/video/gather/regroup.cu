@@ -142,13 +142,13 @@ BLOCKSIEVE_DEVICE void scatter_runs(const Regrouping& job, const Teams& teams) {
 #define VIDEO_GATHER(name, dtype, is_vector, is_whole)                                                           \
   extern "C" __global__ void name(const __grid_constant__ Gathering job, const __grid_constant__ TeamSize teams, \
                                   float factor) {                                                                \
-    gather_blocks<Format<dtype, is_vector>, is_whole>(job, Teams::of(teams), factor);                            \
+    gather_blocks<Format<dtype, is_vector>, is_whole>(job, Teams(teams), factor);                                \
   }
 BLOCKSIEVE_DEFINE_KERNELS(kGather, BLOCKSIEVE_VIDEO_GATHER, VIDEO_GATHER);
 
 #define VIDEO_SCATTER(name, is_vector)                                                                              \
   extern "C" __global__ void name(const __grid_constant__ Regrouping job, const __grid_constant__ TeamSize teams) { \
-    scatter_runs<TokenRows<is_vector>>(job, Teams::of(teams));                                                      \
+    scatter_runs<TokenRows<is_vector>>(job, Teams(teams));                                                          \
   }
 BLOCKSIEVE_DEFINE_KERNELS(kScatter, BLOCKSIEVE_VIDEO_SCATTER, VIDEO_SCATTER);
 

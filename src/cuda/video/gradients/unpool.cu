@@ -156,7 +156,7 @@ BLOCKSIEVE_DEVICE void unpool_blocks(const Unpooling& job, const Teams& teams) {
 #define VIDEO_UNPOOL(name, dtype, is_vector)                                                \
   extern "C" __global__ void __launch_bounds__(kCoveringThreads, 4)                         \
       name(const __grid_constant__ Unpooling job, const __grid_constant__ TeamSize teams) { \
-    unpool_blocks<Format<dtype, is_vector>>(job, Teams::of(teams));                         \
+    unpool_blocks<Format<dtype, is_vector>>(job, Teams(teams));                             \
   }
 BLOCKSIEVE_DEFINE_KERNELS(kUnpool, BLOCKSIEVE_VIDEO_UNPOOL, VIDEO_UNPOOL);
 
