@@ -105,6 +105,21 @@ def test_a_sink_whose_value_is_zero(backend, keys, score):
 
 
 @each_tile_height
+@pytest.mark.parametrize("octaves", [30, 95, 102, 107, 126, 135, 260, 520])
+def test_scores_as_large_as_the_norms_allow(backend, block, octaves):
+    """Up to about 104 octaves Hopper takes a power with no maximum, and an exponent that overflows would wrap round."""
+    q, k, v = random_qkv(backend.device, batch=1, heads=1, queries=256, keys=768, dim=128)
+    signs = torch.cat([torch.randn(256).sign(), torch.ones(256), -torch.ones(256)]).to(k)[:, None]
+    direction = torch.nn.functional.normalize(q[0, 0, 0].float(), dim=0)
+    q[:], k[:], v[:] = direction * 8, signs * direction * 8, v + 4 * signs
+    blocks = torch.ones(1, 1, 256 // block[0], 768 // block[1], dtype=torch.bool, device=q.device)
+    blocks[:, :, 128 // block[0] :, : 512 // block[1]] = False
+    out, _ = attend_in_8_bits(backend, q, k, v, blocks, block, scale=octaves * math.log(2) / 64)
+    assert relative_error(out[0, 0, :128], v[0, 0, signs[:, 0] > 0].double().mean(0).expand(128, -1)) <= 0.01
+    assert relative_error(out[0, 0, 128:], v[0, 0, 512:].double().mean(0).expand(128, -1)) <= 0.01
+
+
+@each_tile_height
 def test_tokens_of_very_different_sizes(backend, block):
     q, k, v = random_qkv(backend.device, queries=300, keys=900, dim=128)
     k *= (4 ** -(2 * torch.rand(900, 1))).to(k)

@@ -15,7 +15,8 @@ struct Grid {
   int ctas;
   int threads;
   int shared_bytes = 0;
-  // The kernel may start before the one ahead of it ends: see `wait_for_earlier_kernels`.
+  // The kernel may start before the one ahead of it ends: see `wait_for_earlier_kernels`. Its CTAs then crowd
+  // onto the multiprocessors that are free, which slows one that has few and long ones.
   bool starts_early = false;
   // Of any launch of the kernel, if `shared_bytes` varies. A kernel's limit is global, so lowering it could fail the
   // launch of another thread, or of a captured graph.

@@ -25,14 +25,15 @@ struct Tail {
     }
     const int64_t batch = (item - words()) / walked.shape[3];
     const auto chunk = static_cast<int>((item - words()) % walked.shape[3]);
-    if (chunk == 0) whole_chunks[batch] = Sequence(rules, batch).length / kChunk;
-    *element_at<int32_t>(chunks.lengths, batch, 0, chunk) = std::min(std::max(keys_from(batch, chunk), 0), int{kChunk});
+    const int length = Sequence(rules, batch).length;
+    if (chunk == 0) whole_chunks[batch] = length / kChunk;
+    *element_at<int32_t>(chunks.lengths, batch, 0, chunk) =
+        std::min(std::max(keys_from(length, chunk), 0), int{kChunk});
   }
 
  private:
   // A block that is short is always kept, and needs no pooled key.
-  [[nodiscard]] BLOCKSIEVE_HOST_DEVICE int keys_from(int64_t batch, int chunk) const {
-    const int length = Sequence(rules, batch).length;
+  [[nodiscard]] BLOCKSIEVE_HOST_DEVICE int keys_from(int length, int chunk) const {
     return chunks.is_pooled(chunk) ? length / kChunk - (chunk - chunks.first_pooled) * kChunk : length - chunk * kChunk;
   }
 
@@ -43,9 +44,10 @@ struct Tail {
     const uint32_t* const chosen = rules.mask.bits + (further_rows + row) * mask_words(rules.mask);
     const Interval pooled = Interval{chunks.first_pooled, static_cast<int>(walked.shape[3])}.within(
         {index * kWordBits, (index + 1) * kWordBits});
+    const int length = Sequence(rules, batch).length;
     uint32_t bits = index < mask_words(rules.mask) ? chosen[index] : 0;
     for (int chunk = pooled.begin; chunk < pooled.end; ++chunk) {
-      if (skipped_blocks(chosen, chunk - chunks.first_pooled, keys_from(batch, chunk)) != 0)
+      if (skipped_blocks(chosen, chunk - chunks.first_pooled, keys_from(length, chunk)) != 0)
         bits |= 1U << chunk % kWordBits;
     }
     return bits;

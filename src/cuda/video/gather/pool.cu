@@ -189,7 +189,6 @@ BLOCKSIEVE_DEVICE void pool_slots(const Pooling& job, const Head<Format>& head, 
 template <typename Format, int kWidth>
 BLOCKSIEVE_DEVICE void pool_blocks(const Pooling& job) {
   constexpr Teams kTeams(kWidth);
-  wait_for_earlier_kernels();
   for_each_warp(row_count(job.spreads), [&](int64_t flat) {
     const RowIndex at = RowIndex::of(flat, job.spreads.shape[1], job.pooled_per_head());
     const Head<Format> head(job, at, kTeams.channel());
@@ -221,7 +220,6 @@ BLOCKSIEVE_DEVICE void pool_and_quantize(const Pooling& job) {
   __shared__ typename Packer::Room rooms[kCoveringThreads / kWarp];
   __shared__ int tokens[kCoveringThreads / kWarp][kChunk];
   constexpr Teams teams(kWidth);
-  wait_for_earlier_kernels();
   for_each_warp(row_count(job.spreads), [&](int64_t flat) {
     const RowIndex at = RowIndex::of(flat, job.spreads.shape[1], job.pooled_per_head());
     const Head<Format> head(job, at, teams.channel());

@@ -23,7 +23,7 @@ void pool(const Pooling& pooling, const Context& context) {
   const DeviceScope scope(pooling.probe.device);
   const auto [dtype, is_vector] =
       TokenFormat{pooling.keys.tokens, pooling.values.tokens, pooling.pooled_keys, pooling.pooled_values};
-  const Grid grid = Grid::covering(row_count(pooling.spreads) * kWarp).early();
+  const Grid grid = Grid::covering(row_count(pooling.spreads) * kWarp);
   if (!pooling.quantized.exists()) {
     launch(kPool(dtype, is_vector, width_for(pooling.keys.dim())), grid, context, pooling);
     return;

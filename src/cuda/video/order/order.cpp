@@ -34,7 +34,6 @@ void halve(const Ordering& ordering, const OrderScratch& scratch, int level, con
   const Grid grid{.ctas = static_cast<int>(ordering.planes() << level),
                   .threads = warps * kWarp,
                   .shared_bytes = shared_bytes_for(room),
-                  .starts_early = true,
                   .most_shared_bytes = shared_bytes_for(kMostSharedPlaces)};
   launch(kHalve, grid, context, ordering, scratch, level, room);
 }
@@ -48,7 +47,6 @@ bool try_subtrees(const Ordering& ordering, const OrderScratch& scratch, int lev
   const Grid grid{.ctas = static_cast<int>(ordering.planes() << level),
                   .threads = warps * kWarp,
                   .shared_bytes = SubtreeShape::shared_bytes(warps, room),
-                  .starts_early = true,
                   .most_shared_bytes = offered};
   launch(kHalveSubtrees, grid, context, ordering, scratch, level, room);
   return true;

@@ -30,7 +30,6 @@ extern "C" __global__ void __launch_bounds__(Halving::kMostWarps* kWarp)
   __shared__ Halving::SharedMemory shared;
   extern __shared__ Features sample[];
   const OwnRun run(ordering, level);
-  wait_for_earlier_kernels();
   if (!run.split.exists()) return;
   const int64_t first = run.first_of_plane + run.split.places.begin;
   int* const shared_lists = reinterpret_cast<int*>(sample);
@@ -47,7 +46,6 @@ extern "C" __global__ void __launch_bounds__(Subtree::kMostWarps* kWarp, 2)
   __shared__ Subtree::SharedMemory shared;
   extern __shared__ Subtree::TeamMemory team_memory[];
   const OwnRun run(ordering, level);
-  wait_for_earlier_kernels();
   if (!run.split.exists()) return;
   Subtree(run.split, run.plane.side, shared, team_memory, room)
       .run(ordering.order(run.plane), scratch.table.features + run.first_of_plane,

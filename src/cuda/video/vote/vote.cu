@@ -262,7 +262,8 @@ BLOCKSIEVE_DEVICE void vote_in_groups(const Voting& job, const Ballots& ballots)
   __shared__ ChoosingMemory shared;
   __shared__ RowChooser::Tally tallies[(kSlabs > 4 ? 1 : kMostTeams) * kVotingWarps];
   __shared__ typename TileStream<kSlabs>::Ring ring;
-  float* const votes = ballots.votes + int64_t{blockIdx.x} * ballots.teams * kGroupMembers * ballots.columns;
+  extern __shared__ __align__(16) float short_rows[];
+  float* const votes = ballots.teams > 1 ? short_rows : ballots.votes + int64_t{blockIdx.x} * ballots.votes_of_cta();
   const int team = warp_index() / kVotingWarps;
   wait_for_earlier_kernels();
   for (int64_t flat = blockIdx.x; flat < ballots.groups; flat += gridDim.x) {
@@ -288,11 +289,11 @@ BLOCKSIEVE_DEVICE void vote_in_groups(const Voting& job, const Ballots& ballots)
   }
 BLOCKSIEVE_DEFINE_KERNELS(kPackKeys, BLOCKSIEVE_VIDEO_VOTE_PACK_KEYS, VIDEO_VOTE_PACK_KEYS);
 
-// The bounds leave registers for so many teams on a multiprocessor, in one CTA or in several.
-#define VIDEO_VOTE(name, dtype, width)                                                                   \
-  extern "C" __global__ void __launch_bounds__(kVotingThreads*((width) > 128 ? 2 : kVotingCtasPerSm), 1) \
-      name(const __grid_constant__ Voting job, const __grid_constant__ Ballots ballots) {                \
-    vote_in_groups<ElementOf<dtype>, (width) / kPackedSide>(job, ballots);                               \
+// A multiprocessor holds so many teams, in one CTA or in several. With more, ptxas runs the products one by one.
+#define VIDEO_VOTE(name, dtype, width)                                                    \
+  extern "C" __global__ void __launch_bounds__(kVotingThreads* kMostTeams, 1)             \
+      name(const __grid_constant__ Voting job, const __grid_constant__ Ballots ballots) { \
+    vote_in_groups<ElementOf<dtype>, (width) / kPackedSide>(job, ballots);                \
   }
 BLOCKSIEVE_DEFINE_KERNELS(kVote, BLOCKSIEVE_VIDEO_VOTE, VIDEO_VOTE);
 

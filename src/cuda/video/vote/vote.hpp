@@ -15,7 +15,6 @@ void list_tail(const Tail& tail, const Context& context);
 inline constexpr int kWarpMembers = 2;
 inline constexpr int kVotingWarps = kGroupMembers / kWarpMembers;
 inline constexpr int kVotingThreads = kVotingWarps * kWarp;
-inline constexpr int kVotingCtasPerSm = 2;
 // Rows that are short enough for the most rounds leave most of a GPU idle. Two teams of warps then share the rounds.
 inline constexpr int kMostTeams = 2;
 static_assert(kMostRounds % kMostTeams == 0);
@@ -30,9 +29,11 @@ struct Ballots {
   int64_t groups;
   int teams;
   int ctas;
-  float* votes;  // [ctas, teams, kGroupMembers, columns]
+  float* votes;  // [ctas, teams, kGroupMembers, columns]. Null with several teams, whose votes are in shared memory.
 
   Ballots(const Voting& job, Workspace& workspace);
+
+  [[nodiscard]] BLOCKSIEVE_HOST_DEVICE int votes_of_cta() const { return teams * kGroupMembers * columns; }
 };
 
 inline constexpr auto kPackKeys = family<void(Voting, Ballots)>({BLOCKSIEVE_VIDEO_VOTE_PACK_KEYS(BLOCKSIEVE_VARIANT)});
