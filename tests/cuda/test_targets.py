@@ -16,6 +16,7 @@ CONDITIONAL = re.compile(rf"^#\s*if\w* [^\n]*(?:{TARGET})[^\n]*\n(.*?)^#\s*endif
 CHOOSERS = {
     "core/host_device.hpp": ["count_bits", "lowest_bit"],
     "cuda/common/backward/gradient.cuh": ["add_four"],
+    "cuda/runtime/kernel.cuh": ["let_next_kernel_start", "wait_for_earlier_kernels"],
     "cuda/sm80/common/tile.cuh": ["write"],
 }
 

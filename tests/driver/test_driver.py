@@ -162,6 +162,16 @@ def test_a_first_call_in_a_capture_loads_in_relaxed_mode_and_waits_for_nothing()
     assert driver.faults == []
 
 
+@pytest.mark.parametrize(("capability", "is_early"), [(90, True), (80, False)])
+@in_new_process
+def test_a_kernel_starts_early_only_if_its_code_can_wait(capability, is_early):
+    driver = Driver(H100 if capability == 90 else A100)
+    bs.video_attention(*qkv(queries=9000, keys=9000), density=0.2)
+    early = {work["name"] for work in driver.work if work.get("attribute")}
+    assert ("sieve_video_list_tail" in early) == bool(early) == is_early
+    assert driver.faults == []
+
+
 @in_new_process
 def test_threads_share_what_is_loaded():
     driver = Driver(H100, H100)

@@ -26,12 +26,13 @@ BLOCKSIEVE_DEVICE void let_next_kernel_start() {
 }
 
 // By all threads of a kernel that starts early, which hides its launch. Ahead of this call it may not write what the
-// kernel before it uses, nor read what that writes. The kernel after it may then start.
+// kernel before it uses, nor read what that writes. The kernel after it may then start. Code for an older target is
+// never started early.
 BLOCKSIEVE_DEVICE void wait_for_earlier_kernels() {
 #if __CUDA_ARCH__ >= 900
   cudaGridDependencySynchronize();
-#endif
   let_next_kernel_start();
+#endif
 }
 
 // Calls `work(item)` for every item, each on `group` neighbouring threads.

@@ -47,15 +47,6 @@ Plan plan_queries(const Problem& problem, int rows, bool may_halve, Workspace& w
   return {gpu::Sweep::of_queries(problem, rows), may_halve, pipelines_for(rows), problem.q.device, workspace};
 }
 
-// Tiles need none if they are alike, or all start at once. Planning takes about as long as a thousand keys do, and
-// longer rows also gain by the queue, since some multiprocessors are slower.
-bool needs_order(const Problem& problem, const Plan& plan) {
-  constexpr int kMostKeys = 4096;
-  const Visibility& rules = problem.visibility;
-  if (rules.mask.bits != nullptr || rules.kv_tokens > kMostKeys || plan.tiles == 0) return true;
-  return plan.tiles > plan.workers && (!rules.sees_whole_rows() || rules.is_packed() || is_given(rules.key_lengths));
-}
-
 size_t workspace_bytes(const Problem& problem) {
   if (is_portable(problem)) return sm80::kBackend.workspace_bytes(problem);
   Workspace workspace;
@@ -74,11 +65,7 @@ void forward(const Problem& problem, const Context& context) {
     Plan plan = plan_queries(staged, forward_rows(problem), !problem.eight_bit, workspace);
     // A video's queries are in order, so neighbouring tiles keep much the same keys.
     plan.keeps_order = is_given(problem.chunks.q_order) && outgrows_cache(problem);
-    if (needs_order(problem, plan)) {
-      fill_plan(plan, Side::kQueries, context);
-    } else {
-      plan.implicit_jobs = plan.tiles + plan.halved_at_end();
-    }
+    fill_plan(plan, Side::kQueries, context);
     if (problem.eight_bit) {
       eight_bit::launch_forward(staged, plan, context);
     } else {
@@ -125,7 +112,7 @@ void backward(const Backward& pass, const Context& context) {
     return;
   }
   gpu::run_backward(pass, backward_layout(pass), context, [&](const gpu::BackwardSetup& setup, Workspace& workspace) {
-    const BackwardPlans plans = plan_backward(setup, workspace);
+    BackwardPlans plans = plan_backward(setup, workspace);
     if (plans.queries) fill_plan(*plans.queries, Side::kQueries, context);
     fill_plan(plans.keys, Side::kKeys, context);
     launch_backward(setup, plans, context);

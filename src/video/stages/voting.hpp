@@ -152,7 +152,7 @@ class RowGroup {
   // What a rival is ranked by. It is positive, or NaN for a block that is not all finite.
   [[nodiscard]] BLOCKSIEVE_HOST_DEVICE float worth(float votes, float spread) const {
     const float some_votes = std::max(1e-25F, votes);
-    return shares_budget_ ? quick_root(some_votes) * (spread + 1e-12F) : some_votes + 0 * spread;
+    return shares_budget_ ? sqrtf(some_votes) * (spread + 1e-12F) : some_votes + 0 * spread;
   }
 
   // Its natural logarithm, as select/rules.hpp takes it.
@@ -176,15 +176,6 @@ class RowGroup {
   }
 
  private:
-  // Of a positive, finite number. On a GPU sqrtf has a branch, which keeps its neighbours from overlapping.
-  static BLOCKSIEVE_HOST_DEVICE float quick_root(float x) {
-#ifdef __CUDA_ARCH__
-    return x * rsqrtf(x);
-#else
-    return sqrtf(x);
-#endif
-  }
-
   [[nodiscard]] BLOCKSIEVE_HOST_DEVICE int row(int member) const { return at_.row + member * voting_.groups(); }
   [[nodiscard]] BLOCKSIEVE_HOST_DEVICE Interval places(int member) const {
     const int first = row(member) * kVideoQueries;

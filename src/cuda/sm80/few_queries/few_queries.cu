@@ -258,6 +258,7 @@ BLOCKSIEVE_DEVICE void join_parts(const FewQueries& job) {
   const auto channel = static_cast<int>(blockIdx.x % runs * kJoinedChannels);
   const Sequence sequence(job.rules, batch);
   const QueryRow at(job, kv_head, row);
+  gpu::wait_for_earlier_kernels();
   if (at.query >= sequence.queries.count) return;
 
   const int warp = gpu::warp_index();
@@ -284,6 +285,7 @@ BLOCKSIEVE_DEVICE void join_parts(const FewQueries& job) {
   extern "C" __global__ void __launch_bounds__(threads, few_query_ctas(dim))                       \
       name(const __grid_constant__ FewQueries job) {                                               \
     extern __shared__ __align__(128) std::byte memory[];                                           \
+    gpu::let_next_kernel_start();                                                                  \
     BandOfRows<name##_config>(job, *reinterpret_cast<name##_config::SharedMemory*>(memory)).run(); \
   }
 BLOCKSIEVE_DEFINE_KERNELS(kFewQueries, BLOCKSIEVE_SM80_FEW_QUERIES, SM80_FEW_QUERIES);

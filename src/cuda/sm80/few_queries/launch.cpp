@@ -78,8 +78,8 @@ void launch_few_queries(const Problem& problem, Workspace& workspace, const Cont
   if (job.partials == nullptr) return;
   const int warps =
       std::min(ceil_div(ceil_div(job.rules.kv_tokens, job.parts.rows()), kPartsOfAWarp), kMostJoiningWarps);
-  gpu::launch(kJoinParts(problem.q.dtype), {heads * job.rows * (job.width / kJoinedChannels), warps * gpu::kWarp},
-              context, job);
+  gpu::launch(kJoinParts(problem.q.dtype),
+              gpu::Grid{heads * job.rows * (job.width / kJoinedChannels), warps * gpu::kWarp}.early(), context, job);
 }
 
 void list_few_queries(std::vector<KernelNeeds>& kernels) {

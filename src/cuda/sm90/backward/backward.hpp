@@ -41,7 +41,7 @@ struct BackwardPlans {
   std::optional<Plan> queries;  // unless dq has sums
 };
 
-// Queues a kernel for each plan, right behind one that fills a plan.
+// Queues a kernel for each plan.
 void launch_backward(const gpu::BackwardSetup& setup, const BackwardPlans& plans, const Context& context);
 
 void list_backward(std::vector<KernelNeeds>& kernels);

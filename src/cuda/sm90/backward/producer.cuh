@@ -28,24 +28,25 @@ class BackwardProducer {
     }
     const Plan& plan = args_.plan;
     for (int job = static_cast<int>(pipeline_ * gridDim.x + blockIdx.x); job < plan.tiles;
-         job = atomicAdd(&plan.queue->next, 1)) {
-      load_task(plan.jobs[job]);
+         job = plan.is_implicit() ? job + plan.workers : atomicAdd(&plan.queue->next, 1)) {
+      load_task(plan.is_implicit() ? Job::of(job, 0, Part::kWhole) : plan.jobs[job]);
     }
     control_.first[begin_task(ChunkInfo<kSide>::kEnd, 0)].expect_bytes(0);
     if constexpr (!Config::kOfKeys) cudaGridDependencySynchronize();
   }
 
  private:
-  BLOCKSIEVE_DEVICE void load_task(const Job job) {
+  BLOCKSIEVE_DEVICE void load_task(Job job) {
     const gpu::Sweep& sweep = args_.plan.sweep;
     const Tiling::Tile tile = sweep.tiling.tile(job.tile);
     if (tile.rows == 0) return;
+    Route& route = control_.route;
+    route = Route(sweep, tile);
+    if (args_.plan.is_implicit()) job = Job::of(job.tile, route.walk().count_unmasked(), Part::kWhole);
     if (job.chunks() == 0) {
       control_.first[begin_task(0, job.tile)].expect_bytes(0);
       return;
     }
-    Route& route = control_.route;
-    route = Route(sweep, tile);
     if constexpr (Config::kIsWide) {
       const int slot = begin_task(job.chunks(), job.tile);
       control_.infos[slot].rows = tile.rows;

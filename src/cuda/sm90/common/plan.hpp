@@ -80,8 +80,8 @@ struct Plan {
   }
 };
 
-// Queues the kernel that fills the plan's arrays.
-void fill_plan(const Plan& plan, Side side, const Context& context);
+// Queues the kernel that fills the plan's arrays, or makes the plan implicit.
+void fill_plan(Plan& plan, Side side, const Context& context);
 
 inline constexpr int kPlanCtas = 8;
 inline constexpr int kPlanThreads = 1024;

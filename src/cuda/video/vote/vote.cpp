@@ -13,7 +13,7 @@ Ballots::Ballots(const Voting& job, Workspace& workspace)
       groups(job.batch * job.heads * job.groups()),
       teams(job.key_blocks() * kMostRounds <= kBlocksOfOneRound && job.dim <= 4 * kPackedSide ? kMostTeams : 1),
       ctas(static_cast<int>(std::min<int64_t>(groups, kMostTeams / teams * facts(job.q.device).multiprocessors))),
-      votes(teams > 1 ? nullptr : workspace.take<float>(int64_t{ctas} * votes_of_cta())) {}
+      votes(workspace.take<float>(int64_t{ctas} * teams * kGroupMembers * columns)) {}
 
 size_t vote_workspace_bytes(const Voting& voting) {
   Workspace workspace;
@@ -28,12 +28,8 @@ void vote(const Voting& voting, const Context& context) {
   launch(kPackKeys(voting.q.dtype),
          Grid{static_cast<int>(voting.batch * voting.kv_heads * ballots.keys.tiles), kCoveringThreads}.early(), context,
          voting, ballots);
-  constexpr int kMostBytes = kMostTeams * kGroupMembers * kBlocksOfOneRound / kMostRounds * sizeof(float);
-  const Grid grid{.ctas = ballots.ctas,
-                  .threads = ballots.teams * kVotingThreads,
-                  .shared_bytes = ballots.teams > 1 ? kMostBytes : 0,
-                  .starts_early = true};
-  launch(kVote(voting.q.dtype, width_for(voting.dim)), grid, context, voting, ballots);
+  launch(kVote(voting.q.dtype, width_for(voting.dim)), Grid{ballots.ctas, ballots.teams * kVotingThreads}.early(),
+         context, voting, ballots);
 }
 
 void list_tail(const Tail& tail, const Context& context) {

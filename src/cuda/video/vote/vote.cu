@@ -262,8 +262,7 @@ BLOCKSIEVE_DEVICE void vote_in_groups(const Voting& job, const Ballots& ballots)
   __shared__ ChoosingMemory shared;
   __shared__ RowChooser::Tally tallies[(kSlabs > 4 ? 1 : kMostTeams) * kVotingWarps];
   __shared__ typename TileStream<kSlabs>::Ring ring;
-  extern __shared__ __align__(16) float short_rows[];
-  float* const votes = ballots.teams > 1 ? short_rows : ballots.votes + int64_t{blockIdx.x} * ballots.votes_of_cta();
+  float* const votes = ballots.votes + int64_t{blockIdx.x} * ballots.teams * kGroupMembers * ballots.columns;
   const int team = warp_index() / kVotingWarps;
   wait_for_earlier_kernels();
   for (int64_t flat = blockIdx.x; flat < ballots.groups; flat += gridDim.x) {

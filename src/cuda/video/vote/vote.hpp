@@ -29,11 +29,9 @@ struct Ballots {
   int64_t groups;
   int teams;
   int ctas;
-  float* votes;  // [ctas, teams, kGroupMembers, columns]. Null with several teams, whose votes are in shared memory.
+  float* votes;  // [ctas, teams, kGroupMembers, columns]
 
   Ballots(const Voting& job, Workspace& workspace);
-
-  [[nodiscard]] BLOCKSIEVE_HOST_DEVICE int votes_of_cta() const { return teams * kGroupMembers * columns; }
 };
 
 inline constexpr auto kPackKeys = family<void(Voting, Ballots)>({BLOCKSIEVE_VIDEO_VOTE_PACK_KEYS(BLOCKSIEVE_VARIANT)});
