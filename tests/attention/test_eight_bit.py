@@ -109,7 +109,7 @@ def test_a_sink_whose_value_is_zero(backend, keys, score):
 def test_scores_as_large_as_the_norms_allow(backend, block, octaves):
     """Up to about 104 octaves Hopper takes a power with no maximum, and an exponent that overflows would wrap round."""
     q, k, v = random_qkv(backend.device, batch=1, heads=1, queries=256, keys=768, dim=128)
-    signs = torch.cat([torch.randn(256).sign(), torch.ones(256), -torch.ones(256)]).to(k)[:, None]
+    signs = torch.cat([torch.randperm(256) % 2 * 2 - 1, torch.ones(256), -torch.ones(256)]).to(k)[:, None]
     direction = torch.nn.functional.normalize(q[0, 0, 0].float(), dim=0)
     q[:], k[:], v[:] = direction * 8, signs * direction * 8, v + 4 * signs
     blocks = torch.ones(1, 1, 256 // block[0], 768 // block[1], dtype=torch.bool, device=q.device)

@@ -133,6 +133,23 @@ def test_a_graph_of_selection_and_both_passes_is_replayed(backend, dim):
 
 
 @each_native_gpu_backend
+def test_a_graph_of_a_backward_pass_that_clears_its_sums_is_replayed(backend):
+    """On Hopper its main kernel starts early, and here follows the clearing in place of a kernel."""
+
+    def new_inputs(turn):
+        q, k, v = random_qkv("cuda", queries=128, keys=2048, dim=128)
+        return q, k, v, random_d_results(q)[0]
+
+    def step(*inputs):
+        _, _, dq, dk, dv = differentiate(backend, *inputs)
+        exact = differentiate(backend, *inputs, deterministic=True)[2]
+        return dk, dv, (dq - exact).norm() < 0.01 * exact.norm()  # dq is summed in any order
+
+    assert step(*new_inputs(0))[2]
+    check_replays(step, new_inputs)
+
+
+@each_native_gpu_backend
 def test_a_graph_of_packed_sequences_is_replayed_with_new_lengths(backend):
     starts = [0, 300, 600, 900], [0, 0, 400, 800], [50, 51, 451, 700], [0, 0, 0, 0]
 

@@ -49,6 +49,18 @@ def test_the_tail_to_second_order(backend, dim):
     assert_moments(check_video(backend, *inputs, None, 0.1)[1], *inputs)
 
 
+@pytest.mark.parametrize("octaves", [30, 95, 102, 107, 135, 260])
+def test_scores_as_large_as_the_norms_allow(backend, octaves):
+    """As for `attention`, with the biases of pooled keys and hidden keys. Each block holds copies of one key."""
+    tokens = 66 * 64
+    signs = (torch.randperm(tokens) % 2 * 2 - 1)[:, None]
+    keys = signs * torch.nn.functional.normalize(torch.randn(128), dim=0) * 8
+    k, v = (x.to(backend.device, torch.bfloat16)[None, None] for x in (keys, torch.randn(tokens, 128) + 4 * signs))
+    out, _ = attend(backend, k, k, v, None, 0.1, scale=octaves * math.log(2) / 64)
+    for side in signs[:, 0] > 0, signs[:, 0] < 0:
+        assert relative_error(out[0, 0, side], v[0, 0, side].double().mean(0).expand(tokens // 2, -1)) <= 0.01
+
+
 def test_exact_ranges_and_fewer_queries(backend):
     q, k, v = correlated_qkv(backend.device, tokens=1500, dim=128)
     check_video(backend, q[:, :, 700:], k, v, None, exact=[(100, 170), (900, 930)])

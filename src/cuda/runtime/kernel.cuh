@@ -19,13 +19,14 @@ namespace blocksieve::gpu {
 template <typename Member, typename... Functions>
 inline constexpr bool kAllFit = (Member::template kFits<Functions> && ...);
 
+// By a kernel that did not start early, or has waited: so no more than two run at a time.
 BLOCKSIEVE_DEVICE void let_next_kernel_start() {
 #if __CUDA_ARCH__ >= 900
   cudaTriggerProgrammaticLaunchCompletion();
 #endif
 }
 
-// By all threads of a kernel that starts early, which hides its launch. Ahead of this call it may not write what the
+// In a kernel that starts early, which hides its launch. Ahead of this call a thread may not write what the
 // kernel before it uses, nor read what that writes. The kernel after it may then start. Code for an older target is
 // never started early.
 BLOCKSIEVE_DEVICE void wait_for_earlier_kernels() {

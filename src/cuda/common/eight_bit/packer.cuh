@@ -60,7 +60,7 @@ class Packer {
     }
     // The bits of positive floats have their order.
     const uint32_t of_chunk = __reduce_max_sync(kAllLanes, __float_as_uint(longest));
-    if (lane_index() == 0) atomicMax(reinterpret_cast<uint32_t*>(&facts_.longest_key), of_chunk);
+    if (lane_index() == 0 && count > 0) atomicMax(reinterpret_cast<uint32_t*>(&facts_.longest_key), of_chunk);
     __syncwarp();
     auto* const to = reinterpret_cast<uint4*>(to_.values + chunk * kChunk * kWidth);
 #pragma unroll 4

@@ -84,7 +84,8 @@ struct WidePowers {
   // The bias of the exponent, less log2(kMeanExcess), and half of what `pair` cuts off.
   static constexpr float kOne = (127 - 0.05755F + 0x1p-8F) * kOctave;
 
-  // Of a product's step. A subnormal float's bits round it to an integer.
+  // Of a product's step. A subnormal float's bits round it to an integer, which moves a score by up to 2^-24 octaves
+  // for each unit of its product: a weight by 0.1% as a rule, and by about 1% where the key is parallel to the query.
   static BLOCKSIEVE_DEVICE uint32_t slope(float step) { return __float_as_uint(step * (kOctave * kUnit)); }
 
   // For a product of zero, to which a finite `term` is added.

@@ -73,7 +73,7 @@ struct ByteWeights {
 
   Powers powers;
   Bytes<kKeys> bytes;
-  float top[2];    // each row's best score, whose weight is kTopWeight; -FLT_MAX if it sees no key
+  float top[2];    // the score whose weight is kTopWeight: about each row's best, and finite if it sees no key
   float reach[2];  // a byte times this is a weight times its value's reach
   // Over the lane's keys.
   uint32_t byte_sum[2];

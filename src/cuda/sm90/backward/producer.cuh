@@ -1,6 +1,7 @@
 // The one thread that feeds a pipeline of the backward pass.
 #pragma once
 
+#include "cuda/runtime/kernel.cuh"
 #include "cuda/sm90/backward/pipeline.cuh"
 
 namespace blocksieve::sm90 {
@@ -22,17 +23,14 @@ class BackwardProducer {
   // The kernel for queries needs nothing of the one for keys, and takes over each SM as that leaves it. It cannot start
   // before the plans are there, and must not end before the other has.
   BLOCKSIEVE_DEVICE void run() {
-    if constexpr (Config::kOfKeys) {
-      cudaGridDependencySynchronize();
-      cudaTriggerProgrammaticLaunchCompletion();
-    }
+    if constexpr (Config::kOfKeys) gpu::wait_for_earlier_kernels();
     const Plan& plan = args_.plan;
     for (int job = static_cast<int>(pipeline_ * gridDim.x + blockIdx.x); job < plan.tiles;
          job = plan.is_implicit() ? job + plan.workers : atomicAdd(&plan.queue->next, 1)) {
       load_task(plan.is_implicit() ? Job::of(job, 0, Part::kWhole) : plan.jobs[job]);
     }
     control_.first[begin_task(ChunkInfo<kSide>::kEnd, 0)].expect_bytes(0);
-    if constexpr (!Config::kOfKeys) cudaGridDependencySynchronize();
+    if constexpr (!Config::kOfKeys) gpu::wait_for_earlier_kernels();
   }
 
  private:
