@@ -25,6 +25,7 @@ from blocksieve.cli.common import outputs, terminal
 from blocksieve.cli.common.devices import device_text
 from blocksieve.cli.run import inputs, placement
 from blocksieve.cli.run.trial import relative_errors
+from spade._batches import form_batches
 from spade._blocking import block_tokens
 from spade._budget import Budget
 from spade._groups import Group, checked_scheme
@@ -101,7 +102,7 @@ class SpadeMethod:
         schemes = [checked_scheme(config, self._tokens) for config in table.sparse_configs]
         winners, similarities, _ = choose_schemes(q, [scheme.queries.tiling for scheme in schemes], None)
         self._counts = [0] * len(set(winners))
-        self._groups = list(self._engine._form_groups(schemes, winners, similarities, q.device).values())
+        self._groups = self._engine._form_groups(schemes, winners, similarities, q.device)
         self._blocked = block_tokens(*self._inputs, self._groups, self._tokens)
 
     def attend(self, density: float) -> tuple[Tensor, float]:
@@ -120,7 +121,8 @@ class SpadeMethod:
         return low
 
     def _density(self, group: Group, top_k: int) -> float:
-        blocks = choose_blocks(self._blocked, group._replace(budget=Budget(top_k, None, BAND)), self._tokens)
+        (batch,) = form_batches([group._replace(budget=Budget(top_k, None, BAND))], self._blocked.q.device)
+        blocks = choose_blocks(self._blocked, batch, self._tokens)
         sizes = (slot_table(group.scheme.keys.tiling) != EMPTY).sum(1)
         return int(sizes @ blocks.to_dense().sum((0, 1)).cpu() @ sizes) / (len(group.heads) * self._tokens**2)
 

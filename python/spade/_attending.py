@@ -10,8 +10,8 @@ from torch import Tensor
 
 import blocksieve as bs
 from blocksieve._api import stages
+from spade._batches import Batch
 from spade._blocking import Blocked
-from spade._groups import Group
 
 
 def attend_dense(q: Tensor, k: Tensor, v: Tensor, key_lengths: Tensor | None = None) -> Tensor:
@@ -24,15 +24,15 @@ def attend_dense(q: Tensor, k: Tensor, v: Tensor, key_lengths: Tensor | None = N
     return out.transpose(1, 2).contiguous()
 
 
-def attend_blocks(blocked: Blocked, groups: Sequence[Group], masks: Sequence[bs.BlockMask]) -> Tensor:
+def attend_blocks(blocked: Blocked, batches: Sequence[Batch], masks: Sequence[bs.BlockMask]) -> Tensor:
     """The result in the queries' slots."""
     block = math.gcd(*(mask.block[0] for mask in masks)), math.gcd(*(mask.block[1] for mask in masks))
     _, heads, q_slots, _ = blocked.q.shape
     shape = 1, heads, q_slots // block[0], blocked.k.shape[2] // block[1]
     joined = blocked.q.new_zeros(stages.words_shape(shape), dtype=torch.int32)
-    for group, own in zip(groups, masks):
+    for batch, own in zip(batches, masks):
         words = stages.words_of(own if own.block == block else _in_smaller_blocks(own, block))
-        joined[:, :, : words.shape[2], : words.shape[3]].index_copy_(1, group.heads, words)
+        joined[:, :, : words.shape[2], : words.shape[3]].index_copy_(1, batch.heads, words)
     mask = stages.mask_of(joined, shape[3], block)
     out: Tensor = stages.attention(blocked.q, blocked.k, blocked.v, mask, blocked.chunk_lengths)
     return out

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from torch import Tensor
@@ -30,7 +31,7 @@ class Scheme(NamedTuple):
 
 class Group(NamedTuple):
     scheme: Scheme
-    heads: Tensor  # int64, on the tokens' device
+    heads: Sequence[int]
     budget: Budget
 
 

@@ -1,4 +1,4 @@
-"""Which blocks a group's heads attend to: the best by the user's scores, a sink, a band, and the text.
+"""Which blocks a batch's heads attend to: the best by the user's scores, a sink, a band, and the text.
 
 These are joined as words, with a bit for each block, which is an eighth of the work that bools would be.
 """
@@ -6,120 +6,94 @@ These are joined as words, with a bit for each block, which is an eighth of the 
 from __future__ import annotations
 
 import math
-from functools import lru_cache
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor
 
 import blocksieve as bs
 from blocksieve._api import stages
-from spade._blocking import Blocked, summary_of
+from spade._batches import Batch
+from spade._blocking import Blocked
+from spade._fixed import Size, corner_words, kept_words, padded_words
 from spade._groups import Group
-from spade._tiling import CACHED_TABLES, Tiling
-
-_CACHED_BANDS = 16
+from spade._scores import estimate_scores
 
 
-def choose_blocks(blocked: Blocked, group: Group, real_tokens: int) -> bs.BlockMask:
-    """[1, the group's heads, query blocks, key blocks], in the blocks of its scheme."""
-    (config, queries, keys), (inter, threshold, band) = group.scheme, group.budget
-    shape = 1, len(group.heads), queries.tiling.blocks, keys.tiling.blocks
-    real_rows, real_columns = queries.tiling.blocks_up_to(real_tokens), keys.tiling.blocks_up_to(real_tokens)
-    fix = _fixed_words if isinstance(band, Tensor) else _cached_fixed_words
-    fixed = fix(queries.tiling, keys.tiling, real_tokens, band, config.fixed_sink_width, blocked.q.device)
-    words = None
-    if inter is not None:
-        # Text blocks with no real token do not compete.
-        words = _best_words(_scores(blocked, group, shape)[..., :real_rows, :real_columns], inter)
+def choose_blocks(blocked: Blocked, batch: Batch, real_tokens: int) -> bs.BlockMask:
+    """[1, the batch's heads, query blocks, key blocks]. Blocks past the end of a head's own scheme are off."""
+    groups, place = batch.groups, blocked.place
+    tilings = [(group.scheme.queries.tiling, group.scheme.keys.tiling) for group in groups]
+    size = _largest((queries.blocks, keys.blocks) for queries, keys in tilings)
+    block, (inter, threshold, _) = (tilings[0][0].volume, tilings[0][1].volume), groups[0].budget
+    # Text blocks with no real token do not compete.
+    ranked = [(queries.blocks_up_to(real_tokens), keys.blocks_up_to(real_tokens)) for queries, keys in tilings]
+    words = None if inter is None else _best_words(_joined_scores(blocked, batch, ranked), groups)
     if words is None:
-        words = fixed.new_zeros((*shape[:3], fixed.shape[3]))
-    elif words.shape[2:] != fixed.shape[2:]:
-        words = torch.nn.functional.pad(words, (0, fixed.shape[3] - words.shape[3], 0, shape[2] - real_rows))
+        words = blocked.q.new_zeros(stages.words_shape((1, len(batch.heads), *size)), dtype=torch.int32)
+    else:
+        words = padded_words(words, size)
+        if len(set(ranked)) > 1:
+            words.bitwise_and_(_by_head([corner_words(own, size, place) for own in ranked], groups))
     if threshold is not None:
-        is_uniform = summary_of(blocked.q_summaries, "MeanSim", queries, group.heads).float() > threshold
-        words.masked_fill_(is_uniform[..., None], 0)
-    return stages.mask_of(words.bitwise_or_(fixed), shape[3], (queries.tiling.volume, keys.tiling.volume))
+        similarities = blocked.q_summaries[block[0]]["MeanSim"][:, :, : size[0]].index_select(1, batch.heads)
+        words.masked_fill_((similarities.float() > threshold)[..., None], 0)
+    words.bitwise_or_(_by_head([kept_words(group, real_tokens, size, place) for group in groups], groups))
+    return stages.mask_of(words, size[1], block)
 
 
-def band_blocks(blocks: Tensor, width: int | Tensor) -> Tensor:
-    """What broadcasts to `blocks`."""
-    rows, columns = blocks.shape[2:]
-    return _band(rows, columns, width, blocks.device)
+def _largest(sizes: Iterable[Size]) -> Size:
+    rows, columns = zip(*sizes)
+    return max(rows), max(columns)
 
 
-def sparsity(mask: bs.BlockMask) -> Tensor:
-    """The share of blocks that are off, as a float32 on their device."""
-    words = stages.words_of(mask)
-    kept = _bit_counts(words.device).index_select(0, words.view(torch.uint8).flatten().int()).sum(dtype=torch.float32)
-    return 1 - kept / math.prod(mask.shape)
+def _by_head(words: Sequence[Tensor], groups: Sequence[Group]) -> Tensor:
+    """From each group's [1, heads or 1, ...], what broadcasts to the heads of all."""
+    if len(groups) == 1:
+        return words[0]
+    return torch.cat([own for own, group in zip(words, groups) for _ in range(len(group.heads) // own.shape[1])], 1)
 
 
-def _band(rows: int, columns: int, width: int | Tensor, device: torch.device) -> Tensor:
-    """A tensor is a width for each head; it has another centre, and no band at 0."""
-    distances = _distances(rows, columns, isinstance(width, Tensor), device)
-    if isinstance(width, Tensor):
-        return distances <= width.masked_fill(width == 0, -1)[..., None, None]
-    return distances <= min(max(width, -1), columns)
+def _joined_scores(blocked: Blocked, batch: Batch, ranked: Sequence[Size]) -> Tensor:
+    """float32. The padding ranks below even the lowest score, because a tie goes to the lower index."""
+    scores = (_corner(own, size) for own, size in zip(estimate_scores(blocked, batch.groups), ranked))
+    if len(ranked) == 1:
+        return next(scores).float()
+    joined = blocked.q.new_full((1, len(batch.heads), *_largest(ranked)), -math.inf, dtype=torch.float32)
+    parts = joined.split_with_sizes([len(group.heads) for group in batch.groups], 1)
+    for part, size, own in zip(parts, ranked, scores):
+        _corner(part, size).copy_(own.detach() if own.requires_grad else own)
+    return joined
 
 
-def _fixed_words(
-    queries: Tiling, keys: Tiling, real_tokens: int, band: int | Tensor, sink: int, device: torch.device
-) -> Tensor:
-    """Of the blocks that are kept whatever their scores: [1, heads or 1, query blocks, words]."""
-    real_rows, real_columns = queries.blocks_up_to(real_tokens), keys.blocks_up_to(real_tokens)
-    shape = queries.blocks, keys.blocks
-    blocks = _band(*shape, band, device).view(1, -1, *shape)
-    blocks[..., : max(sink, 0)] = True
-    if queries.text:
-        blocks[:, :, queries.video_blocks : real_rows] = True
-        blocks[..., keys.video_blocks : real_columns] = True
-        blocks[..., real_columns:] = False
-        blocks[:, :, real_rows:] = False
-        blocks[:, :, real_rows:, 0] = True
-    words: Tensor = stages.words_of(bs.BlockMask.from_dense(blocks))
-    return words
+def _corner(scores: Tensor, size: Size) -> Tensor:
+    return scores if scores.shape[2:] == size else scores[..., : size[0], : size[1]]
 
 
-_cached_fixed_words = lru_cache(CACHED_TABLES)(_fixed_words)
-
-
-def _scores(blocked: Blocked, group: Group, shape: tuple[int, ...]) -> Tensor:
-    config, queries, keys = group.scheme
-    block_q, block_k = (
-        {label: summary_of(summaries, name, side, group.heads) for label, name in side.summaries.items()}
-        for summaries, side in ((blocked.q_summaries, queries), (blocked.k_summaries, keys))
-    )
-    scores = config.symbol_inter_estimator(block_q, block_k)
-    if not isinstance(scores, Tensor):
-        raise TypeError(f"symbol_inter_estimator returned {type(scores).__name__}, expected a torch tensor")
-    if scores.shape != shape or scores.device != blocked.q.device:
-        seen, wanted = f"{list(scores.shape)} on {scores.device}", f"{list(shape)} on {blocked.q.device}"
-        raise ValueError(f"symbol_inter_estimator returned {seen}, expected {wanted}")
-    return scores
-
-
-def _best_words(scores: Tensor, budget: int | float | Tensor) -> Tensor | None:
+def _best_words(scores: Tensor, groups: Sequence[Group]) -> Tensor | None:
     """Blocksieve takes a count as a share of the row, and keeps at least one block."""
     columns = scores.shape[3]
+    budget = _joined_budget(groups, columns, scores.device)
     words: Tensor | None = None
     if isinstance(budget, Tensor):
-        ranked = stages.rank(scores.float(), (budget.float() / columns).clamp_(1 / columns, 1))
+        ranked = stages.rank(scores, (budget.float() / columns).clamp_(1 / columns, 1))
         words = stages.words_of(ranked).masked_fill_((budget <= 0)[:, None, None], 0)
     elif isinstance(budget, float):
-        words = stages.words_of(stages.rank(scores.float(), budget, by_top_p=True))
-    elif budget > 0:
-        words = stages.words_of(stages.rank(scores.float(), min(budget / columns, 1)))
+        words = stages.words_of(stages.rank(scores, budget, by_top_p=True))
+    elif budget:
+        words = stages.words_of(stages.rank(scores, min(budget / columns, 1)))
     return words
 
 
-@lru_cache(_CACHED_BANDS)
-def _distances(rows: int, columns: int, rounds: bool, device: torch.device) -> Tensor:
-    """int32 [rows, columns]: from the diagonal, whose column in a row is rounded to the nearest or else down."""
-    centres = (2 * columns * torch.arange(rows, device="cpu") + rows * rounds) // (2 * rows)
-    return (torch.arange(columns, dtype=torch.int32, device="cpu") - centres.int()[:, None]).abs_().to(device)
+def _joined_budget(groups: Sequence[Group], columns: int, device: torch.device) -> int | float | Tensor | None:
+    """The one that all groups have, or else a count for each head."""
+    budgets = [group.budget.inter for group in groups]
+    if len(groups) == 1 or (all(isinstance(budget, int) for budget in budgets) and len(set(budgets)) == 1):
+        return budgets[0]
+    return torch.cat([_counts(group, columns, device) for group in groups])
 
 
-@lru_cache(CACHED_TABLES)
-def _bit_counts(device: torch.device) -> Tensor:
-    """float32 [256]: of each byte."""
-    return (torch.arange(256, device=device)[:, None] >> torch.arange(8, device=device) & 1).sum(1, dtype=torch.float32)
+def _counts(group: Group, columns: int, device: torch.device) -> Tensor:
+    if isinstance(inter := group.budget.inter, Tensor):
+        return inter
+    return torch.full((len(group.heads),), min(inter or 0, columns), dtype=torch.int32, device=device)

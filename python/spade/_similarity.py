@@ -10,7 +10,8 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from blocksieve._api import stages
-from spade._tiling import CACHED_TABLES, EMPTY, Tiling, real_slots, slot_table
+from spade._places import CACHED_TABLES, Place
+from spade._tiling import EMPTY, Tiling, real_slots, slot_table
 
 _PAIRS_FLOOR = 1e-8
 
@@ -33,9 +34,12 @@ def similarities(tokens: Tensor, tilings: Sequence[Tiling]) -> Tensor:
     for volume in {tiling.volume for tiling in tilings}:
         # One launch serves them all, and a tiling that is given twice gets the same bits twice.
         alike = tuple(dict.fromkeys(tiling for tiling in tilings if tiling.volume == volume))
-        order, pairs = _joined_orders(alike, tokens.device)
+        order, pairs = _joined_orders(alike, Place.current(tokens.device))
         cosines = stages.gather(tokens, order, volume, ["cosines"])["cosines"]
-        found.update(zip(alike, (cosines.unflatten(2, (len(alike), -1)).sum(3) / pairs).unbind(2)))
+        means: Tensor = cosines.unflatten(2, (len(alike), -1)).sum(3) / pairs
+        if len(alike) == len(tilings):
+            return means
+        found.update(zip(alike, means.unbind(2)))
     return torch.stack([found[tiling] for tiling in tilings], 2)
 
 
@@ -45,10 +49,10 @@ def mean_cosines(cosines: Tensor, counts: Tensor) -> Tensor:
 
 
 @lru_cache(CACHED_TABLES)
-def _joined_orders(tilings: tuple[Tiling, ...], device: torch.device) -> tuple[Tensor, Tensor]:
+def _joined_orders(tilings: tuple[Tiling, ...], place: Place) -> tuple[Tensor, Tensor]:
     """The video's slots under each tiling, padded alike and end to end; and each one's number of pairs in a block."""
     tables = [slot_table(tiling._replace(text=0)).flatten() for tiling in tilings]
     orders = pad_sequence(tables, batch_first=True, padding_value=EMPTY)
     counts = real_slots(orders, max(tiling.tokens for tiling in tilings), tilings[0].volume).long()
     pairs = (counts * (counts - 1)).sum(1).float() + _PAIRS_FLOOR
-    return orders.view(1, 1, -1).to(device), pairs.to(device)
+    return orders.view(1, 1, -1).to(place.device), pairs.to(place.device)

@@ -10,8 +10,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from spade._places import CACHED_TABLES, Place
+
 EMPTY = -1
-CACHED_TABLES = 64
 
 
 def ceil_div(count: int, size: int) -> int:
@@ -20,6 +21,11 @@ def ceil_div(count: int, size: int) -> int:
 
 def block_counts(grid: Sequence[int], block: Sequence[int]) -> list[int]:
     return [ceil_div(size, side) for size, side in zip(grid, block)]
+
+
+@lru_cache(CACHED_TABLES)  # A call asks dozens of times.
+def _total_blocks(grid: tuple[int, ...], block: tuple[int, ...], text: int) -> int:
+    return math.prod(block_counts(grid, block)) + ceil_div(text, math.prod(block))
 
 
 class Tiling(NamedTuple):
@@ -50,15 +56,15 @@ class Tiling(NamedTuple):
 
     @property
     def video_blocks(self) -> int:
-        return math.prod(block_counts(self.grid, self.block))
+        return _total_blocks(self.grid, self.block, 0)
 
     @property
     def blocks(self) -> int:
-        return self.blocks_up_to(self.tokens)
+        return _total_blocks(self.grid, self.block, self.text)
 
     def blocks_up_to(self, real_tokens: int) -> int:
         """How many blocks hold the video, and the text that comes before this token."""
-        return self.video_blocks + ceil_div(real_tokens - self.video_tokens, self.volume)
+        return _total_blocks(self.grid, self.block, real_tokens - self.video_tokens)
 
 
 def slot_table(tiling: Tiling) -> Tensor:
@@ -73,10 +79,10 @@ def slot_table(tiling: Tiling) -> Tensor:
 
 
 @lru_cache(CACHED_TABLES)
-def packed_order(tiling: Tiling, device: torch.device) -> Tensor:
+def packed_order(tiling: Tiling, place: Place) -> Tensor:
     """int32 [slots]. Each block's tokens come first and its empty slots last, so that a length hides those."""
     table = slot_table(tiling)
-    return table.gather(1, (table == EMPTY).byte().argsort(dim=1, stable=True)).flatten().to(device)
+    return table.gather(1, (table == EMPTY).byte().argsort(dim=1, stable=True)).flatten().to(place.device)
 
 
 def real_slots(order: Tensor, real_tokens: int, block: int) -> Tensor:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from spade._masks import band_blocks
+from spade._fixed import band_blocks
 from spade._reordering import check_block_counts, check_tokens
 from spade._similarity import similarities
 from spade._tiling import Tiling

@@ -52,6 +52,13 @@ def attention(
     return _dispatch.attention(q, k, v, options, with_lse=False)[0]
 
 
+def kept_blocks(mask: BlockMask) -> Array:
+    """int64 [batch or 1, heads or 1]: how many blocks are on."""
+    unit, (_, _, q_blocks, kv_blocks) = header.BLOCK_UNIT, mask.shape
+    whole = BlockMask(mask._bits, kv_blocks, (unit, unit))
+    return _dispatch.count_pairs(whole, unit * q_blocks, unit * kv_blocks, _on(None))[..., 0] // unit**2
+
+
 def words_of(mask: BlockMask) -> Array:
     """Its own int32 words, not a copy. Bit b of a row's word w stands for key block 32 * w + b."""
     return mask._bits

@@ -10,11 +10,13 @@ from typing import Any, Callable
 import torch
 from torch import Tensor
 
+from blocksieve._api import stages
 from spade._attending import attend_blocks, attend_dense, unblock
+from spade._batches import form_batches
 from spade._blocking import block_tokens
 from spade._budget import checked_budget
 from spade._groups import Group, Scheme, check_inputs, check_real_tokens, checked_scheme
-from spade._masks import choose_blocks, sparsity
+from spade._masks import choose_blocks
 from spade._records import Records
 from spade._similarity import choose_schemes
 from spade._uploads import upload
@@ -188,29 +190,30 @@ class SparseAttnEngine:
         k, v = k.to(dtype), v.to(dtype)  # Only now, so that the device has work while the policy runs.
         groups = self._form_groups(schemes, winners, similarities, q.device)
 
-        blocked = block_tokens(q, k, v, list(groups.values()), real_tokens)
+        blocked = block_tokens(q, k, v, groups, real_tokens)
         del q, k, v  # Any cast copies make room for the result.
-        masks = {winner: choose_blocks(blocked, group, real_tokens) for winner, group in groups.items()}
-        slots, order = attend_blocks(blocked, list(groups.values()), list(masks.values())), blocked.q_order
+        batches = form_batches(groups, blocked.place.device)
+        masks = [choose_blocks(blocked, batch, real_tokens) for batch in batches]
+        slots, order = attend_blocks(blocked, batches, masks), blocked.q_order
         del blocked
         if self.record_sparse_rate:
             step = self.now_timestep, self.now_pipeline, self.now_layer
-            sparsities = {winner + 1: sparsity(blocks) for winner, blocks in masks.items()}
-            self._kept_records().add(step, [winner + 1 for winner in winners], similarities, sparsities)
+            kept = zip(batches, map(stages.kept_blocks, masks))
+            self._kept_records().add(step, [winner + 1 for winner in winners], similarities, kept)
         return unblock(slots, order, tokens)
 
     def _form_groups(
         self, schemes: Sequence[Scheme], winners: Sequence[int], similarities: Tensor, device: torch.device
-    ) -> dict[int, Group]:
+    ) -> list[Group]:
         """For each scheme that won a head, in the order of its lowest head."""
         members: dict[int, list[int]] = {}
         for head, winner in enumerate(winners):
             members.setdefault(winner, []).append(head)
-        by_group = torch.tensor([head for heads in members.values() for head in heads], device="cpu")
-        sizes = [len(heads) for heads in members.values()]
-        parts = (torch.split(upload(row, device), sizes) for row in (by_group, similarities[by_group]))
-        groups = {}
-        for winner, heads, sim_val in zip(members, *parts):
+        values = similarities.tolist()
+        by_group = similarities.new_tensor([values[head] for heads in members.values() for head in heads])
+        parts = upload(by_group, device).split_with_sizes([len(heads) for heads in members.values()])
+        groups = []
+        for (winner, heads), sim_val in zip(members.items(), parts):
             policy = self.dync_policy_func(
                 sim_val=sim_val, timestep=self.now_timestep, pipeline=self.now_pipeline, layer=self.now_layer
             )
@@ -218,7 +221,7 @@ class SparseAttnEngine:
                 wanted = "(inter_top_val, intra_top_val, diag_width)"
                 raise TypeError(f"dync_policy_func returned {policy!r}, expected {wanted}")
             budget = checked_budget(schemes[winner].config, len(heads), device, *policy)
-            groups[winner] = Group(schemes[winner], heads, budget)
+            groups.append(Group(schemes[winner], heads, budget))
         return groups
 
 

@@ -163,7 +163,7 @@ def test_the_work_of_a_call_does_not_grow_with_its_heads(monkeypatch):
             engine(*inputs)
         totals.append(counts)
     assert totals[1] == totals[2]
-    assert [totals[2][name] for name in ("gather", "rank", "attention", "scatter")] == [4, 3, 1, 1]
+    assert [totals[2][name] for name in ("gather", "rank", "attention", "scatter")] == [4, 1, 1, 1]
 
 
 @pytest.mark.gpu

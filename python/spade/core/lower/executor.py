@@ -9,10 +9,12 @@ from typing import Any, Callable
 import torch
 from torch import Tensor
 
+from blocksieve._api import stages
 from spade._attending import unblock
+from spade._batches import Batch
 from spade._budget import checked_budget
 from spade._groups import Group, check_inputs, check_real_tokens, checked_scheme
-from spade._masks import sparsity
+from spade._records import block_total, sparsity
 from spade._reordering import checked_heads
 from spade.core.lower.config import SparseHeadConfig
 
@@ -105,12 +107,13 @@ class E2EExecutor:
         check_real_tokens(real, "realSeqlen", scheme.queries.tiling)
         heads = checked_heads(head_ids, "head_ids", q)
         budget = checked_budget(config, len(heads), q.device, *policy)
-        group = Group(scheme, torch.arange(len(heads), device=q.device), budget)
+        group = Group(scheme, range(len(heads)), budget)
+        batch = Batch([group], torch.arange(len(heads), device=q.device))
         inputs = [tensor.index_select(2, heads).to(config.attn_dtype or q.dtype) for tensor in (q, k, v)]
 
         blocked = watch("summarizer_ms", lambda: self.summarizer_exe(*inputs, [group], real))
-        blocks = watch("estimator_ms", lambda: self.estimator_exe(blocked, group, real))
-        slots = watch("bsa_ms", lambda: self.attention_exe(blocked, [group], [blocks]))
+        blocks = watch("estimator_ms", lambda: self.estimator_exe(blocked, batch, real))
+        slots = watch("bsa_ms", lambda: self.attention_exe(blocked, [batch], [blocks]))
         out = watch("reorder_ms", lambda: unblock(slots, blocked.q_order, tokens))
         res_o[:, :, heads] = out.to(res_o.dtype)
-        return sparsity(blocks)
+        return sparsity(stages.kept_blocks(blocks), block_total(group))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from spade._masks import band_blocks
+from spade._fixed import band_blocks
 from spade_utils import mask_to_bsr
 
 
