@@ -91,6 +91,12 @@ def autocast_disabled() -> AbstractContextManager[None]:
     return guard
 
 
+def function_modes_disabled() -> AbstractContextManager[None]:
+    """No TorchFunctionMode, and no subclass's __torch_function__, sees what is done in it."""
+    guard: AbstractContextManager[None] = imported_torch()._C.DisableTorchFunction()
+    return guard
+
+
 def knows_dispatch_key(name: str) -> bool:
     return imported_torch()._C._parse_dispatch_key(name) is not None
 

@@ -244,6 +244,20 @@ def test_a_graph_break_within_a_whole_compiled_model(cause):
     assert not torch.overrides.has_torch_function([stock])
 
 
+def test_no_mode_is_asked_about_each_parameter():
+    class Noting(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            asked.extend(argument for argument in args if argument is model.unused)
+            return function(*args, **(kwargs or {}))
+
+    model, asked = Toy(), []
+    model.unused = nn.Parameter(torch.zeros(1), requires_grad=False)
+    apply(model)
+    with Noting():
+        model()
+    assert not asked
+
+
 class Pair:
     def __init__(self):
         self.transformer, self.controlnet = Toy(), Toy()

@@ -8,7 +8,7 @@ from typing import Any, Callable
 import torch
 from torch import Tensor, nn
 
-from blocksieve.arrays.torch_private import is_in_backward_pass
+from blocksieve.arrays.torch_private import function_modes_disabled, is_in_backward_pass
 from blocksieve.integrations.controller import Controller
 from blocksieve.integrations.interception.attending import Masks, prepared
 from blocksieve.integrations.interception.entry import Entry
@@ -89,7 +89,7 @@ class SparseModel:
             self.controller.verdict.note_missed(list(missed_among(self._module, served)))
         told, module = self._progress(), self._module
         self._has_gradients = has_gradients
-        is_training = has_gradients and any(it.requires_grad for it in module.parameters())
+        is_training = has_gradients and _has_trained_parameter(module)
         is_training |= module.training and self.controller.is_training  # such as a reference pass, with no gradient
         known = next((it for it in (timestep, told.timestep) if it is not None), timestep_of_caller)
         self.controller.begin_forward(known, told, model=self._name, is_training=is_training)
@@ -120,6 +120,11 @@ class SparseModel:
         if self._has_gradients:
             self._differentiated[keys] = plan
         return plan
+
+
+def _has_trained_parameter(module: nn.Module) -> bool:
+    with function_modes_disabled():  # The scope's mode would be called for each parameter.
+        return any(it.requires_grad for it in module.parameters())
 
 
 def _outside_scope(call: Callable[[], Any]) -> Any:
