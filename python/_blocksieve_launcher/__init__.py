@@ -21,7 +21,13 @@ def main() -> int:
     except Exception as error:
         _explain(error, sys.argv[1:])
         return 1
-    return cli.main()
+    try:
+        return cli.main()
+    except ImportError as error:
+        if error.name != "ml_dtypes":  # which is imported only once bfloat16 is needed
+            raise
+        _explain(error, sys.argv[1:])
+        return 1
 
 
 def _error_text(error: Exception) -> str:

@@ -7,6 +7,7 @@ import sys
 import ml_dtypes
 import numpy as np
 import pytest
+import safetensors.numpy
 
 import blocksieve as bs
 from blocksieve._abi import library
@@ -86,6 +87,15 @@ def test_the_command_line_runs_on_a_file(tmp_path):
     assert json.loads(run_python("-m", "blocksieve", "run", tmp_path / "in.npz", *options))["density"] == 1
     with np.load(tmp_path / "out.npz") as stored:
         assert_follows_the_formula(stored["out"], q, k, v)
+
+
+@pytest.mark.parametrize("element", [np.float32, ml_dtypes.bfloat16])
+def test_only_bfloat16_makes_the_command_line_import_ml_dtypes(tmp_path, element):
+    safetensors.numpy.save_file(dict(zip("qkv", inputs(element))), tmp_path / "in.safetensors")
+    program = "import sys; from blocksieve import cli; print(cli.main(sys.argv[1:]), 'ml_dtypes' in sys.modules)"
+    options = "--density", "1", "--device", "cpu", "--json", "--out", tmp_path / "out.npz"
+    output = run_python("-c", program, "run", tmp_path / "in.safetensors", *options)
+    assert output.splitlines()[-1] == f"0 {element is ml_dtypes.bfloat16}"
 
 
 def test_a_library_that_cannot_be_loaded_is_named(tmp_path, monkeypatch):

@@ -7,17 +7,25 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
 from blocksieve._abi import header
 from blocksieve.arrays.kind import Array, Kind, beyond_its_memory, pack_tensor, unknown_dtype
 
-NUMPY_DTYPES: dict[str, np.dtype[Any]] = {
-    name: np.dtype(ml_dtypes.bfloat16 if name == "bfloat16" else name) for name in header.DTYPES
-}
-_CODES = {NUMPY_DTYPES[name]: code for name, code in header.DTYPES.items()}
+_CODES = {np.dtype(name): code for name, code in header.DTYPES.items() if name != "bfloat16"}
+
+
+def numpy_dtype(name: str) -> np.dtype[Any]:
+    """Only bfloat16 imports ml_dtypes, which can take most of a second."""
+    if name != "bfloat16":
+        return np.dtype(name)
+    try:
+        import ml_dtypes
+    except Exception as error:  # One that was made for another NumPy raises what would pass for bad input.
+        raise ImportError(f"cannot import ml_dtypes: {error}", name="ml_dtypes") from error
+    dtype: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
+    return dtype
 
 
 class ByteStridedKind(Kind):
@@ -26,7 +34,9 @@ class ByteStridedKind(Kind):
     def describe(self, array: Array, name: str) -> bytes:
         dtype = _CODES.get(array.dtype)
         if dtype is None:
-            raise unknown_dtype(name, array.dtype)
+            if array.dtype.name != "bfloat16" or array.dtype != numpy_dtype("bfloat16"):
+                raise unknown_dtype(name, array.dtype)
+            dtype = _CODES[array.dtype] = header.DTYPES["bfloat16"]
         shape, size = array.shape, array.itemsize
         if (layout := _layout(shape, array.strides, size)) is None:
             raise ValueError(f"{name} has strides of {array.strides} bytes, expected whole {size}-byte elements")

@@ -17,11 +17,12 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from blocksieve import Dropout
 from blocksieve._backends.torch.attention import dropout as pattern
 from blocksieve.arrays import Array
+from blocksieve.arrays.numpy_kind import numpy_dtype
 from blocksieve.cli.bench.cases import Kernel
 from blocksieve.cli.bench.peer_calls import peer_call
 from blocksieve.cli.bench.platform import DeviceMask, Platform, UnavailableError
 from blocksieve.cli.bench.sol_attn import SolAttn
-from blocksieve.cli.common.devices import DTYPES, Device, Gpu
+from blocksieve.cli.common.devices import Device, Gpu
 from blocksieve.cli.common.reference import Factors
 from blocksieve.cli.common.timing import Contender
 
@@ -49,7 +50,7 @@ class TorchDevice(Device):
 
     def download(self, array: Array) -> NDArray[Any]:
         if array.dtype is torch.bfloat16:
-            return np.asarray(array.view(torch.int16).numpy(force=True).view(DTYPES["bfloat16"]))
+            return np.asarray(array.view(torch.int16).numpy(force=True).view(numpy_dtype("bfloat16")))
         return np.asarray(array.numpy(force=True))
 
     def download_head(self, array: Array, head: int) -> NDArray[Any]:

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from blocksieve._abi.header import VIDEO_BLOCK
 from blocksieve._api.video_choice import VideoChoice
 from blocksieve.arrays import Array
-from blocksieve.cli.common.devices import DTYPES
+from blocksieve.arrays.numpy_kind import numpy_dtype
 from blocksieve.cli.common.reference import (
     Floats,
     GradientReference,
@@ -62,7 +62,7 @@ class _Softmax(NamedTuple):
 
 class VideoReference:
     def __init__(self, reference: Reference, dtype: str) -> None:
-        self._reference, self._dtype = reference, DTYPES[dtype]
+        self._reference, self._dtype = reference, numpy_dtype(dtype)
         # Pooling is most of a check's time, and the same order comes again.
         self._tails: dict[tuple[int, bytes, bytes], _Tail] = {}
 

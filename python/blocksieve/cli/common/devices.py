@@ -16,10 +16,10 @@ import blocksieve
 from blocksieve._abi import gpu, library
 from blocksieve.arrays import Array
 from blocksieve.arrays.gpu_array import GpuArray
-from blocksieve.arrays.numpy_kind import NUMPY_DTYPES
+from blocksieve.arrays.numpy_kind import numpy_dtype
 from blocksieve.cli.common.driver import cuda_version
 
-DTYPES = {name: NUMPY_DTYPES[name] for name in ("bfloat16", "float16", "float32")}
+DTYPES = {"bfloat16": 2, "float16": 2, "float32": 4}  # with the bytes of each
 
 # A prime, so that a tensor filled by repeating the pool has no two equal rows within this many.
 _RANDOM_POOL = 4_194_301
@@ -50,7 +50,7 @@ class Device(ABC):
     def normal(self, shape: tuple[int, ...], dtype: str, seed: int) -> Array:
         """Standard normal values."""
         pool = np.random.default_rng(seed).standard_normal(min(math.prod(shape), _RANDOM_POOL), np.float32)
-        return self.upload(np.resize(pool.astype(DTYPES[dtype]), shape))
+        return self.upload(np.resize(pool.astype(numpy_dtype(dtype)), shape))
 
 
 class Cpu(Device):

@@ -10,7 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from blocksieve.arrays import Array
-from blocksieve.cli.common.devices import DTYPES, Device
+from blocksieve.arrays.numpy_kind import numpy_dtype
+from blocksieve.cli.common.devices import Device
 from blocksieve.cli.common.workloads import Workload
 
 # Of a row's relative error on normal random input: a few times what rounding the weights and the result gives.
@@ -93,7 +94,7 @@ class GradientReference:
     def __init__(self, reference: Reference, workload: Workload) -> None:
         self._reference = reference
         rows, rng = reference.rows, np.random.default_rng(0)
-        d_out = np.zeros(workload.q_shape, DTYPES[workload.dtype])
+        d_out = np.zeros(workload.q_shape, numpy_dtype(workload.dtype))
         for head in reference.heads:
             d_out[0, head, rows] = rng.standard_normal((len(rows), workload.dim))
         self.d_rows = {head: d_out[0, head, rows].astype(np.float64) for head in reference.heads}

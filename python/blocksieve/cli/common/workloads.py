@@ -51,7 +51,7 @@ class Workload:
 
     @property
     def q_bytes(self) -> int:
-        return self.batch * self.heads * self.q_tokens * self.dim * DTYPES[self.dtype].itemsize
+        return self.batch * self.heads * self.q_tokens * self.dim * DTYPES[self.dtype]
 
     @property
     def dense_flops(self) -> float:

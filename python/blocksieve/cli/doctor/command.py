@@ -8,6 +8,7 @@ from dataclasses import asdict
 
 from rich.table import Table
 
+from blocksieve.arrays.numpy_kind import numpy_dtype
 from blocksieve.cli.common import terminal
 from blocksieve.cli.doctor import choice, diagnosis
 from blocksieve.cli.doctor.facts import Facts, gather
@@ -18,6 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(options: argparse.Namespace) -> int:
+    numpy_dtype("bfloat16")  # If ml_dtypes does not load, the launcher says so, and no self-test takes the blame.
     facts = gather(terminal.progress)
     show(facts, options.json)
     return 0 if facts.passed else 1

@@ -12,7 +12,8 @@ from numpy.typing import NDArray
 from blocksieve._abi import gpu, header
 from blocksieve._abi.errors import UnsupportedError
 from blocksieve._backends.native import support
-from blocksieve.cli.common.devices import DTYPES, Cpu, Device, Gpu, rehearse
+from blocksieve.arrays.numpy_kind import numpy_dtype
+from blocksieve.cli.common.devices import Cpu, Device, Gpu, rehearse
 from blocksieve.cli.run.inputs import Inputs
 
 
@@ -36,7 +37,7 @@ class Placement:
         arrays = []
         for name, values in zip("qkv", (inputs.q, inputs.k, inputs.v)):
             with np.errstate(over="ignore"):
-                arrays.append(values.astype(DTYPES[self.dtype], copy=False))
+                arrays.append(values.astype(numpy_dtype(self.dtype), copy=False))
             if arrays[-1] is not values and not np.isfinite(arrays[-1]).all():
                 raise ValueError(f"{name} reaches {np.abs(values).max():.3g}, which is too large for {self.dtype}")
         return arrays

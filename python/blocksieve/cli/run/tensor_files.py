@@ -16,7 +16,7 @@ import safetensors
 import safetensors.numpy
 from numpy.typing import NDArray
 
-from blocksieve.cli.common.devices import DTYPES
+from blocksieve.arrays.numpy_kind import numpy_dtype
 
 SUFFIXES = ".safetensors", ".npz"
 
@@ -59,7 +59,7 @@ def write(file: BinaryIO, suffix: str, tensors: Mapping[str, NDArray[Any]], meta
     """An .npz file gets no metadata, and float32 in place of bfloat16, for which it has no name."""
     if suffix.lower() == ".npz":
         arrays: dict[str, Any] = {
-            name: values.astype(np.float32) if values.dtype == DTYPES["bfloat16"] else values
+            name: values.astype(np.float32) if values.dtype.name == "bfloat16" else values
             for name, values in tensors.items()
         }
         np.savez(file, **arrays)
@@ -90,6 +90,8 @@ def _open_safetensors(path: Path) -> Iterator[TensorFile]:
         def read(name: str) -> NDArray[Any]:
             if (dtype := file.get_slice(name).get_dtype()) not in _SAFETENSORS_FLOATS + _SAFETENSORS_INTEGERS:
                 raise ValueError(f"{name} has dtype {dtype}, expected one of {', '.join(_SAFETENSORS_FLOATS)}")
+            if dtype == "BF16":
+                numpy_dtype("bfloat16")  # safetensors asks NumPy for it by name, which ml_dtypes registers.
             return np.asarray(file.get_tensor(name))
 
         yield TensorFile(list(file.keys()), read, file.metadata() or {})
@@ -110,6 +112,6 @@ def _open_npz(path: Path) -> Iterator[TensorFile]:
                 cause = "it holds pickled objects" if "allow_pickle" in str(error) else error
                 raise ValueError(f"{name} is not a readable array: {cause}") from error
             # NumPy saves ml_dtypes' bfloat16, its only type of that size, as two bytes of no type.
-            return values.view(DTYPES["bfloat16"]) if values.dtype == np.dtype("V2") else values
+            return values.view(numpy_dtype("bfloat16")) if values.dtype == np.dtype("V2") else values
 
         yield TensorFile(archive.files, read, {})
