@@ -37,7 +37,7 @@ class ByteStridedKind(Kind):
             if array.dtype.name != "bfloat16" or array.dtype != numpy_dtype("bfloat16"):
                 raise unknown_dtype(name, array.dtype)
             dtype = _CODES[array.dtype] = header.DTYPES["bfloat16"]
-        shape, size = array.shape, array.itemsize
+        shape, size = array.shape, array.dtype.itemsize
         if (layout := _layout(shape, array.strides, size)) is None:
             raise ValueError(f"{name} has strides of {array.strides} bytes, expected whole {size}-byte elements")
         strides, first, end = layout
