@@ -16,7 +16,9 @@ struct AttentionPasses {
     return {make_backward(forward, args), forward.backend};
   }
 
-  static const Problem& problem_of(const Problem& problem) { return problem; }
+  static const Backend& backend_for(const Problem& problem, const char* name) {
+    return api::choose_backend(problem, name);
+  }
   static void check_values(const Problem& problem, const Context& context) { api::check_rules(problem, context); }
 
   static bool has_work(const Problem& problem) { return problem.has_queries(); }

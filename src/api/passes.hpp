@@ -9,7 +9,7 @@ namespace blocksieve::api {
 // `Passes` has these for a forward and for a backward pass:
 //
 //   read(args)                      a Request
-//   problem_of(pass)                what a back end may object to
+//   backend_for(pass, name)
 //   check_values(pass, context)
 //   has_work(pass)                  if not, the next two are not called
 //   workspace_bytes(backend, pass)
@@ -18,7 +18,7 @@ template <typename Passes, typename Args>
 blocksieve_status query_pass(const Args* args, const char** backend_name, size_t* workspace_bytes) {
   return guarded([&] {
     const auto [pass, name] = Passes::read(args);
-    const Backend& backend = choose_backend(Passes::problem_of(pass), name);
+    const Backend& backend = Passes::backend_for(pass, name);
     const size_t bytes = Passes::has_work(pass) ? Passes::workspace_bytes(backend, pass) : 0;
     if (backend_name != nullptr) *backend_name = backend.name;
     if (workspace_bytes != nullptr) *workspace_bytes = bytes;
@@ -34,7 +34,7 @@ blocksieve_status run_pass(const Args* args, const blocksieve_context* context) 
       Passes::check_values(pass, where);
       return;
     }
-    const Backend& backend = choose_backend(Passes::problem_of(pass), name);
+    const Backend& backend = Passes::backend_for(pass, name);
     check_workspace(where, Passes::has_work(pass) ? Passes::workspace_bytes(backend, pass) : 0);
     Passes::check_values(pass, where);
     if (Passes::has_work(pass)) Passes::run(backend, pass, where);

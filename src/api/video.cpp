@@ -20,18 +20,22 @@ struct VideoPasses {
     return {make_video_backward(forward, args), forward.backend};
   }
 
-  static const Video& problem_of(const Video& video) { return video; }
-  static const Video& problem_of(const VideoBackward& pass) { return pass.video; }
+  static const Video* video_of(const Video& video) { return &video; }
+  static const Video* video_of(const VideoBackward& pass) { return &pass.video; }
+
+  static const Backend& backend_for(const auto& pass, const char* name) {
+    return api::choose_backend(*video_of(pass), name);
+  }
 
   static void check_values(const auto& pass, const Context& context) {
-    api::check_rules(problem_of(pass), context);
-    api::check_budget_values(problem_of(pass).budget, context);
+    api::check_rules(*video_of(pass), context);
+    api::check_budget_values(video_of(pass)->budget, context);
   }
 
   static bool has_work(const auto& pass) { return pass.has_work(); }
 
   static Engine engine_for(const Backend& backend, const auto& pass) {
-    return {backend, api::token_operations(problem_of(pass).q)};
+    return {backend, api::token_operations(video_of(pass)->q)};
   }
   static size_t workspace_bytes(const Backend& backend, const auto& pass) {
     return engine_for(backend, pass).workspace_bytes(pass);

@@ -103,7 +103,7 @@ struct WidePowers {
   }
 
   // As above, into subnormal bfloat16.
-  static BLOCKSIEVE_DEVICE __nv_bfloat162 weigh(uint32_t bits, __nv_bfloat162 factor, float dither) {
+  static BLOCKSIEVE_DEVICE __nv_bfloat162 weigh(uint32_t bits, const __nv_bfloat162& factor, float dither) {
     constexpr __nv_bfloat162_raw kLeast{1, 1};
     // A dither has few bits. Unlike a conversion, this is done by the compiler.
     const uint32_t dithers = __float_as_uint(dither) >> 16 | __float_as_uint(-dither);

@@ -251,7 +251,7 @@ BLOCKSIEVE_DEVICE void write_slope(const Moments& job, int64_t batch, int64_t he
   const auto thread = static_cast<int>(threadIdx.x);
   const int column = thread % width;
   const float* const probes = element_at<float>(job.probe, batch, head);
-  Element* const slope = element_at<Element>(job.slope.matrix, batch, head, 0, column);
+  auto* const slope = element_at<Element>(job.slope.matrix, batch, head, 0, column);
   float of_probe = 0;
   for (int first = thread / width; first < job.dim && column < job.dim; first += kAhead * step) {
     float entries[kAhead];
