@@ -40,34 +40,48 @@ struct Cut {
   int ties;
 };
 
-// All lanes call `visit(block, kept)` together, for each bit of the row's words. Ranks from `certain` on are kept too.
+// All lanes call `visit(word, bits)` together, for kWarp of the row's words at a time. Some may lie past the last.
+// Ranks from `certain` on are kept too.
 template <typename Rank, typename Visit>
-BLOCKSIEVE_DEVICE void for_each_kept(Cut cut, const RowRule& rule, uint32_t certain, int words, const Rank& rank_at,
-                                     const Visit& visit) {
+BLOCKSIEVE_DEVICE void for_kept_words(Cut cut, const RowRule& rule, uint32_t certain, int words, const Rank& rank_at,
+                                      const Visit& visit) {
   constexpr int kAhead = 8;
-  for (int first = lane_index(); first < words * kWordBits; first += kAhead * kWarp) {
-    uint32_t ranks[kAhead];
+  const uint32_t below_kept = min(cut.rank, certain - 1);
+  for (int first = 0; first < words; first += kWarp) {
+    uint32_t above = 0;
+    uint32_t tied = 0;
+    for (int done = 0; done < std::min(words - first, int{kWarp}); done += kAhead) {
+      uint32_t ranks[kAhead];
 #pragma unroll
-    for (int i = 0; i < kAhead; ++i) ranks[i] = rule.rivals().has(first + i * kWarp) ? rank_at(first + i * kWarp) : 0;
+      for (int i = 0; i < kAhead; ++i) {
+        const int block = (first + done + i) * kWordBits + lane_index();
+        ranks[i] = rule.rivals().has(block) ? rank_at(block) : 0;
+      }
 #pragma unroll
-    for (int i = 0; i < kAhead; ++i) {
-      const int block = first + i * kWarp;
-      if (block - lane_index() >= words * kWordBits) break;
-      const bool competes = rule.rivals().has(block);
-      const uint32_t tied = lanes_where(competes && ranks[i] == cut.rank);
-      const bool wins_tie = ranks[i] == cut.rank && count_bits(tied & ((1U << lane_index()) - 1)) < cut.ties;
-      visit(block, competes ? ranks[i] > cut.rank || wins_tie || ranks[i] >= certain : block < rule.candidates());
-      cut.ties -= count_bits(tied);
+      for (int i = 0; i < kAhead; ++i) {
+        const uint32_t lanes[2] = {lanes_where(ranks[i] > below_kept), lanes_where(ranks[i] == cut.rank)};
+        above = lane_index() == done + i ? lanes[0] : above;
+        tied = lane_index() == done + i ? lanes[1] : tied;
+      }
     }
+    const int word = first + lane_index();
+    const auto rivals = static_cast<uint32_t>(rule.rivals().bits_from(word * kWordBits));
+    const auto candidates = static_cast<uint32_t>(Interval{0, rule.candidates()}.bits_from(word * kWordBits));
+    tied &= rivals;
+    const int winners = cut.ties - sum_of_earlier_lanes(count_bits(tied));
+    cut.ties -= sum_over_warp(count_bits(tied));
+    uint32_t losers = winners < count_bits(tied) ? tied : 0;
+    for (int won = 0; won < winners && losers != 0; ++won) losers &= losers - 1;
+    visit(word, above | (tied & ~losers) | (candidates & ~rivals));
   }
 }
 
 struct WordWriter {
   uint32_t* words;
+  int count;
 
-  BLOCKSIEVE_DEVICE void operator()(int block, bool kept) const {
-    const uint32_t bits = lanes_where(kept);
-    if (lane_index() == 0) words[block / kWordBits] = bits;
+  BLOCKSIEVE_DEVICE void operator()(int word, uint32_t bits) const {
+    if (word < count) words[word] = bits;
   }
 };
 
@@ -94,7 +108,7 @@ class RowChooser {
     const int64_t pinned = total - (rule_.by_top_p() ? weight_from(0, rule_.rivals()) : rule_.rivals().size());
     const int64_t wanted = static_cast<int64_t>(rule_.target(total)) - pinned;
     if (spreading != nullptr && wanted > 0 && wanted < rule_.rivals().size()) spread_scores(*spreading, row, wanted);
-    for_each_block(wanted, WordWriter{words});
+    for_words(wanted, WordWriter{words, words_});
   }
 
  private:
@@ -141,8 +155,8 @@ class RowChooser {
   }
 
   template <typename Visit>
-  BLOCKSIEVE_DEVICE void for_each_block(int64_t wanted, const Visit& visit) const {
-    for_each_kept(
+  BLOCKSIEVE_DEVICE void for_words(int64_t wanted, const Visit& visit) const {
+    for_kept_words(
         find_cut(wanted), rule_, rank_of(kNotFinite), words_, [&](int block) { return rank_of(scores_[block]); },
         visit);
   }
@@ -150,10 +164,14 @@ class RowChooser {
   BLOCKSIEVE_DEVICE void spread_scores(const Selection& selection, int row, int64_t wanted) {
     uint64_t all = 0;
     uint64_t skipped = 0;
-    for_each_block(wanted, [&](int block, bool kept) {
-      const uint64_t attention = block < rule_.candidates() ? attention_of(scores_[block], best_) : 0;
-      all += attention;
-      skipped += kept ? 0 : attention;
+    for_words(wanted, [&](int word, uint32_t bits) {
+      const int first = word - lane_index();
+      for (int other = 0; other < std::min(words_ - first, int{kWarp}); ++other) {
+        const int block = (first + other) * kWordBits + lane_index();
+        const uint64_t attention = block < rule_.candidates() ? attention_of(scores_[block], best_) : 0;
+        all += attention;
+        skipped += (__shfl_sync(kAllLanes, bits, other) >> lane_index() & 1) != 0 ? 0 : attention;
+      }
     });
     const Spread spread(selection, row, best_, {sum_over(kWarp, all), rule_.candidates()},
                         {sum_over(kWarp, skipped), rule_.rivals().size() - static_cast<int>(wanted)});

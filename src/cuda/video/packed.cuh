@@ -4,6 +4,8 @@
 // neighbouring channels that it loads, and gets eight neighbouring columns back. No token passes through shared memory.
 #pragma once
 
+#include <functional>
+
 #include "cuda/common/tokens/token_rows.cuh"
 #include "cuda/video/packed.hpp"
 #include "cuda/warp/mma.cuh"
@@ -16,18 +18,26 @@ inline constexpr float kCentredFactor = 0.5F;
 // The lane's first term of a slab, and its first column of a tile.
 BLOCKSIEVE_DEVICE int own_eight() { return lane_index() % kQuad * Piece::kChannels; }
 
-// Each of the eight quads gets one of the sums, over all quads, of the lane's eight values.
-BLOCKSIEVE_DEVICE float sum_over_quads(float (&values)[Piece::kChannels]) {
+// Each of the eight quads gets one of the lane's eight values, joined over all quads.
+template <typename Join>
+BLOCKSIEVE_DEVICE float join_over_quads(float (&values)[Piece::kChannels], const Join& join) {
 #pragma unroll
-  for (int half = Piece::kChannels / 2; half > 0; half /= 2) {
+  for (int level = 1; level <= 3; ++level) {
+    const int half = Piece::kChannels >> level;
     const bool is_upper = (lane_index() / kQuad & half) != 0;
 #pragma unroll
     for (int i = 0; i < half; ++i) {
-      const float given = is_upper ? values[i] : values[half + i];
-      values[i] = (is_upper ? values[half + i] : values[i]) + __shfl_xor_sync(kAllLanes, given, half * kQuad);
+      const float lower = values[i];
+      const float upper = values[half + i];
+      values[i] =
+          join(float{is_upper ? upper : lower}, __shfl_xor_sync(kAllLanes, is_upper ? lower : upper, half * kQuad));
     }
   }
   return values[0];
+}
+
+BLOCKSIEVE_DEVICE float sum_over_quads(float (&values)[Piece::kChannels]) {
+  return join_over_quads(values, std::plus<>());
 }
 
 // A lane's channels of its two rows of 16.

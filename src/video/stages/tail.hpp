@@ -20,7 +20,13 @@ struct Tail {
 
   BLOCKSIEVE_HOST_DEVICE void write(int64_t item) const {
     if (item < words()) {
-      walked.bits[item] = word(item / mask_words(walked), static_cast<int>(item % mask_words(walked)));
+      // The words with pooled chunks take far longer, so they come apart from the others, in warps of their own.
+      const int plain = chunks.first_pooled / kWordBits;
+      const int64_t pooled_item = item - mask_rows(walked) * plain;
+      const int64_t place = pooled_item < 0 ? item : pooled_item;
+      const int of_row = pooled_item < 0 ? plain : mask_words(walked) - plain;
+      const int index = static_cast<int>(place % of_row) + (pooled_item < 0 ? 0 : plain);
+      walked.bits[place / of_row * mask_words(walked) + index] = word(place / of_row, index);
       return;
     }
     const int64_t batch = (item - words()) / walked.shape[3];

@@ -74,6 +74,7 @@ class RowGroup {
         shares_budget_(voting.shares_budget()),
         spreads_(element_at<float>(voting.spreads, at.batch, kv_head_)) {}
 
+  [[nodiscard]] BLOCKSIEVE_HOST_DEVICE const RowIndex& at() const { return at_; }
   [[nodiscard]] BLOCKSIEVE_HOST_DEVICE int64_t kv_head() const { return kv_head_; }
   [[nodiscard]] BLOCKSIEVE_HOST_DEVICE int candidates() const { return ceil_div(length_, int{kChunk}); }
   [[nodiscard]] BLOCKSIEVE_HOST_DEVICE const Interval& rivals() const { return rivals_; }

@@ -16,7 +16,7 @@ inline constexpr float kUnit = 0x1p-149F;
 // errs in a wave with a period of an octave.
 inline constexpr float kHalfOctave = 1024;
 inline constexpr float kHalfBias = 15;
-inline constexpr float kMeanExcess = 1.0407F;  // of a float over that power of two
+inline constexpr float kExcessOctaves = 0.05755F;  // by which a float exceeds that power of two, in the mean
 
 // a * b + c, and at least 0. In units, one instruction scales, rounds and clamps.
 BLOCKSIEVE_DEVICE float add_units(float a, float b, float c) {
@@ -57,7 +57,7 @@ class LinearPowers {
   BLOCKSIEVE_DEVICE LinearPowers() {
     const int part = lane_index() % kQuad * (kWarp / kQuad) + lane_index() / kQuad;
     const float factor = rintf(fast_exp2(6 + part * (1.0F / kWarp)));
-    top_ = (kHalfBias + fast_log2(kTopWeight / kMeanExcess * fast_inverse(factor))) * kOctave * kUnit;
+    top_ = (kHalfBias - kExcessOctaves + fast_log2(kTopWeight * fast_inverse(factor))) * kOctave * kUnit;
     to_bytes_ = __float2half2_rn(factor * 0x1p-24F);
     step_ = __float2half2_rn(fast_inverse(factor));
   }
@@ -78,11 +78,13 @@ class LinearPowers {
 // A third way, with the error of the second, for scores that are known to lie within the range of a bfloat16's
 // exponent. The power needs no maximum then, and its bits are one integer multiply-add away from the product.
 struct WidePowers {
-  // Of a score. It leaves room for a pooled key's bias, a ratio of reaches, and `factor`.
+  // Of a score. It leaves room for a pooled key's bias, a ratio of reaches, and `factors`.
   static constexpr float kMostOctaves = 104;
   static constexpr float kOctave = 0x1p23F;
-  // The bias of the exponent, less log2(kMeanExcess), and half of what `pair` cuts off.
-  static constexpr float kOne = (127 - 0.05755F + 0x1p-8F) * kOctave;
+  // The bias of the exponent, less the mean excess, and half of what `pair` cuts off.
+  static constexpr float kOne = (127 - kExcessOctaves + 0x1p-8F) * kOctave;
+  // 2^-118, twice: its factor is still finite.
+  static constexpr uint32_t kLeastPair = 0x10001 * ((127 - 118) << 7);
 
   // Of a product's step. A subnormal float's bits round it to an integer, which moves a score by up to 2^-24 octaves
   // for each unit of its product: a weight by 0.1% as a rule, and by about 1% where the key is parallel to the query.
@@ -97,9 +99,10 @@ struct WidePowers {
 
   static BLOCKSIEVE_DEVICE uint32_t pair(uint32_t first, uint32_t second) { return __byte_perm(first, second, 0x7632); }
 
-  // It makes the largest power the largest weight.
-  static BLOCKSIEVE_DEVICE __nv_bfloat162 factor(float largest) {
-    return __float2bfloat162_rn(kTopWeight * fast_inverse(fmaxf(largest, 0x1p-118F)));
+  // They make each of two largest powers the largest weight. Neither may be under kLeastPair.
+  static BLOCKSIEVE_DEVICE __nv_bfloat162 factors(uint32_t largest) {
+    const float2 powers = widen<__nv_bfloat16>(largest);
+    return __floats2bfloat162_rn(kTopWeight * fast_inverse(powers.x), kTopWeight * fast_inverse(powers.y));
   }
 
   // As above, into subnormal bfloat16.

@@ -66,6 +66,22 @@ BLOCKSIEVE_DEVICE float uneven_step(float query_step, float key_reach) {
   return min_or_nan(query_step * key_reach, 0x1p100F);
 }
 
+// What takes an even stage's products to the bits of WidePowers.
+template <int kKeys>
+struct PowerTerms {
+  uint32_t slopes[kKeys / kChunk][2];
+  // Of each key's term, less the logarithm of its ratio of reaches.
+  IntegerAccumulator<kKeys> starts;
+
+  // Leaves the starts to the caller.
+  BLOCKSIEVE_DEVICE PowerTerms(const float (&query_step)[2], const StageReaches<kKeys / kChunk>& reaches) {
+#pragma unroll
+    for (int i = 0; i < 2 * kKeys / kChunk; ++i) {
+      slopes[i / 2][i % 2] = WidePowers::slope(query_step[i % 2] * reaches.keys[i / 2]);
+    }
+  }
+};
+
 // One stage's weights, in the order of `place_of_key`. Scores are scaled, in base 2, and -inf where a key is hidden.
 template <int kKeys, typename Powers>
 struct ByteWeights {
@@ -120,23 +136,21 @@ struct ByteWeights {
     sum_even(reaches, {});
   }
 
-  // For an even stage whose scores suit WidePowers. Each has the start of its key's term, less the logarithm of its
-  // ratio of reaches.
-  BLOCKSIEVE_DEVICE void from_bounded_products(const Products<kKeys, false>& products,
-                                               const IntegerAccumulator<kKeys>& starts, const float (&query_step)[2],
-                                               const StageReaches<kChunks>& reaches, const bool (&is_pooled)[kChunks]) {
+  // For an even stage whose scores suit WidePowers.
+  BLOCKSIEVE_DEVICE void from_bounded_products(const Products<kKeys, false>& products, const PowerTerms<kKeys>& terms,
+                                               const float (&query_step)[2], const StageReaches<kChunks>& reaches,
+                                               const bool (&is_pooled)[kChunks]) {
+    const auto bits = [&](int i) {
+      return products.at[i] * terms.slopes[i / kOfChunk][Accumulator<kKeys>::side(i)] + terms.starts.at[i];
+    };
     uint32_t pairs[kKeys / 4];
 #pragma unroll
-    for (int i = 0; i < products.kSize; i += 2) {
-      const uint32_t slope = WidePowers::slope(query_step[Accumulator<kKeys>::side(i)] * reaches.keys[i / kOfChunk]);
-      pairs[i / 2] =
-          WidePowers::pair(products.at[i] * slope + starts.at[i], products.at[i + 1] * slope + starts.at[i + 1]);
-    }
+    for (int i = 0; i < products.kSize; i += 2) pairs[i / 2] = WidePowers::pair(bits(i), bits(i + 1));
     // The bits of positive floats have their order.
     uint32_t most[2];
 #pragma unroll
     for (int side = 0; side < 2; ++side) {
-      most[side] = __vmaxs2(pairs[side], pairs[2 + side]);
+      most[side] = __vimax3_s16x2(pairs[side], pairs[2 + side], WidePowers::kLeastPair);
 #pragma unroll
       for (int i = 4 + side; i < kKeys / 4; i += 4) most[side] = __vimax3_s16x2(most[side], pairs[i], pairs[i + 2]);
     }
@@ -144,8 +158,8 @@ struct ByteWeights {
 #pragma unroll
     for (int distance = 1; distance < kQuad; distance *= 2)
       both = __vmaxs2(both, __shfl_xor_sync(kAllLanes, both, distance));
-    const float2 largest = widen<__nv_bfloat16>(both);
-    const __nv_bfloat162 factors[2] = {WidePowers::factor(largest.x), WidePowers::factor(largest.y)};
+    const __nv_bfloat162 of_rows = WidePowers::factors(both);
+    const __nv_bfloat162 factors[2] = {__low2bfloat162(of_rows), __high2bfloat162(of_rows)};
     pack([&](int first, int side, float dither) { return WidePowers::weigh(pairs[first / 2], factors[side], dither); });
     // A step is NaN if its query is not finite.
 #pragma unroll

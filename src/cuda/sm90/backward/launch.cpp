@@ -14,10 +14,6 @@ BackwardKernel fused_kernel(int32_t dtype) {
   return {kBackward, dtype, Side::kKeys, kWidestKernel, kConsumers * kConsumerRows, BackwardKind::kFused};
 }
 
-void launch(const BackwardKernel& kernel, const BackwardArguments& arguments, const Context& context) {
-  kernel.launch(arguments.plan.ctas, context, arguments, true);
-}
-
 }  // namespace
 
 void launch_backward(const gpu::BackwardSetup& setup, const BackwardPlans& plans, const Context& context) {
@@ -35,7 +31,8 @@ void launch_backward(const gpu::BackwardSetup& setup, const BackwardPlans& plans
   const auto kernel_for = [&](Side side) {
     return backward_kernel(side, pass.q.dtype, pass.dim, arguments.plan.sweep.tiling.rows(), is_modified(pass));
   };
-  launch(plans.queries ? kernel_for(Side::kKeys) : fused_kernel(pass.q.dtype), arguments, context);
+  const BackwardKernel for_keys = plans.queries ? kernel_for(Side::kKeys) : fused_kernel(pass.q.dtype);
+  for_keys.launch(arguments.plan.ctas, context, arguments, true);
   if (!plans.queries) return;
 
   arguments.rows[0] = map_rows(pass.q, kChunk);
@@ -44,7 +41,7 @@ void launch_backward(const gpu::BackwardSetup& setup, const BackwardPlans& plans
   arguments.columns[1] = map_chunks(pass.v);
   arguments.results[0] = setup.dq;
   arguments.plan = *plans.queries;
-  launch(kernel_for(Side::kQueries), arguments, context);
+  kernel_for(Side::kQueries).launch(arguments.plan.ctas, context, arguments, true);
 }
 
 void list_backward(std::vector<KernelNeeds>& kernels) {

@@ -4,6 +4,7 @@
 // The first lane draws a job and sets it up. Then all lanes list its chunks, a lane for each.
 #pragma once
 
+#include "cuda/runtime/kernel.cuh"
 #include "cuda/sm90/forward/chunk_list.cuh"
 #include "cuda/sm90/forward/forward.hpp"
 #include "cuda/sm90/forward/pipeline.cuh"
@@ -17,7 +18,7 @@ class TileScheduler {
       : args_(arguments), control_(shared.control[pipeline]), pipeline_(pipeline) {}
 
   BLOCKSIEVE_DEVICE void run() {
-    cudaGridDependencySynchronize();
+    gpu::wait_for_earlier_kernels();
     SchedulerState& at = control_.scheduler;
     if (gpu::lane_index() == 0) {
       at.jobs = is_implicit() ? args_.plan.implicit_jobs : args_.plan.queue->jobs;

@@ -19,19 +19,15 @@ class Consumer {
   using Weights = gpu::ByteWeights<Config::kStageKeys, gpu::LinearPowers>;
   using Output = gpu::ByteOutput<Config::kDim>;
   static constexpr int kChunks = Config::kStageChunks;
-  // At the softmax. On an H200 that gains up to 6% in `attention`, and nothing in a video, which gains 1.5% from
-  // reading each stage under the product before it instead.
-  static constexpr bool kTakesTurns = Config::kPipelines == 1 && !Config::kIsVideo;
 
  public:
   // `warp` counts over both consumers.
   BLOCKSIEVE_DEVICE Consumer(const Arguments& arguments, Config::SharedMemory& shared, int warp)
-      : args_(arguments), state_(shared, warp), ping_pong_(state_.consumer()) {}
+      : args_(arguments), state_(shared, warp) {}
 
   BLOCKSIEVE_DEVICE void run() {
     gpu::Operand<typename Config::Element, Config::kDim> rows;
     gpu::RowTotals totals{};
-    if (kTakesTurns && state_.consumer() == 1) ping_pong_.pass_turn();
     while (true) {
       // A task's rows go out through the buffer that the next one's queries have come in by, or in a video
       // through its own.
@@ -56,45 +52,34 @@ class Consumer {
   }
 
  private:
-  // What the weights need besides the products.
-  struct Stage {
-    int slot;
-    gpu::StageReaches<kChunks> reaches;
-    bool is_even;
-    bool on_edge;
-  };
+  using StageReaches = gpu::StageReaches<kChunks>;
 
-  BLOCKSIEVE_DEVICE Stage read_stage(int slot) const {
+  BLOCKSIEVE_DEVICE StageReaches read_reaches(int slot) const {
     Reaches groups[kChunks];
 #pragma unroll
     for (int i = 0; i < kChunks; ++i) groups[i] = state_.tiles().group_reaches[slot][i][gpu::lane_index() % kKeyGroups];
-    const gpu::StageReaches<kChunks> reaches(groups);
-    return {slot, reaches, reaches.are_even(fmaxf(steps_[0], steps_[1])), gpu::any_lane(state_.mask(slot).flags != 0)};
+    return StageReaches(groups);
   }
 
+  // Each product has about half of a stage's other work to cover it. That work must lie behind a branch, here the wait
+  // for the next slot, or ptxas spreads it between the product's instructions and so holds them up.
   BLOCKSIEVE_DEVICE void mainloop(Output& out) {
-    Stage stage = read_stage(state_.wait_slot());
+    int next_slot = state_.wait_slot();
+    StageReaches reaches = read_reaches(next_slot);
 #pragma unroll 1
     for (int index = 0; index < stages_; ++index) {
-      const int slot = stage.slot;
+      const int slot = next_slot;
       // S = Q K^T
       Products products;
       start_gemm_nt(products, queries_, state_.tiles().slots[slot].keys[0]);
-      if constexpr (kTakesTurns) {
-        stage = read_stage(slot);
-        ping_pong_.wait_turn();
-      }
+      if (index + 1 < stages_) next_slot = state_.wait_slot();
       Weights weights;
-      softmax(stage, products, weights);
+      softmax(slot, reaches, products, weights);
       // part = P V
       gpu::IntegerAccumulator<Config::kDim> part;
       start_gemm_nn(part, weights.bytes, state_.tiles().slots[slot].values);
-      if constexpr (kTakesTurns) ping_pong_.pass_turn();
       if (index == 0) release_task();
-      if (index + 1 < stages_) {
-        stage.slot = state_.wait_slot();
-        if constexpr (!kTakesTurns) stage = read_stage(stage.slot);
-      }
+      reaches = read_reaches(next_slot);
       out.update(weights);
       wait_product(part);
       state_.release_slot(slot);
@@ -103,19 +88,20 @@ class Consumer {
     }
   }
 
-  // The products are still running.
-  BLOCKSIEVE_DEVICE void softmax(const Stage& stage, Products& products, Weights& weights) {
-    const auto& [slot, reaches, is_even, on_edge] = stage;
+  // P = exp2(S - max S). The products are still running.
+  BLOCKSIEVE_DEVICE void softmax(int slot, const StageReaches& reaches, Products& products, Weights& weights) {
     const StageMask<kChunks>& mask = state_.mask(slot);
-    // P = exp2(S - max S). The wait comes behind each branch, or ptxas would hoist it above these loads.
-    gpu::IntegerAccumulator<Config::kStageKeys> starts;
+    const bool is_even = reaches.are_even(fmaxf(steps_[0], steps_[1]));
+    const bool on_edge = gpu::any_lane(mask.flags != 0);
+    gpu::PowerTerms<Config::kStageKeys> terms(steps_, reaches);
     const auto shrink = [&](int chunk) { return gpu::fast_log2(reaches.ratios[chunk]); };
     if (is_even && !on_edge && is_bounded_) [[likely]] {
       const int of_chunks[2] = {gpu::WidePowers::start(-shrink(0)), gpu::WidePowers::start(-shrink(kChunks - 1))};
 #pragma unroll
-      for (int i = 0; i < starts.kSize; ++i) starts.at[i] = of_chunks[i / (kChunk / 2)];
+      for (int i = 0; i < terms.starts.kSize; ++i) terms.starts.at[i] = of_chunks[i / (kChunk / 2)];
+      finish_earlier_work();
       wait_product(products);
-      weights.from_bounded_products(products, starts, steps_, reaches, {});
+      weights.from_bounded_products(products, terms, steps_, reaches, {});
       return;
     }
     if (is_even && !on_edge) {
@@ -132,12 +118,13 @@ class Consumer {
       const auto held = [&](int chunk, float term) {
         return __int_as_float(gpu::WidePowers::start_or_hide(term - shrink(chunk)));
       };
-      const auto take = [&](int i, float bits) { starts.at[i] = __float_as_int(bits); };
-      const float2 terms[2] = {mask.chunk_masks[0].own_terms(), mask.chunk_masks[kChunks - 1].own_terms()};
-      gpu::for_each_column<0>({held(0, terms[0].x), held(0, terms[0].y)}, take);
-      if constexpr (kChunks > 1) gpu::for_each_column<kChunk>({held(1, terms[1].x), held(1, terms[1].y)}, take);
+      const auto take = [&](int i, float bits) { terms.starts.at[i] = __float_as_int(bits); };
+      const float2 own[2] = {mask.chunk_masks[0].own_terms(), mask.chunk_masks[kChunks - 1].own_terms()};
+      gpu::for_each_column<0>({held(0, own[0].x), held(0, own[0].y)}, take);
+      if constexpr (kChunks > 1) gpu::for_each_column<kChunk>({held(1, own[1].x), held(1, own[1].y)}, take);
+      finish_earlier_work();
       wait_product(products);
-      weights.from_bounded_products(products, starts, steps_, reaches, is_pooled);
+      weights.from_bounded_products(products, terms, steps_, reaches, is_pooled);
       return;
     }
     Scores scores;
@@ -231,7 +218,6 @@ class Consumer {
 
   const Arguments& args_;
   ConsumerState<Config> state_;
-  PingPong ping_pong_;
 
   // Of the current task.
   int stages_ = 0;

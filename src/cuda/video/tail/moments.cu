@@ -107,15 +107,15 @@ class Sampler {
 
   [[nodiscard]] BLOCKSIEVE_DEVICE int blocks() const { return blocks_.count(); }
 
-  // Of the step that starts at this sampled block: the token of the warp's key `lane % kWarpKeys`.
+  // Of the step that starts at this sampled block: the token of the warp's key `lane % kWarpKeys`. It is
+  // checked only when it is used, so that nothing waits for it here.
   [[nodiscard]] BLOCKSIEVE_DEVICE int own_token(int first) const {
     const int slot = Moments::sampled_slot(block_of(first).row, sampled(lane_index() % kWarpKeys));
-    // A caller's order may be wrong, and any token will do then.
-    return first < blocks() ? std::max(job_.keys.token_in(batch_, head_, slot), 0) : 0;
+    return first < blocks() ? *element_at<int32_t>(job_.keys.order, batch_, head_, slot) : 0;
   }
 
   BLOCKSIEVE_DEVICE void prefetch(int own_token) const {
-    const int token = __shfl_sync(kAllLanes, own_token, lane_index() / kQuad);
+    const int token = token_of(own_token, lane_index() / kQuad);
     Rows(job_.keys.tokens, batch_, head_).prefetch(token);
     Rows(job_.values.tokens, batch_, head_).prefetch(token);
   }
@@ -128,7 +128,7 @@ class Sampler {
     KeyAndValue tokens[kTeamKeys];
 #pragma unroll
     for (int i = 0; i < kTeamKeys; ++i) {
-      const int token = __shfl_sync(kAllLanes, own_token, key_of(i));
+      const int token = token_of(own_token, key_of(i));
       tokens[i] = {Rows(job_.keys.tokens, batch_, head_).read(token, channel),
                    Rows(job_.values.tokens, batch_, head_).read(token, channel)};
     }
@@ -179,6 +179,12 @@ class Sampler {
 
  private:
   static BLOCKSIEVE_DEVICE int key_of(int i) { return i * kTeams + lane_index() / kLanes; }
+
+  // A caller's order may be wrong, and any token will do then.
+  [[nodiscard]] BLOCKSIEVE_DEVICE int token_of(int own_token, int lane) const {
+    const auto last = static_cast<uint32_t>(job_.keys.tokens.shape[2] - 1);
+    return static_cast<int>(std::min(static_cast<uint32_t>(__shfl_sync(kAllLanes, own_token, lane)), last));
+  }
 
   static BLOCKSIEVE_DEVICE float dot(const float (&first)[Piece::kChannels], const float (&second)[Piece::kChannels]) {
     return Teams(kWidth).dot(first, second);

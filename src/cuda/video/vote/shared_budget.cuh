@@ -53,9 +53,9 @@ class SharedBudget {
       const Cut of_member{
           cut, has_losers ? RowGroup::share_of_ties(kept_ties, all_ties, earlier, shared_.ties[member]) : kUnbounded};
       const uint32_t* const ranks = ranks_ + member * columns_;
-      for_each_kept(
+      for_kept_words(
           of_member, group_.rule(), kCertain, words, [&](int block) { return ranks[block]; },
-          WordWriter{group_.words(member)});
+          WordWriter{group_.words(member), words});
     });
   }
 

@@ -12,17 +12,17 @@ size_t vote_workspace_bytes(const Voting& voting);
 void vote(const Voting& voting, const Context& context);
 void list_tail(const Tail& tail, const Context& context);
 
-inline constexpr int kWarpMembers = 2;
-inline constexpr int kVotingWarps = kGroupMembers / kWarpMembers;
+// Two warps share their members, and each takes half of the keys.
+inline constexpr int kWarpMembers = kQuad;
+inline constexpr int kVotingWarps = 2 * kGroupMembers / kWarpMembers;
 inline constexpr int kVotingThreads = kVotingWarps * kWarp;
 // Rows that are short enough for the most rounds leave most of a GPU idle. Two teams of warps then share the rounds.
 inline constexpr int kMostTeams = 2;
 static_assert(kMostRounds % kMostTeams == 0);
-static_assert(kWarpMembers * kVoters == kWarpRows, "each side of a band has the voters of one member");
 
 // The pooled keys as the voters see them, and room for the votes.
 struct Ballots {
-  Packed keys;
+  Packed keys;  // but as a product's left operand: see voters.cuh
   bool has_vector_queries;
   int columns;
   float* biases;  // [kv heads, columns]
