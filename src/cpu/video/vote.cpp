@@ -69,7 +69,8 @@ std::vector<float> count_votes(const Voting& voting, const RowIndex& at, const R
   for (float& of_block : votes) of_block *= group.voter_weight(member);
   for (int place = group.queries(member).begin; place < group.queries(member).end; ++place) {
     const int token = group.token_at(place);
-    if (const int block = group.own_block(token); block != kNoBlock) votes[block] += group.own_vote(token, median);
+    if (const int block = group.own_block(token); block != kNoBlock)
+      votes[block] += group.own_vote(group.own_score(token), median);
   }
   for (int block = 0; block < blocks; ++block) votes[block] = group.score(block, votes[block]);
   return votes;

@@ -14,6 +14,7 @@
 #include <numbers>
 
 #include "core/tensor.hpp"
+#include "cuda/common/fast_math.cuh"
 #include "cuda/common/tokens/route.hpp"
 #include "cuda/warp/fragment.cuh"
 
@@ -45,12 +46,6 @@ enum class Counted : uint8_t { kNone, kFirst, kLast, kAll };
 template <int kKeys>
 BLOCKSIEVE_DEVICE void add_counted(float (&sum)[2], const Accumulator<kKeys>& weights, Counted counted) {
   weights.template add_rows_to<std::max(kKeys - kChunk, 0)>(sum, counted != Counted::kLast, counted != Counted::kFirst);
-}
-
-BLOCKSIEVE_DEVICE float fast_exp2(float x) {
-  float result;
-  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
-  return result;
 }
 
 template <int kKeys>

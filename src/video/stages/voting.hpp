@@ -122,9 +122,9 @@ class RowGroup {
 
   // kNoBlock unless it is a rival.
   [[nodiscard]] BLOCKSIEVE_HOST_DEVICE int own_block(int token) const {
-    if (!sees_own_key(token)) return kNoBlock;
     const int key = token + voting_.layout.shift(Side::kQueries);
-    const int block = *element_at<int32_t>(voting_.block_of_key, at_.batch, kv_head_, key);
+    const int32_t* const stored = element_at<int32_t>(voting_.block_of_key, at_.batch, kv_head_, key);
+    const int block = sees_own_key(token) ? *stored : kNoBlock;
     return rivals_.has(block) ? block : kNoBlock;
   }
 
@@ -139,8 +139,8 @@ class RowGroup {
     const float bounded = std::min(1.0F, std::max(0.0F, share));
     return power() == 2 ? bounded * bounded : bounded;
   }
-  [[nodiscard]] BLOCKSIEVE_HOST_DEVICE float own_vote(int token, float median_denominator) const {
-    return (shares_budget_ ? kOwnWeight : 1) * vote(1 / (1 + exp2f(median_denominator - own_score(token))));
+  [[nodiscard]] BLOCKSIEVE_HOST_DEVICE float own_vote(float own_score, float median_denominator) const {
+    return (shares_budget_ ? kOwnWeight : 1) * vote(1 / (1 + exp2f(median_denominator - own_score)));
   }
   // A voter stands for so many queries.
   [[nodiscard]] BLOCKSIEVE_HOST_DEVICE float voter_weight(int member) const {
@@ -152,8 +152,12 @@ class RowGroup {
 
   // What a rival is ranked by. It is positive, or NaN for a block that is not all finite.
   [[nodiscard]] BLOCKSIEVE_HOST_DEVICE float worth(float votes, float spread) const {
-    const float some_votes = std::max(1e-25F, votes);
-    return shares_budget_ ? sqrtf(some_votes) * (spread + 1e-12F) : some_votes + 0 * spread;
+    return shares_budget_ ? shared_worth(votes, spread, [](float square) { return sqrtf(square); })
+                          : std::max(float{kLeastVotes}, votes) + 0 * spread;
+  }
+  template <typename Root>
+  static BLOCKSIEVE_HOST_DEVICE float shared_worth(float votes, float spread, const Root& root) {
+    return root(std::max(float{kLeastVotes}, votes)) * (spread + 1e-12F);
   }
 
   // Its natural logarithm, as select/rules.hpp takes it.
@@ -177,6 +181,8 @@ class RowGroup {
   }
 
  private:
+  static constexpr float kLeastVotes = 1e-25F;
+
   [[nodiscard]] BLOCKSIEVE_HOST_DEVICE int row(int member) const { return at_.row + member * voting_.groups(); }
   [[nodiscard]] BLOCKSIEVE_HOST_DEVICE Interval places(int member) const {
     const int first = row(member) * kVideoQueries;

@@ -4,6 +4,7 @@
 #include <cfloat>
 
 #include "core/quantized.hpp"
+#include "cuda/common/fast_math.cuh"
 #include "cuda/common/tokens/token_rows.cuh"
 
 namespace blocksieve::gpu {
@@ -69,25 +70,6 @@ BLOCKSIEVE_DEVICE __nv_bfloat162 max_or_nan_over(int lanes, __nv_bfloat162 pair)
     pair = __hmax2_nan(pair, __shfl_xor_sync(kAllLanes, pair, distance));
   }
   return pair;
-}
-
-// These three spare the instructions that subnormal floats would need.
-BLOCKSIEVE_DEVICE float fast_inverse(float x) {
-  float result;
-  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
-  return result;
-}
-
-BLOCKSIEVE_DEVICE float fast_root(float x) {
-  float result;
-  asm("sqrt.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
-  return result;
-}
-
-BLOCKSIEVE_DEVICE float fast_log2(float x) {
-  float result;
-  asm("lg2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
-  return result;
 }
 
 template <int kCount>

@@ -48,6 +48,15 @@ class Packer {
           pieces[i] = {keys.read_present(token, channel()), values.read_present(token, channel())};
         }
       }
+      // A warp has registers for one group, so the next waits in the cache.
+      if (count > 0 && group + 1 < kKeyGroups) {
+#pragma unroll
+        for (int i = 0; i < 2; ++i) {
+          const int token = token_of(std::min(lane_index() / kQuad * 8 + 2 * (group + 1) + i, count - 1));
+          keys.prefetch(token);
+          values.prefetch(token);
+        }
+      }
       Tokens tokens;
 #pragma unroll
       for (int i = 0; i < kTokens; ++i) pieces[i].key.template widen_to<Element>(tokens[i]);

@@ -1,6 +1,7 @@
 // A CTA spends one density over a group of rows, by video/stages/voting.hpp. A warp has a few of its members.
 #pragma once
 
+#include "cuda/common/fast_math.cuh"
 #include "cuda/select/row.cuh"
 #include "video/stages/voting.hpp"
 
@@ -122,7 +123,7 @@ class SharedBudget {
     uint32_t best = 0;
     uint32_t best_block = 0;
     const auto rank = [&](int block, uint32_t votes, float spread) {
-      const float worth = fminf(group_.worth(weight * __uint_as_float(votes), spread), INFINITY);
+      const float worth = fminf(RowGroup::shared_worth(weight * __uint_as_float(votes), spread, fast_root), INFINITY);
       const uint32_t own = group_.rivals().has(block) ? __float_as_uint(worth) << 1 : 0;
       if (own > best) best_block = block;
       best = max(best, own);

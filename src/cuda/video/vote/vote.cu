@@ -34,15 +34,21 @@ BLOCKSIEVE_DEVICE void add_own_votes(const RowGroup& group, int member, float me
   constexpr int kEach = kVideoQueries / kWarp;
   const Interval places = group.queries(member);
   const float weight = group.voter_weight(member);
+  // A loop for each link of the chain, so that its loads overlap.
+  int tokens[kEach];
+#pragma unroll
+  for (int i = 0; i < kEach; ++i)
+    tokens[i] = group.token_at(std::min(places.begin + i * kWarp + lane_index(), places.end - 1));
   int blocks[kEach];
   float own[kEach];
 #pragma unroll
   for (int i = 0; i < kEach; ++i) {
-    const int place = places.begin + i * kWarp + lane_index();
-    const int token = group.token_at(std::min(place, places.end - 1));
-    blocks[i] = place < places.end ? group.own_block(token) : kNoBlock;
-    own[i] = group.own_vote(token, median) / weight;
+    const int block = group.own_block(tokens[i]);
+    blocks[i] = i * kWarp + lane_index() < places.size() ? block : kNoBlock;
+    own[i] = group.own_score(tokens[i]);
   }
+#pragma unroll
+  for (float& vote : own) vote = group.own_vote(vote, median) / weight;
 #pragma unroll
   for (int i = 0; i < kEach; ++i) {
     const uint32_t peers = __match_any_sync(kAllLanes, blocks[i]);

@@ -8,7 +8,7 @@
 #include <numbers>
 
 #include "cuda/common/chunk_mask.cuh"
-#include "cuda/common/softmax.cuh"
+#include "cuda/common/fast_math.cuh"
 #include "cuda/video/packed.cuh"
 #include "cuda/video/vote/vote.hpp"
 #include "cuda/warp/shared.cuh"
@@ -213,7 +213,7 @@ class Voters {
     if (__syncthreads_and(static_cast<int>(is_in_range)) != 0) return log2f(total);
     const auto add_logarithms = [](float logarithm, float2 scores) {
       const float top = fmaxf(logarithm, fmaxf(scores.x, scores.y));
-      return top + __log2f(fast_exp2(logarithm - top) + fast_exp2(scores.x - top) + fast_exp2(scores.y - top));
+      return top + fast_log2(fast_exp2(logarithm - top) + fast_exp2(scores.x - top) + fast_exp2(scores.y - top));
     };
     const float logarithm = over_keys(-FLT_MAX, add_logarithms, RowGroup::with_own_key, parts[1]);
     return is_in_range ? log2f(total) : fminf(logarithm, FLT_MAX);
