@@ -95,11 +95,12 @@ class Consumer {
     const bool on_edge = gpu::any_lane(mask.flags != 0);
     gpu::PowerTerms<Config::kStageKeys> terms(steps_, reaches);
     const auto shrink = [&](int chunk) { return gpu::fast_log2(reaches.ratios[chunk]); };
+    int of_chunks[2] = {gpu::WidePowers::start(-shrink(0)), gpu::WidePowers::start(-shrink(kChunks - 1))};
+    // Behind the branch ptxas would put these after the wait, which it moves up as far as it can.
+    asm volatile("" : "+r"(of_chunks[0]), "+r"(of_chunks[1]));
     if (is_even && !on_edge && is_bounded_) [[likely]] {
-      const int of_chunks[2] = {gpu::WidePowers::start(-shrink(0)), gpu::WidePowers::start(-shrink(kChunks - 1))};
 #pragma unroll
       for (int i = 0; i < terms.starts.kSize; ++i) terms.starts.at[i] = of_chunks[i / (kChunk / 2)];
-      finish_earlier_work();
       wait_product(products);
       weights.from_bounded_products(products, terms, steps_, reaches, {});
       return;
@@ -122,7 +123,6 @@ class Consumer {
       const float2 own[2] = {mask.chunk_masks[0].own_terms(), mask.chunk_masks[kChunks - 1].own_terms()};
       gpu::for_each_column<0>({held(0, own[0].x), held(0, own[0].y)}, take);
       if constexpr (kChunks > 1) gpu::for_each_column<kChunk>({held(1, own[1].x), held(1, own[1].y)}, take);
-      finish_earlier_work();
       wait_product(products);
       weights.from_bounded_products(products, terms, steps_, reaches, is_pooled);
       return;

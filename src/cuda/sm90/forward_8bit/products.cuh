@@ -78,15 +78,6 @@ BLOCKSIEVE_DEVICE void start_gemm_nn(gpu::IntegerAccumulator<kColumns>& part, gp
   wgmma::commit();
 }
 
-// ptxas puts a wait as early as it can, which leaves the work that was meant to cover a product behind it. It moves
-// none across this loop, whose condition it cannot know to be false.
-BLOCKSIEVE_DEVICE void finish_earlier_work() {
-  asm volatile("{ .reg .pred p; again: setp.ne.u32 p, %0, 0; @p nanosleep.u32 0; @p bra.uni again; }"
-               :
-               : "r"(blockIdx.z)
-               : "memory");
-}
-
 template <int kColumns>
 BLOCKSIEVE_DEVICE void wait_product(gpu::IntegerAccumulator<kColumns>& products) {
   asm volatile("wgmma.wait_group.sync.aligned 0;" : : : "memory");
