@@ -19,7 +19,7 @@ from formulas.video import (
 from formulas.video_statistics import assert_best, assert_moments
 from support.backend_table import BACKENDS
 from support.layouts import DENSE_LAYOUTS, LAYOUTS
-from support.problems import assert_same, each_of, each_tuned_dim, hide_past, soil_free_memory
+from support.problems import assert_same, each_of, each_tuned_dim, hide_past, random_values, soil_free_memory
 from support.video_problems import GRID, arrays_of, check_video, clustered_qkv, correlated_qkv, tokens_of
 
 
@@ -128,6 +128,20 @@ def test_the_best_blocks_are_kept(backend, budget):
         )
         assert_best(choice, q, k, budget.get("tail", True), budget.get("top_p"))
         assert choice.density() < 1
+
+
+@pytest.mark.parametrize("tail", [True, False])
+@pytest.mark.parametrize("score", [5, 85, 400])
+def test_voters_whose_exponentials_overflow_still_find_their_keys(backend, score, tail):
+    """Each query wants the half of the keys that its own is not in. A float holds exp(85), but not a thousand of it."""
+    q, k, v = (random_values((1, 2, 2048, 64), torch.bfloat16, backend.device) for _ in range(3))
+    signs = (torch.randperm(2048) % 2 * 2 - 1).to(q)
+    q *= 0.1
+    q[..., 0], k[..., 0] = -score * signs, 8 * signs
+    _, choice = attend(backend, q, k, v, None, 0.25, tail=tail, return_choice=True)
+    of_rows = signs[choice.q_order.long()].unflatten(2, (-1, BLOCK_QUERIES)).mean(3)
+    of_blocks = signs[choice.k_order.long()].unflatten(2, (-1, BLOCK_KEYS)).mean(3)
+    assert ((of_rows[..., None] * of_blocks[..., None, :])[choice.mask.to_dense()] == -1).all()
 
 
 def test_own_keys_vote_where_they_hold_the_attention(backend):

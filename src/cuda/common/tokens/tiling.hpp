@@ -39,11 +39,7 @@ class Tiling {
     const int plane = number / per_head_;
     const int place = number % per_head_;
     if (!is_packed()) return {plane / heads_, plane % heads_, place * rows_, std::min(rows_, longest_ - place * rows_)};
-    int batch = 0;
-    for (int past = sequences_; past - batch > 1;) {
-      const int middle = (batch + past) / 2;
-      (packing_.start(middle) / rows_ + middle <= place ? batch : past) = middle;
-    }
+    const int batch = sequence_at(place);
     const Span span = packing_.span(batch, longest_);
     const int in_sequence = place - span.start / rows_ - batch;
     if (in_sequence < 0 || in_sequence >= ceil_div(span.count, rows_)) return {batch, plane, 0, 0};
@@ -52,6 +48,22 @@ class Tiling {
 
  private:
   [[nodiscard]] BLOCKSIEVE_HOST_DEVICE bool is_packed() const { return is_given(packing_.starts); }
+
+  // The last one whose numbers start at or before a place. Each probe waits for memory, so the search gallops from
+  // where sequences of one length would have it.
+  [[nodiscard]] BLOCKSIEVE_HOST_DEVICE int sequence_at(int place) const {
+    int batch = 0;
+    int past = sequences_;
+    int probe = static_cast<int>(static_cast<float>(place) / static_cast<float>(per_head_) * static_cast<float>(past));
+    for (int step = 1; past - batch > 1; step = std::min(step, past / 2) * 2 + 1) {
+      probe = std::min(std::max(probe, batch + 1), past - 1);
+      const bool is_earlier = packing_.start(probe) / rows_ + probe <= place;
+      (is_earlier ? batch : past) = probe;
+      const int stride = std::min(step, (past - batch) / 2);
+      probe += is_earlier ? stride : -stride;
+    }
+    return batch;
+  }
 
   Packing packing_;
   int longest_;
