@@ -39,8 +39,7 @@ def check_shape(tensor: Tensor, name: str, shape: tuple[int, ...], axes: tuple[s
 
 
 def check_beside(tensor: Tensor, name: str, axes: tuple[str, ...], q: Tensor) -> None:
-    if not isinstance(tensor, Tensor) or tensor.ndim != len(axes):  # Each call shows in the host time.
-        check_axes(tensor, name, axes)
+    check_axes(tensor, name, axes)
     if tensor.device != q.device:
         raise ValueError(f"{name} is on {tensor.device}, expected {q.device} like q")
 

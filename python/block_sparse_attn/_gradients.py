@@ -68,11 +68,9 @@ def _differentiate(
     d_lse: Tensor | None = None,
 ) -> list[Tensor]:
     q, k, v, out, d_out = map(_as_batch, (*inputs, out, d_out))
-    named = {"mask": None, "causal": False, "scale": None, **options_of(rules)}
+    named = options_of(rules)
     modifiers = checked_modifiers(named.pop("dropout"), None, False, q) if "dropout" in named else None
-    options = checked_options(
-        **named, key_lengths=None, backend=backend, packing=NativePacking(*packing), modifiers=modifiers
-    )
+    options = checked_options(**named, backend=backend, packing=NativePacking(*packing), modifiers=modifiers)
     flat = flatten(options, q, k, is_differentiated=True)
     results = torch.ops.blocksieve.attention_backward.default(q, k, v, out, lse[None], d_out, d_lse, *flat)
     return [result[0].transpose(0, 1) for result in results]

@@ -16,10 +16,10 @@ _DENSE, _CAUSAL = Options(), Options(causal=True)  # the commonest, whose making
 
 
 def checked_options(
-    mask: object,
-    causal: bool,
-    scale: float | None,
-    key_lengths: Array | Sequence[int] | None,
+    mask: object = None,
+    causal: bool = False,
+    scale: float | None = None,
+    key_lengths: Array | Sequence[int] | None = None,
     precision: str = "full",
     backend: str | None = None,
     window: Sequence[int | None] | None = None,
