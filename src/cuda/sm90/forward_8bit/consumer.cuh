@@ -61,8 +61,9 @@ class Consumer {
     return StageReaches(groups);
   }
 
-  // Each product has about half of a stage's other work to cover it. That work must lie behind a branch, here the wait
-  // for the next slot, or ptxas spreads it between the product's instructions and so holds them up.
+  // A stage's small work is spread under its two products, and moving any of it costs 1 to 5%. It must lie behind a
+  // branch, or ptxas puts it between a product's instructions and holds them up: the two `if`s here also serve for
+  // that.
   BLOCKSIEVE_DEVICE void mainloop(Output& out) {
     int next_slot = state_.wait_slot();
     StageReaches reaches = read_reaches(next_slot);

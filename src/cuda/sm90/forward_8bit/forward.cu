@@ -1,4 +1,5 @@
-// The forward pass in 8 bits on Hopper. Tasks, stages and barriers are as in forward/forward.cu. For each stage j:
+// The forward pass in 8 bits on Hopper. Tasks, stages and barriers are as in forward/forward.cu, but the consumers take
+// no turns. For each stage j:
 //
 //   Sj = Q Kj^T in int8      Pj = exp2(Sj - max Sj) in uint8      O += exp2(max Sj - m) Pj Vj in float
 //

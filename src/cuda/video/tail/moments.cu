@@ -103,7 +103,12 @@ class Sampler {
 
  public:
   BLOCKSIEVE_DEVICE Sampler(const Moments& job, int64_t batch, int64_t head)
-      : job_(job), batch_(batch), head_(head), blocks_(job.rivals(batch)), warp_(warp_index()) {}
+      : job_(job),
+        batch_(batch),
+        head_(head),
+        blocks_(job.rivals(batch)),
+        length_(job.layout.length(batch)),
+        warp_(warp_index()) {}
 
   [[nodiscard]] BLOCKSIEVE_DEVICE int blocks() const { return blocks_.count(); }
 
@@ -180,10 +185,10 @@ class Sampler {
  private:
   static BLOCKSIEVE_DEVICE int key_of(int i) { return i * kTeams + lane_index() / kLanes; }
 
-  // A caller's order may be wrong, and any token will do then.
+  // A caller's order may be wrong, and any token but a hidden one will do then.
   [[nodiscard]] BLOCKSIEVE_DEVICE int token_of(int own_token, int lane) const {
-    const auto last = static_cast<uint32_t>(job_.keys.tokens.shape[2] - 1);
-    return static_cast<int>(std::min(static_cast<uint32_t>(__shfl_sync(kAllLanes, own_token, lane)), last));
+    const int token = __shfl_sync(kAllLanes, own_token, lane);
+    return Interval{0, length_}.has(token) ? token : 0;
   }
 
   static BLOCKSIEVE_DEVICE float dot(const float (&first)[Piece::kChannels], const float (&second)[Piece::kChannels]) {
@@ -201,6 +206,7 @@ class Sampler {
   int64_t batch_;
   int64_t head_;
   SampledBlocks blocks_;
+  int length_;
   int warp_;
   MomentSums sums_{};
 };

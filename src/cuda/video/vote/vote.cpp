@@ -11,8 +11,9 @@ Ballots::Ballots(const Voting& job, Workspace& workspace)
       columns(keys.tiles * kPackedSide),
       biases(workspace.take<float>(job.batch * job.kv_heads * columns)),
       groups(job.batch * job.heads * job.groups()),
-      teams(job.key_blocks() * kMostRounds <= kBlocksOfOneRound && job.dim <= 4 * kPackedSide ? kMostTeams : 1),
-      ctas(static_cast<int>(std::min<int64_t>(groups, kMostTeams / teams * facts(job.q.device).multiprocessors))),
+      teams(job.key_blocks() * kMostRounds <= kBlocksOfOneRound ? resident_teams(job.dim) : 1),
+      ctas(static_cast<int>(
+          std::min<int64_t>(groups, resident_teams(job.dim) / teams * facts(job.q.device).multiprocessors))),
       votes(workspace.take<float>(int64_t{ctas} * teams * kGroupMembers * columns)) {}
 
 size_t vote_workspace_bytes(const Voting& voting) {

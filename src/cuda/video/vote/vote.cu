@@ -104,9 +104,10 @@ struct VotingMemory {
   alignas(RowGroup) std::byte group[sizeof(RowGroup)];
   ChoosingMemory choosing;
   TileStream<kSlabs>::Ring ring;
+  // Barriers part a group's voting from its choosing.
   union {
     DenominatorParts parts;
-    RowChooser::Tally tallies[(kSlabs > 4 ? 1 : kMostTeams) * kVotingWarps];
+    RowChooser::Tally tallies[resident_teams(kSlabs * kPackedSide) * kVotingWarps];
   };
 };
 
@@ -121,11 +122,11 @@ BLOCKSIEVE_DEVICE void vote_in_groups(const Voting& job, const Ballots& ballots)
     if (threadIdx.x == 0 && flat < ballots.groups)
       new (shared.group) RowGroup(job, RowIndex::of(flat, job.heads, job.groups()));
   };
-  const auto& group = reinterpret_cast<const RowGroup&>(shared.group);
   begin_group(blockIdx.x);
   wait_for_earlier_kernels();
   for (int64_t flat = blockIdx.x; flat < ballots.groups; flat += gridDim.x) {
     __syncthreads();
+    const RowGroup& group = *std::launder(reinterpret_cast<const RowGroup*>(shared.group));
     TileStream<kSlabs> tiles(tile_at(ballots.keys, group.at().batch * job.kv_heads + group.kv_head(), 0),
                              uniform(ceil_div(group.candidates(), int{kPackedSide})), shared.ring);
     const int team = warp_index() / kVotingWarps;
@@ -149,11 +150,10 @@ BLOCKSIEVE_DEVICE void vote_in_groups(const Voting& job, const Ballots& ballots)
   }
 BLOCKSIEVE_DEFINE_KERNELS(kPackKeys, BLOCKSIEVE_VIDEO_VOTE_PACK_KEYS, VIDEO_VOTE_PACK_KEYS);
 
-// A multiprocessor has registers for so many teams, in one CTA or in several.
-#define VIDEO_VOTE(name, dtype, width)                                                             \
-  extern "C" __global__ void __launch_bounds__(kVotingThreads*((width) > 128 ? 1 : kMostTeams), 1) \
-      name(const __grid_constant__ Voting job, const __grid_constant__ Ballots ballots) {          \
-    vote_in_groups<ElementOf<dtype>, (width) / kPackedSide>(job, ballots);                         \
+#define VIDEO_VOTE(name, dtype, width)                                                    \
+  extern "C" __global__ void __launch_bounds__(kVotingThreads* resident_teams(width), 1)  \
+      name(const __grid_constant__ Voting job, const __grid_constant__ Ballots ballots) { \
+    vote_in_groups<ElementOf<dtype>, (width) / kPackedSide>(job, ballots);                \
   }
 BLOCKSIEVE_DEFINE_KERNELS(kVote, BLOCKSIEVE_VIDEO_VOTE, VIDEO_VOTE);
 

@@ -19,6 +19,8 @@ inline constexpr int kVotingThreads = kVotingWarps * kWarp;
 // Rows that are short enough for the most rounds leave most of a GPU idle. Two teams of warps then share the rounds.
 inline constexpr int kMostTeams = 2;
 static_assert(kMostRounds % kMostTeams == 0);
+// A multiprocessor has registers for so many, in one CTA or in several.
+constexpr int resident_teams(int dim) { return dim > 4 * kPackedSide ? 1 : kMostTeams; }
 
 // The pooled keys as the voters see them, and room for the votes.
 struct Ballots {

@@ -17,7 +17,7 @@ namespace blocksieve::gpu {
 
 // A piece of a tile is the left operand of one step. A quad's two rows are neighbouring blocks.
 struct KeyPiece {
-  // Of those that `write_tile` would put at this term and column, within the tile.
+  // These belong at a term and a column of `write_tile`. The block counts within the tile.
   int channel;
   int block;
 
@@ -76,8 +76,8 @@ class TileStream {
 // logarithms.
 using DenominatorParts = float[2][kMostTeams * kVotingThreads];
 
-// The voters of a warp's members. A lane's place in its quad is its member, and where it has one voter that is its
-// quad's. Those that do not vote take part too, and their votes are not read.
+// The voters of a warp's members. Lane 4 v + m works for member m, and a single value of it is that of voter v. Members
+// that do not vote take part too, and their votes are not read.
 template <typename Element, int kSlabs>
 class Voters {
   static_assert(kVoters * kWarpMembers == kWarp);
